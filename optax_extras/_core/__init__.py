@@ -1,0 +1,1 @@
+"""Argument checks, per-leaf options, norms and moments. Knows no optimizer."""
