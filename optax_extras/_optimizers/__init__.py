@@ -1,0 +1,1 @@
+"""The optimizers: chains only, no arithmetic. The order of stages is a checkpoint format."""

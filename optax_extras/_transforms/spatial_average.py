@@ -1,0 +1,109 @@
+"""AdaHessian's spatial averaging: which elements of a leaf share one curvature."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_extras._core import checks, shards
+from optax_extras._core.leaves import Leaves
+from optax_extras._core.options import Option, stacked_option
+from optax_extras._core.paths import Entry
+from optax_extras._core.roles import role
+from optax_extras._core.types import AxisNames, PerLeaf
+
+_LAYOUTS = ("flax", "torch")
+
+
+def _read_axes(label: str, value: Any) -> str | tuple[int, ...]:
+    if isinstance(value, str) and value in _LAYOUTS:
+        return value
+    axes = () if value is None else value if isinstance(value, tuple) else (value,)
+    if all(isinstance(axis, int | np.integer) and not isinstance(axis, bool) for axis in axes):
+        return tuple(map(int, axes))
+    raise ValueError(f"{label} must be 'flax', 'torch', a tuple of axes or None, got {value!r}.")
+
+
+def _layout_axes(layout: str, entry: Entry, rank: int) -> tuple[int, ...]:
+    kind = role(entry)
+    if layout == "torch":
+        return () if kind == "bias" else (1,) if rank == 2 else tuple(range(2, rank))
+    if kind in ("bias", "scale"):
+        return ()
+    return (rank - 1,) if kind == "embedding" else tuple(range(max(rank - 2, 1)))
+
+
+class Neighbourhood(NamedTuple):
+    """How one leaf is averaged: over `axes`, or in runs of `block_size` along its last two."""
+
+    axes: tuple[int, ...] = ()
+    mesh_axes: AxisNames = ()
+    block_size: int | None = None
+
+    def mean(self, values: jax.Array) -> jax.Array:
+        """The mean around each element, in a shape that broadcasts to that of `values`."""
+        if values.size == 0 or not (self.axes or self.block_size):
+            return values
+        if self.block_size is None:
+            mean = jnp.mean(values, self.axes, keepdims=True)
+            return lax.pmean(mean, self.mesh_axes) if self.mesh_axes else mean
+        sharding = shards.explicit_sharding(values)
+        if sharding is None:
+            return self._block_mean(values)
+        # An Explicit mesh refuses to reshape a split axis, so leave that to the compiler.
+        return jax.sharding.auto_axes(self._block_mean, out_sharding=sharding)(values)
+
+    def _block_mean(self, values: jax.Array) -> jax.Array:
+        assert self.block_size is not None
+        # Rows stay apart where they can: merging them would move a leaf that is split by columns.
+        kept = values.shape[:-1] if values.shape[-1] % self.block_size == 0 else values.shape[:-2]
+        blocks = values.reshape(*kept, -1, self.block_size)
+        return jnp.broadcast_to(blocks.mean(-1, keepdims=True), blocks.shape).reshape(values.shape)
+
+
+class SpatialAverage:
+    """The options of spatial averaging."""
+
+    def __init__(
+        self, average_axes: PerLeaf, block_size: int | None, stacked: PerLeaf, shard_axes: PerLeaf
+    ) -> None:
+        self.axes = Option("average_axes", average_axes, _read_axes, default="flax")
+        self.block_size = None if block_size is None else checks.positive_integer("block_size", block_size)
+        self.stacked = stacked_option(stacked)
+        self.layouts = shards.shard_option(shard_axes)
+
+    def neighbourhoods(self, leaves: Leaves) -> list[Neighbourhood]:
+        options = leaves.option(self.axes), leaves.layer_axes(self.stacked), leaves.option(self.layouts)
+        return [self._neighbourhood(*leaf) for leaf in zip(leaves.entries, *options, strict=True)]
+
+    def _neighbourhood(
+        self, entry: Entry, wanted: str | tuple[int, ...], layer_axes: int, layout: shards.Layout
+    ) -> Neighbourhood:
+        shape = np.shape(entry.value)[layer_axes:]
+        rank = len(shape)
+        if rank < 2:
+            return Neighbourhood()
+
+        def mesh_axes(dimensions: tuple[int, ...]) -> AxisNames:
+            split = shards.split_of(entry.value, entry.name, layout)
+            return split.over(dimensions, entry.name, "spatial averaging")
+
+        if rank == 2 and self.block_size is not None:
+            run = shape[1] if mesh_axes((layer_axes + 1,)) else math.prod(shape)
+            if run % self.block_size:
+                raise ValueError(
+                    f"`block_size` {self.block_size} must divide the {run} consecutive elements"
+                    f" that a device holds of '{entry.name}', of shape {shape}."
+                )
+            return Neighbourhood(block_size=self.block_size)
+        axes = _layout_axes(wanted, entry, rank) if isinstance(wanted, str) else wanted
+        if not all(-rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
+            raise ValueError(
+                f"`average_axes` is {axes} for '{entry.name}',"
+                f" but must be distinct axes of its shape {shape}."
+            )
+        axes = tuple(layer_axes + axis % rank for axis in axes)
+        return Neighbourhood(axes, mesh_axes(axes) if axes else ())
