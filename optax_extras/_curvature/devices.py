@@ -1,0 +1,73 @@
+"""Turns each device's derivatives, inside `shard_map` or `pmap`, into those of the whole loss."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from optax_extras._core.shards import tracks_variation, varying_axes
+from optax_extras._core.types import AxisNames
+from optax_extras._curvature.products import Arrays, equations
+
+_COLLECTIVES = ("psum", "pmax", "pmin", "all_", "reduce_scatter", "ppermute")
+
+
+def _axes_communicated_over(loss: Callable[[Arrays], Any], leaves: Arrays) -> set[str]:
+    found: set[str] = set()
+    # Without dead code: a collective that only feeds `aux`, such as a logged metric, does not count.
+    jaxpr = jax.make_jaxpr(loss)(leaves).jaxpr
+    for equation in equations(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]):
+        if equation.primitive.name.startswith(_COLLECTIVES):
+            axes = equation.params.get("axes", equation.params.get("axis_name", ()))
+            found.update(axes if isinstance(axes, tuple) else (axes,))
+    return found
+
+
+class Devices:
+    """The devices that share one loss.
+
+    The objective is the mean of the devices' losses: over the data axes, and over each axis that
+    splits the parameters and over which the loss communicates. A loss that never looks at other
+    shards is that shard's own term of a sum, and is left alone.
+    """
+
+    def __init__(
+        self, data_axes: AxisNames, splits: list[AxisNames], loss: Callable[[Arrays], Any], leaves: Arrays
+    ) -> None:
+        for axis in data_axes:
+            try:
+                lax.axis_size(axis)
+            except NameError:
+                raise ValueError(
+                    f"`axis_name` {axis!r} is not an axis of an enclosing `shard_map` or `pmap`."
+                    " Under `jit` with shardings, leave it out."
+                ) from None
+        model_axes = sorted({axis for axes in splits for axis in axes} - set(data_axes))
+        shared = _axes_communicated_over(loss, leaves) if model_axes else set()
+        self.all = (*data_axes, *model_axes)
+        self._averaged = (*data_axes, *(axis for axis in model_axes if axis in shared))
+        self._splits = splits
+        self._leaves = leaves
+
+    def _differing(self, array: jax.Array, axes: AxisNames) -> AxisNames:
+        """Those of `axes` over which each device has its own `array`, as far as JAX knows."""
+        return tuple(axis for axis in axes if axis in varying_axes(array) or not tracks_variation(axis))
+
+    def share(self, value: jax.Array) -> jax.Array:
+        """This device's term of the objective. JAX differentiates the sum of these."""
+        axes = self._differing(value, self._averaged)
+        return value / lax.axis_size(axes) if axes else value
+
+    def mean(self, value: jax.Array) -> jax.Array:
+        axes = self._differing(value, self._averaged)
+        return lax.pmean(value, axes) if axes else value
+
+    def total(self, derivatives: Arrays) -> Arrays:
+        """Sums over a leaf's replicas, except where `check_vma` has made JAX do so already."""
+        totals = []
+        for derivative, leaf, split in zip(derivatives, self._leaves, self._splits, strict=True):
+            axes = self._differing(leaf, tuple(axis for axis in self.all if axis not in split))
+            totals.append(lax.psum(derivative, axes) if axes else derivative)
+        return totals

@@ -1,0 +1,133 @@
+"""Hutchinson's estimate of the Hessian's diagonal."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_extras._core import checks
+from optax_extras._core.dtypes import at_least_float32, cast, dtype_of, is_inexact, real_dtype
+from optax_extras._core.leaves import Leaves
+from optax_extras._core.shards import shard_option, zeros_like
+from optax_extras._core.stage import errors_from
+from optax_extras._core.types import AxisNames, PerLeaf, PyTree
+from optax_extras._curvature.devices import Devices
+from optax_extras._curvature.probes import checked_key, draw_seeds, probe
+from optax_extras._curvature.products import MODES, Arrays, linearize_gradient
+
+_NAME = "value_grad_and_hessian_diag"
+
+
+def _signed_product(signs: jax.Array, product: jax.Array) -> jax.Array:
+    value = cast(signs * product, at_least_float32(product.dtype))
+    # For a complex number, the mean of the curvatures along its real and imaginary parts.
+    return value.real / 2 if jnp.iscomplexobj(value) else value
+
+
+def _mean_estimate(estimate: Callable[[jax.Array], Arrays], seeds: jax.Array, leaves: Arrays) -> Arrays:
+    if len(seeds) == 1:
+        return estimate(seeds[0])
+
+    def add(sums: Arrays, seed: jax.Array) -> tuple[Arrays, None]:
+        return [total + term for total, term in zip(sums, estimate(seed), strict=True)], None
+
+    sums, _ = lax.scan(add, [zeros_like(leaf, real_dtype(leaf.dtype)) for leaf in leaves], seeds)
+    return [total / len(seeds) for total in sums]
+
+
+def _axis_names(axis_name: Any) -> AxisNames:
+    names = () if axis_name is None else (axis_name,) if isinstance(axis_name, str) else axis_name
+    if not isinstance(names, tuple | list) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"`axis_name` must be a name, a tuple of names or None, got {axis_name!r}.")
+    return tuple(names)
+
+
+def value_grad_and_hessian_diag(
+    loss: Callable[..., Any],
+    *,
+    has_aux: bool = False,
+    num_samples: int = 1,
+    mode: str = "auto",
+    axis_name: str | AxisNames | None = None,
+    shard_axes: PerLeaf = None,
+) -> Callable[..., tuple[Any, PyTree, PyTree]]:
+    """Like `jax.value_and_grad`, with an unbiased estimate of the Hessian's diagonal as well.
+
+    The estimate is the signed `z ⊙ Hz` for random signs `z`, in at least float32. All three
+    results come from one run of `loss`, so they share a batch, a dropout mask and one update
+    of any statistics. Integer leaves get zeros.
+
+    Args:
+        loss: A function `loss(params, *args, **kwargs)` that gives a real scalar.
+        has_aux: Whether `loss` gives `(value, aux)`.
+        num_samples: The number of probes to average. Memory does not grow with it.
+        mode: `"forward"` (forward over reverse, the cheaper), `"reverse"`, or `"auto"`:
+            forward unless a `custom_vjp` forbids it.
+        axis_name: The data-parallel axis of an enclosing `shard_map` or `pmap`. The value,
+            gradient and estimate become means over it; `aux` stays each device's own.
+        shard_axes: How the parameters are split inside `shard_map`.
+
+    Returns:
+        A function `(params, *args, key, **kwargs)` that gives `(value, grads, diag)`, or
+        `((value, aux), grads, diag)`. Give it a new `key` at every step.
+
+    Examples:
+        >>> derivatives = ox.value_grad_and_hessian_diag(lambda x: 3 * x**2)
+        >>> [float(result) for result in derivatives(5.0, key=jax.random.key(0))]
+        [75.0, 30.0, 6.0]
+    """
+    with errors_from(_NAME):
+        if not callable(loss):
+            raise TypeError(f"`loss` must be a function of the parameters, got {loss!r}.")
+        has_aux = checks.flag("has_aux", has_aux)
+        num_samples = checks.positive_integer("num_samples", num_samples)
+        checks.choice("mode", mode, MODES)
+        data_axes, layouts = _axis_names(axis_name), shard_option(shard_axes)
+
+    @errors_from(_NAME)
+    def derivatives(
+        params: PyTree, /, *args: Any, key: jax.Array, **kwargs: Any
+    ) -> tuple[Any, PyTree, PyTree]:
+        key, found = checked_key(key), Leaves(params)
+        splits = [split.axes for split in found.splits(layouts)]
+        leaves = [cast(entry.value, dtype_of(entry.value)) for entry in found.entries]
+
+        def tree_of(values: Arrays, for_integers: Callable[[Any], Any]) -> PyTree:
+            remaining = iter(values)
+            return jax.tree.map(
+                lambda leaf: next(remaining) if is_inexact(leaf) else for_integers(leaf), params
+            )
+
+        def local_loss(values: Arrays) -> tuple[jax.Array, Any]:
+            result = loss(tree_of(values, lambda leaf: leaf), *args, **kwargs)
+            if has_aux != isinstance(result, tuple | list) or (has_aux and len(result) != 2):
+                wanted = "a pair (value, aux)" if has_aux else "one scalar"
+                raise TypeError(
+                    f"with `has_aux={has_aux}` the loss must give {wanted}, got {type(result).__name__}."
+                )
+            return (result[0], result[1]) if has_aux else (result, None)
+
+        devices = Devices(data_axes, splits, lambda values: local_loss(values)[0], leaves)
+
+        def objective(values: Arrays) -> tuple[jax.Array, Any]:
+            value, aux = local_loss(values)
+            return devices.share(value), (value, aux)
+
+        (_, (value, aux)), gradients, multiply = linearize_gradient(objective, leaves, mode)
+
+        def estimate(seeds: jax.Array) -> Arrays:
+            signs = probe(leaves, seeds, splits)
+            return list(map(_signed_product, signs, multiply(signs)))
+
+        diag = _mean_estimate(estimate, draw_seeds(key, num_samples, len(leaves), devices.all), leaves)
+        value = devices.mean(value)
+        return (
+            (value, aux) if has_aux else value,
+            tree_of(devices.total(gradients), jnp.zeros_like),
+            tree_of(devices.total(diag), lambda leaf: jnp.zeros_like(leaf, np.float32)),
+        )
+
+    return derivatives

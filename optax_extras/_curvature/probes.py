@@ -1,0 +1,49 @@
+"""Rademacher probes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_extras._core.noise import random_bits, scramble
+from optax_extras._core.shards import zeros_like
+from optax_extras._core.types import AxisNames
+
+
+def checked_key(key: Any) -> jax.Array:
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+        return key
+    if dtype == np.uint32 and len(shape or ()) == 1:
+        return jax.random.wrap_key_data(key)
+    raise TypeError(f"`key` must be one random key, such as `jax.random.key(0)`, got {key!r}.")
+
+
+def draw_seeds(key: jax.Array, samples: int, leaves: int, devices: AxisNames) -> jax.Array:
+    """Two seeds for each sample and leaf, the same on all `devices` even if their keys differ."""
+    seeds = jax.random.bits(key, (samples, leaves, 2), np.uint32)
+    return lax.psum(jnp.where(lax.axis_index(devices) == 0, seeds, 0), devices) if devices else seeds
+
+
+@jax.jit
+def _signs(leaf: jax.Array, seeds: jax.Array) -> jax.Array:
+    bits = random_bits(leaf, seeds)
+
+    def sign(bit: int) -> jax.Array:
+        one = zeros_like(leaf, leaf.dtype) + 1
+        return jnp.where(bits & np.uint32(1 << bit) == 0, one, -one)
+
+    # The two parts of a complex number are two coordinates, each with its own sign.
+    return sign(31) + 1j * sign(15) if jnp.iscomplexobj(leaf) else sign(31)
+
+
+def probe(leaves: Sequence[jax.Array], seeds: jax.Array, splits: Sequence[AxisNames]) -> list[jax.Array]:
+    """Random signs with the type of each leaf. Each shard of a split leaf draws its own."""
+    probes = []
+    for index, (leaf, axes) in enumerate(zip(leaves, splits, strict=True)):
+        shard = scramble(lax.axis_index(axes).astype(np.uint32)) if axes else np.uint32(0)
+        probes.append(_signs(leaf, seeds[index] ^ shard))
+    return probes

@@ -1,0 +1,55 @@
+"""The gradient, and a function that multiplies by the Hessian at the same point."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend import core
+
+Arrays = list[jax.Array]
+MODES = ("auto", "forward", "reverse")
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Every equation of a traced program, at any depth."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple | list) else (value,):
+                if isinstance(inner, core.Jaxpr | core.ClosedJaxpr):
+                    yield from equations(inner)
+
+
+def _needs_reverse(product: Callable[[Arrays], Arrays], leaves: Arrays) -> bool:
+    # A `custom_vjp` leaves this placeholder, which can be transposed but not run. Under `jit` it
+    # raises only once the whole step is compiled, far too late to catch.
+    return any(
+        equation.primitive.name == "custom_lin" for equation in equations(jax.make_jaxpr(product)(leaves))
+    )
+
+
+def linearize_gradient(
+    loss: Callable[[Arrays], tuple[jax.Array, Any]], leaves: Arrays, mode: str
+) -> tuple[tuple[jax.Array, Any], Arrays, Callable[[Arrays], Arrays]]:
+    """Runs `loss` once. Returns its results, its gradient, and `z -> Hz`."""
+
+    def gradient(point: Arrays) -> tuple[Arrays, tuple[jax.Array, Any]]:
+        results, gradients = jax.value_and_grad(loss, has_aux=True)(point)
+        return gradients, results
+
+    try:
+        gradients, product, results = jax.linearize(gradient, leaves, has_aux=True)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        gradient(leaves)  # If the loss itself is at fault, let its own error speak.
+        raise TypeError(
+            f"the loss has a gradient but no second derivative: {error}\nThis is usual for callbacks and"
+            " fused kernels, such as cuDNN's or Pallas's attention. Use the plain JAX form of that"
+            " operation, or a first-order optimizer."
+        ) from error
+    if mode != "reverse" and not _needs_reverse(product, leaves):
+        return results, gradients, product
+    if mode == "forward":
+        raise TypeError("a `custom_vjp` in the loss forbids `mode='forward'`. Use 'auto' or 'reverse'.")
+    # The Hessian is symmetric, so the transposed product is the same one, in reverse mode.
+    transposed = jax.linear_transpose(product, leaves)
+    return results, gradients, lambda vector: transposed(vector)[0]
