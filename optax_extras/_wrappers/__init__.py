@@ -1,0 +1,1 @@
+"""Wrappers for any gradient transformation, one a file."""
