@@ -1,0 +1,125 @@
+"""optax's schedules, by name."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, ItemsView, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from optax_extras._config import text
+from optax_extras._core import checks
+from optax_extras._core.stage import errors_from
+
+# A fixed list, so that a config can never reach anything else in optax.
+_SCHEDULES: dict[str, Callable[..., optax.Schedule]] = {
+    name: getattr(optax.schedules, name)
+    for name in (
+        "constant_schedule",
+        "cosine_decay_schedule",
+        "cosine_onecycle_schedule",
+        "exponential_decay",
+        "join_schedules",
+        "linear_onecycle_schedule",
+        "linear_schedule",
+        "piecewise_constant_schedule",
+        "piecewise_interpolate_schedule",
+        "polynomial_schedule",
+        "sgdr_schedule",
+        "warmup_constant_schedule",
+        "warmup_cosine_decay_schedule",
+        "warmup_exponential_decay_schedule",
+    )
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class NamedSchedule:
+    """The type that `schedule` returns."""
+
+    name: str
+    arguments: dict[str, Any] = dataclasses.field(hash=False)
+    function: optax.Schedule = dataclasses.field(repr=False, compare=False)
+
+    def __call__(self, count: Any) -> Any:
+        return self.function(count)
+
+
+def _amount(name: str, value: Any) -> float:
+    """A rate, a factor or a number of steps, as plain data."""
+    number = checks.number(name, value, checks.NON_NEGATIVE, half_precision_ok=True)
+    if isinstance(number, jax.core.Tracer):
+        raise TypeError(f"`{name}` is traced, so it cannot be stored. Use optax's own schedule for that.")
+    return int(number) if np.issubdtype(np.asarray(value).dtype, np.integer) else float(number)
+
+
+def _items(name: str, value: Any) -> list[Any]:
+    if not (text.is_list(value) or (isinstance(value, np.ndarray | jax.Array) and value.ndim == 1)):
+        raise TypeError(f"`{name}` must be a list, got {value!r}.")
+    return list(value)
+
+
+def _pairs(name: str, value: Any) -> ItemsView[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"`{name}` must be a mapping, got {value!r}.")
+    return value.items()
+
+
+def _checked(name: str, value: Any) -> Any:
+    """A copy of one argument. optax would take a bad one, and ascend, stall or fail in mid-step."""
+    match name:
+        case "interpolate_type":
+            return checks.choice(name, text.spelling(value), ("linear", "cosine"))
+        case "staircase":
+            return checks.flag(name, value)
+        case "boundaries":
+            return [_amount(name, step) for step in _items(name, value)]
+        case "boundaries_and_scales":
+            return {_amount(name, step): _amount(name, scale) for step, scale in _pairs(name, value)}
+        case "cosine_kwargs":
+            return [{key: _amount(key, n) for key, n in _pairs(name, part)} for part in _items(name, value)]
+        case "schedules":
+            if not all(map(callable, _items(name, value))):
+                raise TypeError(f"`schedules` must be a list of schedules, got {value!r}.")
+            return list(value)
+    return _amount(name, value)
+
+
+def _check_joints(schedules: list[Any], boundaries: list[float]) -> None:
+    if len(schedules) != len(boundaries) + 1 or boundaries != sorted(boundaries):
+        raise ValueError(
+            f"`boundaries` must hold one step between each two of the {len(schedules)} `schedules`,"
+            f" in rising order, got {boundaries}."
+        )
+
+
+def schedule(name: str, **kwargs: Any) -> NamedSchedule:
+    """One of optax's schedules that remembers its name and arguments, so a config can hold it.
+
+    Args:
+        name: The name in `optax.schedules`. The ending `_schedule` may be left out.
+        **kwargs: That function's arguments. Numbers must be finite and at least 0.
+
+    Examples:
+        >>> rate = ox.schedule("linear_schedule", init_value=1.0, end_value=0.0, transition_steps=4)
+        >>> float(rate(1))
+        0.75
+    """
+    with errors_from("schedule"):
+        spelled = text.spelling(name)
+        full_name = next((known for known in (spelled, f"{spelled}_schedule") if known in _SCHEDULES), None)
+        if full_name is None:
+            raise text.unknown("schedule", name, _SCHEDULES)
+        signature = inspect.signature(_SCHEDULES[full_name])
+        arguments: dict[str, Any] = {}
+        for argument, value in kwargs.items():
+            if argument not in signature.parameters:
+                raise text.unknown(f"argument of {full_name}", argument, signature.parameters)
+            is_unset = value is None and signature.parameters[argument].default is None
+            arguments[argument] = None if is_unset else _checked(argument, value)
+        signature.bind(**arguments)
+        if full_name == "join_schedules":
+            _check_joints(arguments["schedules"], arguments["boundaries"])
+        return NamedSchedule(full_name, arguments, _SCHEDULES[full_name](**arguments))

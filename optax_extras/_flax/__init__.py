@@ -1,0 +1,1 @@
+"""What `optax_extras.flax` exports."""

@@ -1,0 +1,75 @@
+"""A `TrainState` that forwards extra arguments."""
+
+import dataclasses
+import difflib
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
+from flax.training import train_state
+
+from optax_extras._core.leaves import Leaves
+from optax_extras._sparse import apply_updates
+
+
+class TrainState(train_state.TrainState):
+    """Flax's `TrainState`, except that extra arguments reach `update` and `SparseRows` apply.
+
+    Examples:
+        >>> from optax_extras.flax import TrainState
+        >>> state = TrainState.create(apply_fn=None, params={"w": 5.0}, tx=ox.adahessian(0.5))
+        >>> state = state.apply_gradients(grads={"w": 30.0}, hessian_diag={"w": 6.0})
+        >>> round(float(state.params["w"]), 3)
+        2.5
+    """
+
+    @classmethod
+    def create(cls, *, apply_fn: Any, params: Any, tx: optax.GradientTransformation, **kwargs: Any) -> Self:
+        """Makes the first state. `kwargs` are the fields that a subclass adds."""
+        opt_state = tx.init(_trained(params))
+        # Flax starts from a Python 0, whose type changes at the first step and retraces the second.
+        step = Leaves(params).scalar(0, np.dtype(jnp.int32))
+        return cls(step=step, apply_fn=apply_fn, params=params, tx=tx, opt_state=opt_state, **kwargs)
+
+    def apply_gradients(self, *, grads: Any, **kwargs: Any) -> Self:
+        """Takes one step.
+
+        Args:
+            grads: Gradients, which may hold `SparseRows`.
+            **kwargs: One that names a field, such as a subclass's `batch_stats`, replaces it.
+                The others, such as `hessian_diag`, go to the optimizer's `update`.
+        """
+        names = {field.name for field in dataclasses.fields(self)}
+        fields = {name: value for name, value in kwargs.items() if name in names}
+        extra = {name: value for name, value in kwargs.items() if name not in names}
+        _warn_of_typos(extra, names - {field.name for field in dataclasses.fields(TrainState)})
+        if "hessian_diag" in extra:
+            extra["hessian_diag"] = _trained(extra["hessian_diag"])
+        updates, opt_state = self.tx.update(_trained(grads), self.opt_state, _trained(self.params), **extra)
+        params = apply_updates(_trained(self.params), updates)
+        if _has_fp8_state(grads):
+            params = {"params": params, OVERWRITE_WITH_GRADIENT: grads[OVERWRITE_WITH_GRADIENT]}
+        return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **fields)
+
+
+def _warn_of_typos(extra: Iterable[str], fields: Iterable[str]) -> None:
+    """`update` ignores what it does not know, so a misspelt field would silently keep its old value."""
+    for name in extra:
+        for field in difflib.get_close_matches(name, fields, n=1, cutoff=0.8):
+            warnings.warn(
+                f"apply_gradients: `{name}` is no field, so `update` gets it. Did you mean `{field}`?",
+                stacklevel=3,
+            )
+
+
+def _has_fp8_state(tree: Any) -> bool:
+    """Flax's float8 layers keep scales beside the parameters, which their "gradients" replace."""
+    return isinstance(tree, Mapping) and OVERWRITE_WITH_GRADIENT in tree
+
+
+def _trained(tree: Any) -> Any:
+    return tree["params"] if _has_fp8_state(tree) else tree
