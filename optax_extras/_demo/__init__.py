@@ -1,0 +1,1 @@
+"""The command line: trains a small Flax model with each optimizer."""
