@@ -1,0 +1,86 @@
+"""The Hutchinson estimate alone, and whole AdaHessian training steps."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import linen as nn
+
+import optax_extras as ox
+from benchmarks.speed.timing import Row, Timed, against, compile_step, interleave
+from benchmarks.speed.trees import TREES, filled
+from benchmarks.transformer import BATCH, CONTEXT, Transformer
+from optax_extras._demo.tasks import ConvNet
+
+KEY_SEED = 0
+
+
+def _estimate(repeats: int) -> Row:
+    params, key = filled(TREES["21M"], "float32", 0), jax.random.key(KEY_SEED)
+
+    def loss(params: Any) -> jax.Array:
+        # Not a plain square: the compiler would see that its estimate needs no probe.
+        return sum(jnp.sum(leaf**4) for leaf in params.values())
+
+    def ours(_: Any, params: Any, key: jax.Array) -> Any:
+        return ox.value_grad_and_hessian_diag(loss)(params, key=key)[2]
+
+    peer = optax.contrib.hutchinson_estimator_diag_hessian(jnp.copy(key))
+
+    def theirs(carry: Any, params: Any) -> Any:
+        return peer.update(params, carry[1], params, obj_fn=loss)
+
+    # Both write their estimate into a donated buffer.
+    buffers = [jax.tree.map(jnp.zeros_like, params) for _ in range(2)]
+    contestants = {
+        "estimate": compile_step(ours, buffers[0], params, key),
+        "optax's estimator": compile_step(theirs, (buffers[1], peer.init(params)), params),
+    }
+    return against(*contestants, interleave(contestants, repeats))
+
+
+def _training(name: str, model: nn.Module, inputs: jax.Array, repeats: int) -> Iterator[Row]:
+    key = jax.random.key(KEY_SEED)
+    labels = jax.random.randint(key, jax.eval_shape(model.init_with_output, key, inputs)[0].shape[:-1], 0, 10)
+
+    def loss(params: Any, inputs: jax.Array, labels: jax.Array) -> jax.Array:
+        return optax.softmax_cross_entropy_with_integer_labels(model.apply(params, inputs), labels).mean()
+
+    def step(carry: Any, *batch: jax.Array, tx: Any, refresh: bool) -> Any:
+        params, state, count = carry
+        if refresh:
+            probe_key = jax.random.fold_in(key, count)
+            _, grads, diag = ox.value_grad_and_hessian_diag(loss)(params, *batch, key=probe_key)
+        else:
+            grads, diag = jax.grad(loss)(params, *batch), None
+        updates, state = tx.update(grads, state, params, hessian_diag=diag)
+        return optax.apply_updates(params, updates), state, count + 1
+
+    def timed(tx: Any, every: int) -> Timed:
+        jitted = jax.jit(functools.partial(step, tx=tx), static_argnames="refresh", donate_argnums=0)
+        params = jax.jit(model.init)(key, inputs)
+        carry = params, tx.init(params), jnp.zeros((), int)
+
+        def run(rounds: int) -> None:
+            nonlocal carry
+            for index in range(10 * rounds):
+                carry = jitted(carry, inputs, labels, refresh=every > 0 and index % every == 0)
+            jax.block_until_ready(carry)
+
+        return Timed(run)
+
+    contestants = {f"{name}, 10 steps, curvature every {n}": timed(ox.adahessian(1e-4), n) for n in (1, 10)}
+    times = interleave(contestants | {"adamw": timed(ox.adamw(1e-5), 0)}, repeats)
+    yield from (against(label, "adamw", times) for label in contestants)
+
+
+def measure(repeats: int) -> Iterator[Row]:
+    key = jax.random.key(KEY_SEED)
+    yield _estimate(repeats)
+    yield from _training("CNN", ConvNet(), jax.random.normal(key, (100, 40)), repeats)
+    yield from _training(
+        "transformer", Transformer(100), jax.random.randint(key, (BATCH, CONTEXT), 0, 100), repeats
+    )

@@ -1,0 +1,80 @@
+"""`update` plus `apply_updates`, against optax and torch."""
+
+import importlib.util
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import optax_extras as ox
+from benchmarks.speed.timing import Row, Timed, against, compile_step, interleave
+from benchmarks.speed.trees import TREES, filled
+
+OPTIONS = {"learning_rate": 1e-3, "weight_decay": 0.01}
+
+
+class Match(NamedTuple):
+    ours: optax.GradientTransformation
+    peer_name: str
+    peer: optax.GradientTransformation
+    # The fewest reads and writes of a parameter-sized array that the step can make.
+    passes: int
+
+
+MATCHES = {
+    "adamw": Match(ox.adamw(**OPTIONS), "optax.adamw", optax.adamw(**OPTIONS), 7),
+    "adan": Match(ox.adan(**OPTIONS), "optax.adan", optax.adan(**OPTIONS), 11),
+    "lamb": Match(ox.lamb(**OPTIONS), "optax.lamb", optax.lamb(**OPTIONS), 10),
+    "ralars": Match(
+        ox.ralars(**OPTIONS),
+        "optax RAdam + trust ratio",
+        optax.chain(
+            optax.scale_by_radam(),
+            optax.add_decayed_weights(0.01),
+            optax.scale_by_trust_ratio(),
+            optax.scale(-1e-3),
+        ),
+        10,
+    ),
+    "guarded adamw": Match(
+        ox.skip_nonfinite(ox.adamw(**OPTIONS, max_grad_norm=5.0)),
+        "optax.apply_if_finite",
+        optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(5.0), optax.adamw(**OPTIONS)), 10),
+        8,
+    ),
+    # optax has no AdaHessian. AdamW shows what reading and averaging the curvature adds.
+    "adahessian": Match(ox.adahessian(**OPTIONS), "optax.adamw", optax.adamw(**OPTIONS), 8),
+}
+
+
+def _timed(tx: optax.GradientTransformation, params: Any, grads: Any, diag: Any = None) -> Timed:
+    def step(carry: Any, grads: Any, diag: Any) -> Any:
+        updates, state = tx.update(grads, carry[1], carry[0], hessian_diag=diag)
+        return optax.apply_updates(carry[0], updates), state
+
+    return compile_step(step, (jax.tree.map(jnp.copy, params), tx.init(params)), grads, diag)
+
+
+def measure(tree: str, dtype: str, repeats: int) -> Iterator[Row]:
+    params, grads = (filled(TREES[tree], dtype, seed) for seed in range(2))
+    size, sgd = sum(leaf.nbytes for leaf in params.values()), _timed(optax.sgd(1e-3), params, grads)
+    for name, match in MATCHES.items():
+        diag = filled(TREES[tree], "float32", 2) if name == "adahessian" else None
+        ours, peer = _timed(match.ours, params, grads, diag), _timed(match.peer, params, grads)
+        contestants = {"sgd": sgd, name: ours, match.peer_name: peer}
+        if tree == "21M" and dtype == "float32" and importlib.util.find_spec("torch"):
+            from benchmarks.speed.torch_peers import torch_peer
+
+            contestants |= torch_peer(name, params, grads)
+        times = interleave(contestants, repeats)
+        yield against(name, match.peer_name, times) | {
+            "to_limit": times[name]["ms"] / (match.passes * times["sgd"]["ms"] / 3),
+            "temporaries": ours.temporary_bytes / size,
+            "peer_temporaries": peer.temporary_bytes / size,
+            "compile_s": ours.compile_seconds,
+            "peer_compile_s": peer.compile_seconds,
+            "torch_ms": times.get("torch", {}).get("ms"),
+        }
+        del contestants, ours, peer  # At 210M parameters, two rounds of state do not fit at once.
