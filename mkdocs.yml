@@ -1,0 +1,35 @@
+site_name: optax-extras
+theme:
+  name: readthedocs
+  highlightjs: false
+nav:
+  - index.md
+  - choosing.md
+  - porting.md
+  - per-leaf-options.md
+  - curvature.md
+  - devices.md
+  - mixed-precision.md
+  - sparse-rows.md
+  - configs-and-checkpoints.md
+  - diagnostics.md
+  - performance.md
+  - api.md
+  - contributing.md
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions:
+  - tables
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            separate_signature: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
