@@ -1,0 +1,119 @@
+"""Small helpers that the tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import optax_extras as ox
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests" / "data"
+OPTIMIZERS = ("adamw", "adan", "lamb", "ralars", "adahessian")
+
+
+def random_tree(seed, shapes=None, dtype=jnp.float32):
+    generator = np.random.default_rng(seed)
+    shapes = shapes or {"dense": {"kernel": (4, 8), "bias": (8,)}}
+    draw = lambda shape: jnp.asarray(generator.standard_normal(shape), dtype)  # noqa: E731
+    return jax.tree.map(draw, shapes, is_leaf=lambda node: isinstance(node, tuple))
+
+
+def curvature_like(grads):
+    """A stand-in estimate that is well away from zero."""
+    return jax.tree.map(lambda g: jnp.abs(g) + 1, grads)
+
+
+def stepper(tx):
+    """`(params, state, grads) -> (params, state)`, with curvature for whatever needs it."""
+
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params, hessian_diag=curvature_like(grads))
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def train(tx, params, gradients, state=None):
+    state, step = tx.init(params) if state is None else state, jax.jit(stepper(tx))
+    for grads in gradients:
+        params, state = step(params, state, grads)
+    return params, state
+
+
+def first_update(tx, params, grads, **extra):
+    return tx.update(grads, tx.init(params), params, **extra)[0]
+
+
+def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
+    def compare(a, b):
+        np.testing.assert_allclose(
+            np.asarray(a, complex), np.asarray(b, complex), rtol, atol, equal_nan=False
+        )
+
+    jax.tree.map(compare, actual, expected)
+
+
+def assert_identical(actual, expected):
+    def compare(a, b):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        assert a.tobytes() == b.tobytes(), (a, b)
+
+    jax.tree.map(compare, actual, expected)
+
+
+def types(tree):
+    return jax.tree.map(jax.typeof, tree)
+
+
+def cpu_mesh(shape=(4,), names=("x",), kind="Auto"):
+    kinds = (getattr(jax.sharding.AxisType, kind),) * len(names)
+    return jax.make_mesh(shape, names, kinds, devices=jax.devices("cpu")[: np.prod(shape)])
+
+
+def place(tree, mesh, specs):
+    return jax.device_put(tree, jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs))
+
+
+def state_specs(tx, params, specs):
+    state = jax.eval_shape(tx.init, params)
+    return optax.tree.map_params(
+        tx, lambda _, spec: spec, state, specs, transform_non_params=lambda _: jax.P()
+    )
+
+
+def mixed_precision(tx):
+    """Every wrapper, in the recommended order."""
+    return ox.with_dynamic_loss_scale(
+        ox.accumulate(ox.with_master_weights(ox.with_bfloat16_state(tx)), 2), 4.0
+    )
+
+
+def start_python(*arguments, cwd=ROOT):
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)], cwd=cwd, env=environment, text=True, **pipes
+    )
+
+
+def finish(process):
+    """The exit status and both outputs. The process is stopped whatever happens."""
+    with process:
+        try:
+            output, errors = process.communicate(timeout=300)
+        finally:
+            process.kill()
+    return process.returncode, output, errors
+
+
+def run_python(*arguments, cwd=ROOT):
+    status, output, errors = finish(start_python(*arguments, cwd=cwd))
+    assert status == 0, errors
+    return output

@@ -1,0 +1,81 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_extras as ox
+from support import assert_close, cpu_mesh, first_update, place, random_tree
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("wrap", [lambda tx: tx, optax.chain])
+def test_equals_steps_on_the_means(jit, wrap):
+    """Three windows: every call has an estimate, only some do, and none does."""
+    inner, params = wrap(ox.adahessian(0.1, weight_decay=0.1)), random_tree(0)
+    tx = ox.accumulate(inner, 4)
+    update, state, inner_state = jax.jit(tx.update) if jit else tx.update, tx.init(params), inner.init(params)
+
+    def mean(trees):
+        return jax.tree.map(lambda *leaves: sum(leaves) / len(leaves), *trees) if trees else None
+
+    for window, supplied in enumerate([(0, 1, 2, 3), (0, 2), ()]):
+        grads = [random_tree([window, call]) for call in range(4)]
+        diags = {call: random_tree([window, call, 1]) for call in supplied}
+        for call in range(4):
+            updates, state = update(grads[call], state, params, hessian_diag=diags.get(call))
+            assert call == 3 or not optax.tree.norm(updates)
+        expected, inner_state = inner.update(
+            mean(grads), inner_state, params, hessian_diag=mean(list(diags.values()))
+        )
+        assert_close(updates, expected)
+    assert_close(state.inner_state, inner_state)
+
+
+def test_sums_in_float32():
+    tx, grads = ox.accumulate(optax.sgd(1.0), 1000), jnp.array([1.0, 60000.0], jnp.float16)
+    _, updates = jax.lax.scan(lambda state, _: tx.update(grads, state)[::-1], tx.init(grads), length=1000)
+    np.testing.assert_array_equal(updates[-1], -grads)
+
+
+def test_keeps_curvature_only_for_what_needs_it():
+    def update(updates, state, params=None, *, hessian_diag, **extra):
+        return hessian_diag, state
+
+    assert ox.accumulate(ox.adamw(1.0), 2).init(1.0).hessian_diag_sum is None
+    tx = ox.accumulate(optax.GradientTransformationExtraArgs(lambda _: (), update), 2)
+    _, state = tx.update(0.0, tx.init(1.0), hessian_diag=1.0)
+    assert tx.update(0.0, state, hessian_diag=-5.0)[0] == -2
+
+
+def test_asks_for_curvature_on_the_first_call():
+    tx = ox.accumulate(ox.adahessian(1.0), 2)
+    with pytest.raises(TypeError, match="hessian_diag"):
+        tx.update(1.0, tx.init(1.0), 1.0)
+
+
+def test_a_stage_that_reads_curvature_unseen_is_an_error():
+    def divide(updates, state, params=None, *, hessian_diag=None, **_):
+        return updates if hessian_diag is None else jax.tree.map(jnp.divide, updates, hessian_diag), state
+
+    hidden = optax.chain(optax.GradientTransformationExtraArgs(lambda _: (), divide))
+    for tree in (1.0, {"w": 1.0}):
+        with pytest.raises(TypeError, match="names the argument `hessian_diag`"):
+            first_update(ox.accumulate(hidden, 1), tree, tree, hessian_diag=tree)
+
+
+def test_one_all_reduce_for_each_window():
+    average = optax.stateless(lambda updates, _: jax.lax.pmean(updates, "x"))
+    step = functools.partial(first_update, ox.accumulate(optax.chain(average, optax.sgd(1.0)), 1))
+    step = jax.shard_map(step, mesh=cpu_mesh(), in_specs=(jax.P(), jax.P("x")), out_specs=jax.P())
+    assert jax.jit(step)(jnp.ones(1), jnp.arange(4.0)) == -1.5
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_the_zero_updates_of_a_wait_stay_sharded(kind, outer):
+    params, tx = place(jnp.ones(8), cpu_mesh(kind=kind), jax.P("x")), ox.accumulate(ox.adamw(0.1), 2)
+    updates = outer(tx.update)(params, tx.init(params), params)[0]
+    assert updates.sharding.is_equivalent_to(params.sharding, 1) and not np.any(np.asarray(updates))

@@ -1,0 +1,115 @@
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_extras as ox
+from support import OPTIMIZERS, first_update
+from support.catalogue import CATALOGUE, build
+
+NEVER_A_NUMBER = [float("nan"), -0.1, "1e-3", (0.9, 0.999), True, 1j, np.ones(2)]
+BAD = {
+    **{name: [1, 1.5, None, *NEVER_A_NUMBER] for name in ("b1", "b2", "b3")},
+    **{
+        name: [float("inf"), None, *NEVER_A_NUMBER]
+        for name in ("learning_rate", "weight_decay", "eps", "eps_root")
+    },
+    **{
+        name: [0, *NEVER_A_NUMBER]
+        for name in ("max_norm", "max_grad_norm", "loss_scale", "max_ratio", "initial_scale")
+    },
+    **{name: ["yes", 1, None] for name in ("proximal", "lazy", "force_adaptive_momentum")},
+    **{name: [0, -1, 2.5, True, "2"] for name in ("block_size", "steps", "growth_interval")},
+    **{name: ["kernel", 0.5, {"a": 2}, ox.by_path({"*": "no"})] for name in ("mask", "trust_ratio_mask")},
+    "min_ratio": [-1, 11.0],
+    "scale_clip": [3.0, (3.0, 1.0), (-1.0, 1.0), (1.0, 2.0, 3.0)],
+    "threshold": [3.0, float("nan")],
+    "hessian_power": [-0.5, 1.5],
+    "convention": ["torch", None],
+    "mu_dtype": [jnp.int32, "half-ish"],
+    "stacked": [-1, 1.5, "yes"],
+    "average_axes": ["keras", (0.5,), True],
+    "shard_axes": [3, (1, 2)],
+    "growth_factor": [0.5],
+    "backoff_factor": [0, 2.0],
+    "min_scale": [0, 4.0],
+    "max_scale": [1.0, float("inf")],
+}
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_every_argument_refuses_bad_values_by_name(name):
+    factory, arguments = CATALOGUE[name]
+    for argument in inspect.signature(factory).parameters:
+        for value in BAD[argument]:
+            with pytest.raises((TypeError, ValueError), match=rf"(?s)^{name.split('-')[0]}: .*`{argument}"):
+                factory(**arguments | {argument: value})
+
+
+@pytest.mark.parametrize("wrapper", [ox.skip_nonfinite, ox.with_master_weights, ox.with_bfloat16_state])
+def test_wrappers_refuse_a_factory_in_place_of_a_transformation(wrapper):
+    with pytest.raises(TypeError, match="`tx` must be"):
+        wrapper(ox.adamw)
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_a_gradient_that_would_broadcast_names_its_leaf(name):
+    with pytest.raises(ValueError, match=r"'layer/w'.*\(3, 1\).*\(3,\)"):
+        first_update(build(name), {"layer": {"w": jnp.ones(3)}}, {"layer": {"w": jnp.ones((3, 1))}})
+
+
+def test_the_state_catches_a_wrong_shape_without_params():
+    tx = ox.scale_by_adam()
+    with pytest.raises(ValueError, match="'w'"):
+        tx.update({"w": jnp.ones((3, 1))}, tx.init({"w": jnp.ones(3)}))
+
+
+def test_different_trees_name_the_odd_leaves():
+    with pytest.raises(ValueError, match="Only one has: b, c"):
+        first_update(ox.adamw(1.0), {"a": 1.0, "b": 1.0}, {"a": 1.0, "c": 1.0})
+
+
+def test_a_leaf_that_is_no_array_is_named():
+    with pytest.raises(TypeError, match="'activation'"):
+        ox.adamw(1.0).init({"activation": jax.nn.relu})
+
+
+@pytest.mark.parametrize(
+    "tx", [ox.lamb(1.0), ox.adan(1.0, weight_decay=0.1), ox.with_master_weights(optax.sgd(1.0))]
+)
+def test_missing_params(tx):
+    with pytest.raises(ValueError, match="`params` is needed"):
+        tx.update(1.0, tx.init(1.0))
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_injected_hyperparameters_must_not_be_half_precision(name, dtype):
+    params, factory = jnp.ones(2, dtype), getattr(ox, name)
+    with pytest.raises(TypeError, match="hyperparam_dtype"):
+        optax.inject_hyperparams(factory)(0.5).init(params)
+    tx = optax.inject_hyperparams(factory, hyperparam_dtype=jnp.float32)(0.5)
+    assert np.isfinite(first_update(tx, params, params, hessian_diag=params).astype(float)).all()
+
+
+@pytest.mark.parametrize(
+    ("factory", "argument", "value"),
+    [(ox.lamb, "stacked", 1), (ox.adahessian, "block_size", 2), (ox.adamw, "mu_dtype", jnp.bfloat16)],
+)
+def test_injected_structure_asks_for_static_args(factory, argument, value):
+    params = jnp.ones((2, 2))
+
+    def step(tx):
+        return jax.jit(tx.update)(params, tx.init(params), params, hessian_diag=params)[0]
+
+    with pytest.raises(TypeError, match=f"static_args=.*{argument}"):
+        step(optax.inject_hyperparams(factory)(0.5, **{argument: value}))
+    assert (step(optax.inject_hyperparams(factory, static_args=argument)(0.5, **{argument: value})) < 0).all()
+
+
+def test_a_real_mu_dtype_never_drops_an_imaginary_part():
+    with pytest.raises(TypeError, match="mu_dtype"):
+        first_update(ox.adamw(1.0, mu_dtype=jnp.bfloat16), 1j, 1j)

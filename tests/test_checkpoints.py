@@ -1,0 +1,52 @@
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+import pytest
+from flax import serialization
+
+from support import assert_close, assert_identical, cpu_mesh, place, train, types
+from support.fixtures import FOLDER, SAVED, wave
+
+
+def through_orbax(tree, template, folder):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "saved", tree)
+        checkpointer.wait_until_finished()
+        return checkpointer.restore(folder / "saved", template)
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_resumes_bit_for_bit(name, tmp_path):
+    tx, start = (
+        SAVED[name],
+        jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16) if leaf.ndim > 1 else leaf, wave(0)),
+    )
+    saved, fresh, later = train(tx, start, map(wave, (1, 2, 3))), (start, tx.init(start)), [wave(4), wave(5)]
+    expected = train(tx, saved[0], later, saved[1])
+    for params, state in (
+        serialization.from_bytes(fresh, serialization.to_bytes(saved)),
+        through_orbax(saved, fresh, tmp_path),
+    ):
+        assert_identical(train(tx, params, later, state), expected)
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_four_devices_restore_on_two(name, tmp_path):
+    tx = SAVED[name]
+    four, two = (
+        [place(wave(phase), cpu_mesh((count,)), jax.P("x")) for phase in range(3)] for count in (4, 2)
+    )
+    saved = train(tx, four[0], four[1:2])
+    params, state = through_orbax(saved, (two[0], tx.init(two[0])), tmp_path)
+    assert_identical((params, state), saved)
+    assert all(len(leaf.sharding.device_set) == 2 for leaf in jax.tree.leaves(state))
+    assert_close(train(tx, params, two[2:], state)[0], train(tx, saved[0], four[2:], saved[1])[0])
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_saved_state_opens_whole_and_takes_its_known_step(name):
+    tx, stored = SAVED[name], serialization.msgpack_restore((FOLDER / f"{name}.msgpack").read_bytes())
+    fresh = tx.init(stored["params"])
+    assert types(serialization.to_state_dict(fresh)) == types(stored["state"])
+    state = serialization.from_state_dict(fresh, stored["state"])
+    assert_close(train(tx, stored["params"], [stored["grads"]], state)[0], stored["next"])

@@ -1,0 +1,251 @@
+"""What every public transformation promises."""
+
+import inspect
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_extras as ox
+from support import (
+    assert_close,
+    cpu_mesh,
+    curvature_like,
+    first_update,
+    place,
+    random_tree,
+    stepper,
+    train,
+    types,
+)
+from support.catalogue import CATALOGUE, build
+
+PARAMS, *GRADIENTS = map(random_tree, range(3))
+SPECS = {"dense": {"kernel": jax.P(None, "x"), "bias": jax.P("x")}}
+
+
+@pytest.fixture(params=CATALOGUE, scope="module")
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def tx(name):
+    return build(name)
+
+
+@pytest.fixture(scope="module")
+def expected(tx):
+    return train(tx, PARAMS, GRADIENTS)[0]
+
+
+def scanned(tx, params=PARAMS, gradients=GRADIENTS):
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *gradients)
+    return jax.lax.scan(
+        lambda carry, grads: (stepper(tx)(*carry, grads), None), (params, tx.init(params)), stacked
+    )[0][0]
+
+
+def tolerance(name):
+    """Different programs may round a bfloat16 moment to different neighbours."""
+    return {"atol": 1e-4 if name == "with_bfloat16_state" else 1e-6}
+
+
+def test_the_catalogue_is_complete():
+    functions = [function for function in map(vars(ox).get, ox.__all__) if inspect.isfunction(function)]
+    returns = {f.__name__: inspect.signature(f).return_annotation for f in functions}
+    factories = {name for name, kind in returns.items() if kind is optax.GradientTransformationExtraArgs}
+    assert factories - {"from_config"} == {name.split("-")[0] for name in CATALOGUE}
+
+
+def test_eager_steps_ignore_unknown_extras_and_share_no_buffer(name, tx, expected):
+    assert isinstance(tx, optax.GradientTransformationExtraArgs)
+    params, grads = jax.tree.map(jnp.copy, (PARAMS, GRADIENTS[0]))
+    updates, state = tx.update(
+        grads, tx.init(params), params, hessian_diag=curvature_like(grads), surprise="ignored"
+    )
+    params = optax.apply_updates(params, updates)
+    buffers = [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves((params, state, grads))]
+    assert len(set(buffers)) == len(buffers)
+    params, _ = jax.jit(stepper(tx), donate_argnums=(0, 1))(params, state, GRADIENTS[1])
+    assert_close(params, expected, **tolerance(name))
+    assert_close(grads, GRADIENTS[0])
+
+
+def test_donation_and_no_retrace(tx):
+    traces = []
+
+    @lambda function: jax.jit(function, donate_argnums=(0, 1))
+    def step(params, state):
+        traces.append(None)
+        return stepper(tx)(params, state, GRADIENTS[0])
+
+    params = jax.tree.map(jnp.copy, PARAMS)
+    step(*step(params, tx.init(params)))
+    assert len(traces) == 1
+
+
+def test_no_tracer_leaks(tx):
+    guarded = ox.skip_nonfinite(tx)
+    with jax.checking_leaks():
+        state = jax.eval_shape(stepper(guarded), PARAMS, guarded.init(PARAMS), PARAMS)[1]
+    assert jax.tree.structure(state) == jax.tree.structure(guarded.init(PARAMS))
+
+
+def test_inside_optax_combinators(name, tx, expected):
+    """One nest of them all, under `scan`. The other leaf is hidden by `partition`."""
+    inner = optax.partition(
+        {"ours": optax.chain(optax.identity(), tx), "other": optax.set_to_zero()},
+        {"dense": "ours", "frozen": "other"},
+    )
+    nest = optax.MultiSteps(inner, 1)
+    result = scanned(
+        nest, PARAMS | {"frozen": jnp.ones(2)}, [grads | {"frozen": jnp.ones(2)} for grads in GRADIENTS]
+    )
+    assert_close(result, expected | {"frozen": np.ones(2)}, **tolerance(name))
+
+
+def test_injected_and_vmapped_hyperparameters(name, expected):
+    factory, arguments = CATALOGUE[name]
+    static = {"steps", "growth_interval"} & set(inspect.signature(factory).parameters)
+    tx = optax.inject_hyperparams(factory, static_args=static)(**arguments)
+    pair = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), (PARAMS, tx.init(PARAMS)))
+    step = jax.jit(jax.vmap(stepper(tx), (0, 0, None)))
+    for grads in GRADIENTS:
+        pair = step(*pair, grads)
+    assert_close(jax.tree.map(lambda leaf: leaf[1], pair[0]), expected, **tolerance(name))
+
+
+def test_map_params_finds_exactly_the_moments(tx):
+    def check(leaf, param):
+        assert leaf.shape == param.shape
+        return leaf
+
+    def check_other(field):
+        assert all(leaf.ndim == 0 for leaf in jax.tree.leaves(field))
+        return field
+
+    state = tx.init(PARAMS)
+    assert types(optax.tree.map_params(tx, check, state, PARAMS, transform_non_params=check_other)) == types(
+        state
+    )
+
+
+def test_gradient_through_the_steps(name, tx):
+    def outcome(size):
+        gradients = [GRADIENTS[0], jax.tree.map(lambda a, b: a + size * b, *GRADIENTS)]
+        return jnp.sum(scanned(tx, gradients=gradients)["dense"]["kernel"] * PARAMS["dense"]["kernel"])
+
+    function = jax.jit(jax.value_and_grad(outcome))
+    slope = (function(0.51)[0] - function(0.49)[0]) / 0.02
+    assert float(function(0.5)[1]) == pytest.approx(float(slope), rel=0.03, abs=1e-3)
+
+
+def test_pmap(name, tx, expected):
+    copies = jax.tree.map(lambda leaf: np.stack([leaf] * 2), PARAMS)
+    result = jax.pmap(lambda params: scanned(tx, params), devices=jax.devices("cpu")[:2])(copies)
+    assert_close(jax.tree.map(lambda leaf: np.asarray(leaf)[1], result), expected, **tolerance(name))
+
+
+def test_shard_map(name, tx, expected):
+    mesh = cpu_mesh()
+    function = jax.shard_map(
+        lambda params: scanned(tx, params), mesh=mesh, in_specs=jax.P(), out_specs=jax.P()
+    )
+    assert_close(jax.jit(function)(place(PARAMS, mesh, jax.P())), expected, **tolerance(name))
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_moments_are_born_and_stay_sharded(name, tx, expected, kind):
+    mesh = cpu_mesh(kind=kind)
+    params, *gradients = (place(tree, mesh, SPECS) for tree in (PARAMS, *GRADIENTS))
+    with jax.set_mesh(mesh):
+        eager, jitted = tx.init(params), jax.jit(tx.init)(params)
+        params, last = train(tx, params, gradients, jitted)
+    assert types(eager) == types(jitted) == types(last)
+    for leaf in jax.tree.leaves((eager, jitted, last)):
+        assert leaf.ndim == 0 or leaf.addressable_shards[0].data.size == leaf.size // 4
+    assert_close(params, expected, **tolerance(name))
+
+
+@pytest.mark.parametrize(
+    ("param_dtype", "grad_dtype", "result"),
+    [
+        ("bfloat16", "bfloat16", "bfloat16"),
+        ("bfloat16", "float32", "float32"),
+        ("float32", "float16", "float32"),
+        ("float16", "bfloat16", "float32"),
+        ("complex64", "complex64", "complex64"),
+        ("float32", "float32", "float32"),
+        ("float64", "float64", "float64"),
+    ],
+)
+def test_dtypes_under_strict_promotion(name, tx, param_dtype, grad_dtype, result):
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        params, grads = jax.ShapeDtypeStruct((2, 3), param_dtype), jax.ShapeDtypeStruct((2, 3), grad_dtype)
+        state = jax.eval_shape(tx.init, params)
+        traced = jax.jit(tx.update).trace(grads, state, params, hessian_diag=grads)
+        updates, new_state = traced.out_info
+        text = traced.lower().as_text()
+    if name == "with_master_weights" and result == "bfloat16":
+        result = "float32"
+    assert updates.dtype == (grad_dtype if name == "clip_by_global_norm" else result)
+    described = jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype, leaf.weak_type), (state, new_state))
+    assert described[0] == described[1]
+    if name != "with_bfloat16_state":
+        assert all(leaf.dtype.itemsize >= 4 or leaf.dtype == bool for leaf in jax.tree.leaves(state))
+    assert "callback" not in text
+    assert result == "float64" or not re.search(r"x(complex<)?f64", text)
+
+
+def test_init_from_shapes_alone(tx):
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), PARAMS)
+    assert types(tx.init(shapes)) == types(tx.init(PARAMS))
+
+
+def test_unusual_leaves(tx):
+    params = {
+        "scalar": 2.0,
+        "empty": jnp.zeros((0, 3)),
+        "none": None,
+        "complex": jnp.array([1 + 2j]),
+        "numpy": np.ones(2),
+        "integer": jnp.array(2**24 + 1),
+        "float0": jnp.array([5]),
+        "flag": jnp.array(True),
+    }
+    grads = params | {
+        "integer": jnp.array(0),
+        "float0": np.zeros(1, jax.dtypes.float0),
+        "flag": jnp.array(False),
+    }
+
+    @jax.jit
+    def two_steps(params):
+        state = tx.init(params)
+        for _ in range(2):
+            updates, state = tx.update(grads, state, params, hessian_diag=params)
+            params = optax.apply_updates(params, updates)
+        return params
+
+    result = two_steps(params)
+    assert (result["integer"], result["float0"], result["flag"], result["none"]) == (2**24 + 1, 5, True, None)
+    for moved in ("scalar", "complex", "numpy"):
+        assert np.isfinite(result[moved]).all() and (result[moved] != params[moved]).all()
+    assert result["complex"].imag != 2
+
+
+def test_trees_without_leaves_and_none_gradients(tx):
+    assert first_update(tx, {}, {}, hessian_diag={}) == {}
+    assert first_update(tx, {"a": 1.0}, {"a": None}, hessian_diag={"a": None}) == {"a": None}
+
+
+def test_state_is_the_same_for_numbers_and_schedules(name, tx):
+    factory, arguments = CATALOGUE[name]
+    scheduled = {
+        key: optax.constant_schedule(0.1) for key in ("learning_rate", "weight_decay") if key in arguments
+    }
+    assert types(factory(**arguments | scheduled).init(PARAMS)) == types(tx.init(PARAMS))

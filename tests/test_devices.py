@@ -1,0 +1,329 @@
+"""Every optimizer on four devices, against one."""
+
+import functools
+import socket
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P
+
+import optax_extras as ox
+from support import (
+    OPTIMIZERS,
+    assert_close,
+    cpu_mesh,
+    finish,
+    first_update,
+    mixed_precision,
+    place,
+    random_tree,
+    run_python,
+    start_python,
+    state_specs,
+    stepper,
+    train,
+)
+
+KEY = jax.random.key(0)
+# "wide" is large enough for its norms to be summed in blocks.
+SHAPES = {"wide": (256, 128), "layers": (4, 4, 8), "bias": (8,), "gain": ()}
+PARAMS, *GRADIENTS = (random_tree(seed, SHAPES) for seed in range(3))
+LAYOUTS = {
+    "fsdp": {"wide": P(("x", "y")), "layers": P(("x", "y")), "bias": P("x"), "gain": P()},
+    "tensor": {"wide": P("x", "y"), "layers": P(None, "y", "x"), "bias": P(), "gain": P()},
+}
+MODEL = random_tree(0, {"first": (8, 8), "bias": (8,), "second": (8, 4)})
+MODEL_SPECS = {
+    "data": {"first": P(), "bias": P(), "second": P()},
+    "fsdp": {"first": P("x"), "bias": P("x"), "second": P("x")},
+    "tensor": {"first": P(None, "y"), "bias": P("y"), "second": P("y")},
+}
+BATCH = random_tree(1, (16, 8))
+
+
+def optimizer(name, **options):
+    if name in ("lamb", "ralars", "adahessian"):
+        options["stacked"] = ox.by_path({"layers": 1})
+    return getattr(ox, name)(0.1, weight_decay=0.1, max_grad_norm=1.0, **options)
+
+
+@functools.cache
+def on_one_device(name):
+    return train(optimizer(name), PARAMS, GRADIENTS)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("mode", ["Auto", "Explicit", "shard_map", "shard_map unchecked"])
+def test_split_parameters(name, layout, mode):
+    specs, mesh = LAYOUTS[layout], cpu_mesh((2, 2), ("x", "y"), "Explicit" if mode == "Explicit" else "Auto")
+    params, *gradients = (place(tree, mesh, specs) for tree in (PARAMS, *GRADIENTS))
+    tx = ox.skip_nonfinite(optimizer(name, shard_axes=specs if mode.startswith("shard_map") else None))
+    init, step = tx.init, stepper(tx)
+    if mode.startswith("shard_map"):
+        mapped = functools.partial(jax.shard_map, mesh=mesh, check_vma=mode == "shard_map")
+        states = state_specs(tx, PARAMS, specs)
+        init = mapped(init, in_specs=(specs,), out_specs=states)
+        step = mapped(step, in_specs=(specs, states, specs), out_specs=(specs, states))
+    with jax.set_mesh(mesh):
+        state = jax.jit(init)(params)
+        compiled = jax.jit(step).lower(params, state, gradients[0]).compile()
+        for grads in gradients:
+            params, state = compiled(params, state, grads)
+    expected, expected_state = on_one_device(name)
+    assert_close((params, state.inner_state), (expected, expected_state), 1e-5, 1e-5)
+    assert state.grad_norm == pytest.approx(float(ox.diagnostics(expected_state)["grad_norm"]), rel=1e-5)
+    assert not any(collective in compiled.as_text() for collective in ("all-gather", "all-to-all"))
+    assert all(
+        leaf.addressable_shards[0].data.size == leaf.size // 4
+        for leaf in jax.tree.leaves(state)
+        if leaf.ndim > 1
+    )
+
+
+def model_loss(params, batch, out_sharding=None):
+    hidden = jnp.tanh(jnp.dot(batch, params["first"], out_sharding=out_sharding) + params["bias"])
+    return jnp.mean(jnp.dot(hidden, params["second"], out_sharding=out_sharding) ** 2)
+
+
+def training(tx, loss=model_loss, **options):
+    def run(params, batch):
+        def step(carry, key):
+            params, state = carry
+            _, grads, diag = ox.value_grad_and_hessian_diag(loss, **options)(params, batch, key=key)
+            updates, state = tx.update(grads, state, params, hessian_diag=diag)
+            return (optax.apply_updates(params, updates), state), None
+
+        return jax.lax.scan(step, (params, tx.init(params)), jax.random.split(KEY, 3))[0][0]
+
+    return run
+
+
+@functools.cache
+def trained_on_one_device(name):
+    return jax.jit(training(getattr(ox, name)(0.01, max_grad_norm=1.0)))(MODEL, BATCH)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("layout", MODEL_SPECS)
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_training_under_jit(name, layout, kind):
+    mesh, tx = cpu_mesh((2, 2), ("x", "y"), kind), getattr(ox, name)(0.01, max_grad_norm=1.0)
+    params, batch = place(MODEL, mesh, MODEL_SPECS[layout]), place(BATCH, mesh, P("x"))
+
+    def explicit_loss(params, batch):
+        return model_loss(params | {"bias": jax.reshard(params["bias"], P())}, batch, P("x"))
+
+    with jax.set_mesh(mesh):
+        result = jax.jit(training(tx, explicit_loss if kind == "Explicit" else model_loss))(params, batch)
+    assert_close(result, trained_on_one_device(name), 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("mode", ["pmap", "shard_map", "shard_map unchecked"])
+def test_data_parallel_training(name, mode):
+    run, mesh = training(getattr(ox, name)(0.01, max_grad_norm=1.0), axis_name="x"), cpu_mesh()
+    if mode == "pmap":
+        mapped = jax.pmap(run, "x", in_axes=(None, 0), devices=jax.devices("cpu"))
+        result = jax.tree.map(
+            lambda leaf: np.asarray(leaf)[3], mapped(jax.device_get(MODEL), np.reshape(BATCH, (4, 4, 8)))
+        )
+    else:
+        mapped = jax.shard_map(
+            run, mesh=mesh, in_specs=(P(), P("x")), out_specs=P(), check_vma=mode == "shard_map"
+        )
+        result = jax.jit(mapped)(place(MODEL, mesh, P()), place(BATCH, mesh, P("x")))
+    assert_close(result, trained_on_one_device(name), 1e-5, 1e-5)
+
+
+def over_x(function, array, check_vma=True, out_specs=None, devices=4):
+    mesh = cpu_mesh((devices,))
+    mapped = jax.shard_map(
+        function, mesh=mesh, in_specs=P("x"), out_specs=out_specs or P("x"), check_vma=check_vma
+    )
+    return jax.device_get(jax.jit(mapped)(place(array, mesh, P("x"))))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_replicas_share_a_probe_even_with_different_keys(check_vma):
+    def derivatives(batch):
+        key = jax.random.fold_in(KEY, jax.lax.axis_index("x"))
+        return ox.value_grad_and_hessian_diag(model_loss, axis_name="x", num_samples=2)(MODEL, batch, key=key)
+
+    expected = ox.value_grad_and_hessian_diag(model_loss, num_samples=2)(
+        MODEL, BATCH, key=jax.random.fold_in(KEY, 0)
+    )
+    assert_close(over_x(derivatives, BATCH, check_vma, (P(), P(), P())), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("axis_name", [None, "x"])
+@pytest.mark.parametrize("gather", [False, True])
+def test_each_shard_draws_its_own_probe(check_vma, axis_name, gather):
+    def loss(w):
+        return (jax.lax.all_gather(w, "x").sum() if gather else jax.lax.psum(w.sum(), "x")) ** 2 / 2
+
+    derivatives = ox.value_grad_and_hessian_diag(
+        loss, num_samples=2000, axis_name=axis_name, shard_axes=P("x")
+    )
+    grads, diag = over_x(lambda w: derivatives(w, key=KEY)[1:], jnp.ones(8), check_vma)
+    assert_close(grads, np.full(8, 8))
+    assert_close(diag, np.ones(8), 0, 4 * np.sqrt(7 / 2000))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_loss_of_one_shard_is_its_term_of_a_sum(check_vma):
+    derivatives = ox.value_grad_and_hessian_diag(lambda w: jnp.sum(w**2), shard_axes=P("x"))
+    assert_close(over_x(lambda w: derivatives(w, key=KEY)[1:], jnp.ones(8), check_vma), (np.full(8, 2),) * 2)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_tensor_and_data_parallel_derivatives(check_vma):
+    mesh, specs = cpu_mesh((2, 2), ("x", "y")), MODEL_SPECS["tensor"] | {"gain": P()}
+    params = MODEL | {"gain": jnp.array(0.5)}
+
+    def loss(params, batch, total=lambda partial: partial):
+        return jnp.mean(
+            total(jnp.tanh(params["gain"] * batch @ params["first"] + params["bias"]) @ params["second"]) ** 2
+        )
+
+    derivatives = ox.value_grad_and_hessian_diag(loss, axis_name="x", shard_axes=specs)
+    mapped = jax.shard_map(
+        lambda params, batch: derivatives(params, batch, lambda partial: jax.lax.psum(partial, "y"), key=KEY)[
+            :2
+        ],
+        mesh=mesh,
+        in_specs=(specs, P("x")),
+        out_specs=(P(), specs),
+        check_vma=check_vma,
+    )
+    result = jax.jit(mapped)(place(params, mesh, specs), place(BATCH, mesh, P("x")))
+    assert_close(result, jax.value_and_grad(loss)(params, BATCH), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_probes_are_born_sharded(kind):
+    mesh = cpu_mesh(kind=kind)
+    params = place(PARAMS["wide"], mesh, P(None, "x"))
+    function = jax.jit(lambda w: ox.value_grad_and_hessian_diag(lambda w: jnp.sum(w) ** 2)(w, key=KEY)[2])
+    with jax.set_mesh(mesh):
+        text = function.lower(params).compile().as_text()
+    assert "[256,32]" in text and "[256,128]" not in text
+
+
+@pytest.mark.parametrize(
+    ("shard_axes", "check_vma"), [("x", True), (("x",), True), (P("x"), True), (P("x"), False)]
+)
+def test_lamb_norm_spans_the_shards(shard_axes, check_vma):
+    tx = ox.lamb(1.0, shard_axes=shard_axes)
+    update = over_x(
+        lambda w: first_update(tx, w, jnp.ones_like(w)), jnp.array([3.0, 4, 0, 12]), check_vma, devices=2
+    )
+    assert_close(update, np.full(4, -6.5))
+
+
+def test_axis_names_count_a_replicated_leaf_once():
+    tx = ox.clip_by_global_norm(1.0, shard_axes="x")
+    clipped = over_x(lambda g: first_update(tx, [g, 3.0], [g, 3.0])[0], jnp.full(4, 2.0))
+    assert_close(clipped, np.full(4, 0.4))
+
+
+@pytest.mark.parametrize(
+    ("tx", "check_vma", "message"),
+    [
+        (ox.lamb(1.0), True, "Give `shard_axes`"),
+        (ox.adamw(1.0, max_grad_norm=1.0), True, "Give `shard_axes`"),
+        (ox.lamb(1.0, shard_axes="x"), False, "PartitionSpecs"),
+        (ox.lamb(1.0, shard_axes="x", stacked=True), True, "PartitionSpecs"),
+        (ox.adahessian(1.0, shard_axes="x"), True, "PartitionSpecs"),
+        (ox.lamb(1.0, shard_axes=P("z")), True, "names the axis 'z'"),
+        (ox.adahessian(1.0, shard_axes=P("x"), block_size=4), True, "`block_size`"),
+    ],
+)
+def test_what_cannot_be_known_is_asked_for(tx, check_vma, message):
+    with pytest.raises(ValueError, match=message):
+        over_x(lambda w: first_update(tx, w, w, hessian_diag=w), jnp.ones((4, 2)), check_vma)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("spec", [P("x"), P(None, "x")])
+def test_blocks_and_wrappers_on_a_mesh_without_a_retrace(kind, spec):
+    tx, mesh = mixed_precision(ox.adahessian(0.1, block_size=2)), cpu_mesh(kind=kind)
+    params, *gradients = (random_tree(seed, (8, 8)) for seed in range(3))
+    expected, traces = train(tx, params, gradients)[0], []
+
+    @jax.jit
+    def step(*arguments):
+        traces.append(stepper(tx)(*arguments))
+        return traces[-1]
+
+    params = place(params, mesh, spec)
+    state = tx.init(params)
+    with jax.set_mesh(mesh):
+        compiled = step.lower(params, state, place(gradients[0], mesh, spec)).compile()
+        for grads in gradients:
+            params, state = step(params, state, place(grads, mesh, spec))
+    assert_close(params, expected)
+    assert len(traces) == 1 and "all-gather" not in compiled.as_text()
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_training_step_lowers(name, platform):
+    run = training(mixed_precision(getattr(ox, name)(0.01, max_grad_norm=1.0)))
+    text = jax.export.export(jax.jit(run), platforms=[platform])(MODEL, BATCH).mlir_module()
+    assert "f64" not in text and "callback" not in text
+
+
+@pytest.mark.parametrize("name", ["lamb", "adahessian"])
+def test_two_processes_match_one(name, tmp_path, monkeypatch):
+    # In float32, a gradient near eps magnifies the rounding of a sum taken in another order.
+    monkeypatch.setenv("JAX_ENABLE_X64", "1")
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+    script = ("examples/fsdp_transformer.py", "--optimizer", name, "--steps", 3)
+    cluster = ("--cpu-devices", 2, "--coordinator", f"127.0.0.1:{port}", "--processes", 2)
+    processes = [
+        start_python(*script, *cluster, "--process-id", i, "--save", tmp_path / "two.npz") for i in range(2)
+    ]
+    try:
+        results = [finish(process) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [status for status, _, _ in results] == [0, 0], results
+    assert "4 devices in 2 processes" in results[0][1]
+    run_python(*script, "--save", tmp_path / "one.npz")
+    with np.load(tmp_path / "two.npz") as two, np.load(tmp_path / "one.npz") as one:
+        assert_close(dict(two), dict(one), 1e-6, 1e-6)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_collective_for_logging_changes_no_derivative(check_vma):
+    def loss(w):
+        return jnp.sum(w**2), jax.lax.psum(jnp.sum(w**2), "x")
+
+    derivatives = ox.value_grad_and_hessian_diag(jax.jit(loss), has_aux=True, shard_axes=P("x"))
+    layout = {"mesh": cpu_mesh(), "in_specs": P("x"), "out_specs": P("x"), "check_vma": check_vma}
+    mapped = jax.shard_map(lambda w: derivatives(w, key=jax.random.key(0))[1:], **layout)
+    assert_close(jax.jit(mapped)(jnp.ones(4)), (np.full(4, 2), np.full(4, 2)))
+
+
+def test_a_split_leaf_that_a_rule_leaves_out_is_an_error():
+    tx = ox.lamb(1.0, shard_axes=ox.by_path({"a": P("x")}))
+    mapped = jax.shard_map(
+        lambda w: first_update(tx, w, w), mesh=cpu_mesh(), in_specs=P("x"), out_specs=P("x")
+    )
+    with pytest.raises(ValueError, match="'b' differs between devices"):
+        jax.jit(mapped)({"a": jnp.ones(4), "b": jnp.ones(4)})
+
+
+def test_shards_that_start_equal_are_still_shards():
+    tx = ox.clip_by_global_norm(1.0, shard_axes=P("x"))
+    clip = lambda grads: first_update(tx, jnp.zeros(grads.shape), grads)  # noqa: E731
+    mapped = jax.shard_map(clip, mesh=cpu_mesh(), in_specs=P("x"), out_specs=P("x"))
+    assert_close(jax.jit(mapped)(jnp.array([3.0, 4, 0, 12])), np.array([3, 4, 0, 12]) / 13)

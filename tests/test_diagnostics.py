@@ -1,0 +1,78 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_extras as ox
+from support import assert_close, first_update, train
+
+PARAMS = {"a": {"w": jnp.array([3.0, 4.0])}, "b": jnp.array([[6.0, 8.0], [0.0, 0.0]])}
+GRADS = {"a": {"w": jnp.array([0.0, 3.0])}, "b": jnp.array([[0.0, 4.0], [0.0, 0.0]])}
+
+
+def after_a_step(tx, grads=GRADS):
+    return jax.jit(ox.diagnostics)(train(tx, PARAMS, [grads])[1])
+
+
+def test_every_key_through_any_nesting():
+    parts = optax.partition({"x": ox.lamb(0.1), "y": ox.lamb(0.1, stacked=True)}, {"a": "x", "b": "y"})
+    tx = optax.chain(
+        optax.inject_hyperparams(ox.clip_by_global_norm)(1.0),
+        optax.MultiSteps(parts, 1).gradient_transformation(),
+    )
+    found = after_a_step(
+        ox.with_dynamic_loss_scale(ox.with_master_weights(tx), 8.0), optax.tree.scale(8, GRADS)
+    )
+    expected = {"grad_norm": 5, "loss_scale": 8, "skipped_steps": 0, "consecutive_skips": 0}
+    assert_close(found, expected | {"trust_ratio/a/w": 5, "trust_ratio/b": np.array([10, 1])})
+
+
+def test_parts_that_record_the_same_key_keep_their_labels():
+    tx = optax.partition(dict.fromkeys("xy", ox.adamw(0.1, max_grad_norm=1.0)), {"a": "x", "b": "y"})
+    assert after_a_step(tx) == {"grad_norm/x": 3, "grad_norm/y": 4}
+    assert after_a_step(ox.skip_nonfinite(tx))["grad_norm"] == 5
+
+
+def test_the_norm_is_unscaled_whichever_stage_takes_it():
+    for tx in (
+        ox.adamw(0.1, loss_scale=2.0, max_grad_norm=1.0),
+        ox.skip_nonfinite(ox.adamw(0.1, loss_scale=2.0)),
+        ox.skip_nonfinite(ox.with_dynamic_loss_scale(ox.adamw(0.1), 2.0)),
+    ):
+        assert after_a_step(tx)["grad_norm"] == 2.5
+
+
+def test_ralars_reports_its_local_rate():
+    assert_close(after_a_step(ox.ralars(0.1))["trust_ratio/a/w"], 5 / 3)
+
+
+def test_paths_that_read_alike_keep_a_ratio_each():
+    params = {"a": {"b": 2.0}, "a/b": 3.0}
+    assert_close(sorted(ox.diagnostics(train(ox.lamb(0.1), params, [params])[1]).values()), [2, 3])
+    assert_close(first_update(ox.lamb(1.0), params, params), {"a": {"b": -2}, "a/b": -3})
+
+
+def test_it_only_reads_what_was_recorded():
+    assert after_a_step(optax.adam(0.1)) == {}
+    assert not jax.make_jaxpr(ox.diagnostics)(ox.skip_nonfinite(ox.lamb(0.1)).init(PARAMS)).eqns
+
+
+def test_two_optimizers_are_never_merged():
+    first, second = (train(ox.lamb(0.1), {"w": w}, [{"w": 1.0}])[1] for w in (3.0, 4.0))
+    assert_close(ox.diagnostics({"g": first, "d": second}), {"trust_ratio/g/w": 3, "trust_ratio/d/w": 4})
+    assert_close(ox.diagnostics((first, second)), {"trust_ratio/w": 3, "trust_ratio/1/w": 4})
+
+
+def test_a_masked_part_does_not_speak_for_the_whole():
+    part = ox.skip_nonfinite(ox.adamw(0.1, max_grad_norm=1.0))
+    tx = optax.chain(*(optax.masked(part, {"a": first, "b": not first}) for first in (True, False)))
+    found = after_a_step(ox.skip_nonfinite(tx))
+    assert [found[f"grad_norm{label}"] for label in ("", "/0", "/1")] == [5, 3, 4]
+    found = after_a_step(tx, optax.tree.scale(jnp.nan, GRADS))
+    assert (found["skipped_steps/0"], found["skipped_steps/1"], "skipped_steps" in found) == (1, 1, False)
+
+
+def test_the_optimizer_is_no_state():
+    with pytest.raises(TypeError, match="the optimizer itself"):
+        ox.diagnostics(ox.lamb(0.1))

@@ -1,0 +1,101 @@
+"""Temporary memory of compiled steps on CPU, as a share of the parameters' size."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import linen
+
+import optax_extras as ox
+from optax_extras.flax import value_and_sparse_grad
+from support import ROOT, assert_close, random_tree, run_python, train
+
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu", reason="Steps are tuned for the default device."
+)
+
+DECAY = {"learning_rate": 1e-3, "weight_decay": 0.01}
+
+
+def shaped(*shape, dtype=jnp.float32):
+    return jax.ShapeDtypeStruct(
+        shape, dtype, sharding=jax.sharding.make_single_device_sharding(jax.devices("cpu")[0])
+    )
+
+
+def temporaries(tx, params, inputs, gradient=lambda params, inputs: inputs, curvature=False):
+    def step(params, state, inputs):
+        grads = gradient(params, inputs)
+        updates, state = tx.update(grads, state, params, **({"hessian_diag": grads} if curvature else {}))
+        return ox.apply_updates(params, updates), state
+
+    compiled = (
+        jax.jit(step, donate_argnums=(0, 1)).lower(params, jax.eval_shape(tx.init, params), inputs).compile()
+    )
+    return compiled.memory_analysis().temp_size_in_bytes / (4 * optax.tree.size(params))
+
+
+@pytest.mark.parametrize(
+    ("tx", "most"),
+    [
+        (ox.adamw(**DECAY), 0.01),
+        (ox.adan(**DECAY), 0.01),
+        (ox.lamb(**DECAY), 0.13),
+        (ox.ralars(**DECAY), 0.13),
+        (ox.adamw(**DECAY, max_grad_norm=5.0), 0.15),
+        (ox.skip_nonfinite(ox.adamw(**DECAY, max_grad_norm=5.0)), 0.15),
+        (ox.skip_nonfinite(optax.chain(ox.clip_by_global_norm(5.0), ox.adan(**DECAY))), 0.15),
+    ],
+    ids=["adamw", "adan", "lamb", "ralars", "clipped", "guarded", "guarded chain"],
+)
+def test_dense_steps(tx, most):
+    params = [shaped(4096, 512), shaped(512, 512), shaped(512, 2048), shaped(512)]
+    assert temporaries(tx, params, params) <= most
+
+
+def test_half_precision_weights_are_never_widened_in_memory():
+    params = [shaped(4096, 512, dtype=jnp.bfloat16)]
+    assert temporaries(ox.skip_nonfinite(ox.lamb(**DECAY)), params, params) <= 0.15
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, ox.skip_nonfinite], ids=["plain", "guarded"])
+def test_adahessian_averages_its_curvature_in_place(wrap):
+    params = [shaped(4096, 512), shaped(512, 512), shaped(512, 2048), shaped(512)]
+    assert temporaries(wrap(ox.adahessian(**DECAY)), params, params, curvature=True) <= 0.15
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda tx: tx, lambda tx: ox.skip_nonfinite(optax.chain(ox.clip_by_global_norm(1.0), tx))]
+)
+def test_a_sparse_step_copies_no_table(wrap):
+    model, params = linen.Embed(500_000, 64), {"params": {"embedding": shaped(500_000, 64)}}
+    derivatives = value_and_sparse_grad(lambda params, ids: jnp.sum(model.apply(params, ids) ** 2))
+    tx, ids = wrap(ox.sparse_adan(**DECAY)), shaped(2048, dtype=jnp.int32)
+    assert temporaries(tx, params, ids, lambda params, ids: derivatives(params, ids)[1]) < 0.1
+
+
+def test_adan_on_a_lone_cpu():
+    """Only there do large leaves take turns, and this process has four devices."""
+    run_python("-c", "import test_memory; test_memory.check_adan_in_turns()", cwd=ROOT / "tests")
+
+
+def check_adan_in_turns():
+    assert jax.device_count() == 1
+    shapes = [(256, 128), (3,), (2**15,), (2, 128, 128)]
+    params, *gradients = (random_tree(seed, shapes) for seed in range(4))
+    tx, shaped_params = ox.adan(**DECAY), [shaped(*shape) for shape in shapes]
+    together = train(ox.skip_nonfinite(tx), params, gradients)[0]
+    assert_close(together, [train(tx, w, grads)[0] for w, *grads in zip(params, *gradients, strict=True)])
+    assert temporaries(tx, shaped_params, shaped_params) <= 0.01
+
+
+def test_the_plain_sums_of_an_accelerator_give_the_same_steps(monkeypatch):
+    tx = ox.skip_nonfinite(ox.lamb(**DECAY, max_grad_norm=1.0))
+    params, *gradients = (random_tree(seed, (256, 128)) for seed in range(3))
+    in_blocks = train(tx, params, gradients)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    jax.clear_caches()
+    try:
+        assert_close(train(tx, params, gradients), in_blocks)
+    finally:
+        jax.clear_caches()

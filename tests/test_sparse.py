@@ -1,0 +1,170 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_extras as ox
+from support import assert_close, assert_identical, cpu_mesh, first_update, place, random_tree, train
+from support.catalogue import CATALOGUE, build
+
+TABLE = random_tree(0, (8, 4))
+TAKES_ROWS = ("sparse_adan", "clip_by_global_norm")
+
+
+def rows(indices, seed=1, dtype=None):
+    indices = jnp.array(indices, dtype)
+    return ox.SparseRows(indices, random_tree(seed, (*indices.shape, 4)))
+
+
+def run(tx, gradients, table=TABLE):
+    @jax.jit
+    def step(table, state, grads):
+        updates, state = tx.update(grads, state, table)
+        return ox.apply_updates(table, updates), state
+
+    state = tx.init(table)
+    for grads in gradients:
+        table, state = step(table, state, grads)
+    return table, state
+
+
+@pytest.mark.parametrize("lazy", [True, False])
+def test_listing_every_row_is_adan(lazy):
+    options = {"learning_rate": optax.linear_schedule(0.1, 0.01, 4), "weight_decay": 0.2}
+    dense, order = (
+        [random_tree(seed, (8, 4)) for seed in range(1, 5)],
+        np.random.default_rng(0).permutation(8),
+    )
+    expected, tx = train(ox.adan(**options), TABLE, dense)[0], ox.sparse_adan(**options, lazy=lazy)
+    assert_close(run(tx, [ox.SparseRows(order, grads[order]) for grads in dense])[0], expected)
+    assert_close(run(tx, dense)[0], expected)
+
+
+def test_duplicates_are_summed_and_indices_have_any_shape():
+    tx, repeated = ox.sparse_adan(0.1, eps=1.0, weight_decay=0.2), rows([[3, 1], [3, 3]], dtype=jnp.uint8)
+    summed = ox.SparseRows(
+        jnp.array([1, 3]),
+        jnp.stack([repeated.values[0, 1], repeated.values[0, 0] + repeated.values[1].sum(0)]),
+    )
+    assert_close(run(tx, [repeated] * 2), run(tx, [summed] * 2))
+
+
+def test_lazy_steps_touch_only_listed_rows_even_with_zero_gradient():
+    tx, zero = ox.sparse_adan(0.1, weight_decay=0.5), ox.SparseRows(jnp.array([2]), jnp.zeros((1, 4)))
+    table, state = run(tx, [zero, rows([2, 5])])
+    untouched = np.array([0, 1, 3, 4, 6, 7])
+    assert_identical(table[untouched], TABLE[untouched])
+    assert_close(state.delta[2], 0.08 * rows([2, 5]).values[0])  # Row 2 has a previous gradient,
+    assert not state.delta[5].any()  # and row 5 has none.
+
+
+@pytest.mark.parametrize("lazy", [True, False])
+@pytest.mark.parametrize("padding", [-1, -100, 8, 2**31 - 1])
+def test_padding_changes_nothing(lazy, padding):
+    tx = ox.skip_nonfinite(
+        optax.chain(ox.clip_by_global_norm(1.0), ox.sparse_adan(0.1, weight_decay=0.5, lazy=lazy))
+    )
+    real = rows([0, 7])
+    padded = ox.SparseRows(
+        jnp.array([0, padding, 7, padding]), jnp.insert(real.values, np.array([1, 2]), np.nan, axis=0)
+    )
+    assert_close(run(tx, [padded] * 2), run(tx, [real] * 2))
+    assert_close(ox.apply_updates(TABLE, padded), TABLE.at[real.indices].add(real.values))
+
+
+def test_wide_indices_do_not_wrap_into_the_table():
+    with jax.enable_x64():
+        assert_identical(ox.apply_updates(TABLE, rows([2**32 + 1])), TABLE)
+
+
+def test_no_rows_at_all():
+    assert_identical(run(ox.sparse_adan(0.1), [rows([], dtype=int)])[0], TABLE)
+
+
+def test_clipping_measures_the_summed_rows():
+    grads = {"table": ox.SparseRows(jnp.array([1, 1]), jnp.array([[1.0], [2.0]])), "bias": 4.0}
+    params = {"table": jnp.zeros((2, 1)), "bias": 0.0}
+    clipped = ox.apply_updates(params, first_update(ox.clip_by_global_norm(1.0), params, grads))
+    assert_close(clipped, {"table": np.array([[0], [0.6]]), "bias": 0.8})
+
+
+@pytest.mark.parametrize(
+    "guard", [ox.skip_nonfinite, lambda tx: ox.with_dynamic_loss_scale(tx, 1.0, backoff_factor=1.0)]
+)
+@pytest.mark.parametrize("lazy", [True, False])
+def test_guards_skip_bad_rows(guard, lazy):
+    tx, bad = (
+        guard(ox.sparse_adan(0.1, weight_decay=0.5, lazy=lazy)),
+        ox.SparseRows(jnp.array([1, 4]), jnp.full((2, 4), np.nan)),
+    )
+    assert_identical(
+        run(tx, [bad, rows([1, 2]), bad, rows([4, 1])])[0], run(tx, [rows([1, 2]), rows([4, 1])])[0]
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in CATALOGUE if name not in TAKES_ROWS])
+def test_what_cannot_take_rows_says_so(name):
+    with pytest.raises(TypeError, match=rf"^{name.split('-')[0]}: .*SparseRows at 'table'"):
+        first_update(build(name), {"table": TABLE}, {"table": rows([1])})
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        rows([1.0]),
+        ox.SparseRows(jnp.array([1, 2]), jnp.ones((1, 4))),
+        ox.SparseRows(jnp.array([1]), jnp.ones((1, 1))),
+    ],
+)
+def test_malformed_rows_name_their_leaf(bad):
+    with pytest.raises((TypeError, ValueError), match="SparseRows at 'table'"):
+        first_update(ox.sparse_adan(0.1), {"table": TABLE}, {"table": bad})
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {"table": "rows", "bias": "rest"},
+        ox.by_path({"table": "rows"}, default="rest").resolve,
+    ],
+)
+def test_partition(labels):
+    tx = optax.partition({"rows": ox.sparse_adan(0.1), "rest": ox.adamw(0.1)}, labels)
+    params, _ = run(tx, [{"table": rows([3]), "bias": 1.0}], {"table": TABLE, "bias": 1.0})
+    assert_close(params, {"table": run(ox.sparse_adan(0.1), [rows([3])])[0], "bias": 0.9})
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_table_split_by_rows(kind):
+    tx, mesh, gradients = (
+        ox.sparse_adan(0.1, weight_decay=0.5),
+        cpu_mesh(kind=kind),
+        [rows([1, 6, 1]), rows([6, 0, -1])],
+    )
+    expected, table, gradients = (
+        run(tx, gradients)[0],
+        place(TABLE, mesh, jax.P("x")),
+        place(gradients, mesh, jax.P()),
+    )
+    with jax.set_mesh(mesh):
+        assert_close(run(tx, gradients, table)[0], expected)
+
+
+def test_wide_numpy_indices_do_not_wrap_either():
+    wide = ox.SparseRows(np.array([2**32 + 1, -(2**32), 2]), np.ones(3))
+    assert ox.apply_updates(jnp.zeros(3), wide).tolist() == [0, 0, 1]
+
+
+@pytest.mark.parametrize("wrap", [ox.skip_nonfinite, lambda tx: optax.chain(ox.clip_by_global_norm(1e6), tx)])
+def test_duplicates_may_sum_beyond_float16(wrap):
+    grads = ox.SparseRows(jnp.array([1, 1]), jnp.full(2, 40_000, jnp.float16))
+    assert run(wrap(ox.sparse_adan(0.5)), [grads], jnp.ones(3, jnp.float16))[0].tolist() == [1, 0.5, 1]
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_rows_split_by_batch(kind):
+    tx, grads, mesh = ox.sparse_adan(0.1), rows([5, 2, 5, -1]), cpu_mesh(kind=kind)
+    expected = run(tx, [grads])[0]
+    with jax.set_mesh(mesh):
+        assert_close(run(tx, [place(grads, mesh, jax.P("x"))], place(TABLE, mesh, jax.P()))[0], expected)
