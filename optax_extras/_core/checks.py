@@ -132,3 +132,11 @@ def floating_dtype(name: str, value: Any) -> np.dtype | None:
 
 def epsilons(eps: Any, eps_root: Any) -> tuple[Scalar, Scalar]:
     return number("eps", eps, NON_NEGATIVE), number("eps_root", eps_root, NON_NEGATIVE)
+
+
+def value_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
+    """What a loss gave, as a pair whose `aux` is `None` without `has_aux`."""
+    if has_aux != isinstance(result, tuple | list) or (has_aux and len(result) != 2):
+        wanted = "a pair (value, aux)" if has_aux else "one scalar"
+        raise TypeError(f"with `has_aux={has_aux}` the loss must give {wanted}, got {type(result).__name__}.")
+    return (result[0], result[1]) if has_aux else (result, None)

@@ -102,13 +102,7 @@ def value_grad_and_hessian_diag(
             )
 
         def local_loss(values: Arrays) -> tuple[jax.Array, Any]:
-            result = loss(tree_of(values, lambda leaf: leaf), *args, **kwargs)
-            if has_aux != isinstance(result, tuple | list) or (has_aux and len(result) != 2):
-                wanted = "a pair (value, aux)" if has_aux else "one scalar"
-                raise TypeError(
-                    f"with `has_aux={has_aux}` the loss must give {wanted}, got {type(result).__name__}."
-                )
-            return (result[0], result[1]) if has_aux else (result, None)
+            return checks.value_and_aux(loss(tree_of(values, lambda leaf: leaf), *args, **kwargs), has_aux)
 
         devices = Devices(data_axes, splits, lambda values: local_loss(values)[0], leaves)
 

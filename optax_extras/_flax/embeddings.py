@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.custom_derivatives import SymbolicZero
 
+from optax_extras._core.checks import value_and_aux
 from optax_extras._core.dtypes import at_least_float32
 from optax_extras._core.leaves import Leaves
 from optax_extras._core.options import mask_option
@@ -20,7 +21,7 @@ from optax_extras._core.rules import Rule
 from optax_extras._core.shards import zeros_maker
 from optax_extras._core.types import PerLeaf, PyTree
 from optax_extras._flax.lookups import Table, replayable
-from optax_extras._flax.nnx_state import PureLoss, value_and_aux
+from optax_extras._flax.nnx_state import PureLoss
 
 
 class _FlaxTables(Rule):

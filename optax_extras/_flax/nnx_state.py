@@ -6,17 +6,12 @@ from typing import Any
 import jax
 from flax import nnx
 
+from optax_extras._core.checks import value_and_aux
 from optax_extras._core.types import PyTree
 
 
 def _is_stateful(value: Any) -> bool:
     return isinstance(value, nnx.Module | nnx.Rngs | nnx.RngStream | nnx.Variable)
-
-
-def value_and_aux(result: Any, has_aux: bool) -> tuple[jax.Array, Any]:
-    if has_aux != isinstance(result, tuple):
-        raise TypeError(f"`has_aux` is {has_aux}, but the loss gave {type(result).__name__}.")
-    return result if has_aux else (result, None)
 
 
 class PureLoss:

@@ -35,6 +35,10 @@ class AccumulateState(NamedTuple):
     inner_state: PyTree
 
 
+# The updates of one call, and the state after it.
+_Outcome = tuple[list[jax.Array], AccumulateState]
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _UnkeptCurvature:
@@ -60,6 +64,80 @@ def _declares_curvature(tx: Any) -> bool:
     if recipe is not None:
         return "tx" in recipe.arguments and _declares_curvature(recipe.arguments["tx"])
     return "hessian_diag" in inspect.signature(tx.update).parameters
+
+
+def _add_to_sums(step: Step, state: AccumulateState) -> AccumulateState:
+    curvature = None if state.hessian_diag_sum is None else step.curvature()
+
+    def add(sums: PyTree, terms: list[jax.Array]) -> PyTree:
+        pairs = zip(step.take(sums), terms, strict=True)
+        return step.put(sums, [step.commit(total + cast(term, total.dtype), total) for total, term in pairs])
+
+    return state._replace(
+        mini_step=step.commit(state.mini_step + 1, state.mini_step),
+        estimates=step.commit(state.estimates + int(curvature is not None), state.estimates),
+        grad_sum=add(state.grad_sum, step.updates),
+        hessian_diag_sum=add(state.hessian_diag_sum, curvature) if curvature else state.hessian_diag_sum,
+    )
+
+
+class _Outcomes:
+    """What one call can do with the sums: wait for more, or step `tx` on their means."""
+
+    def __init__(
+        self, tx: Transformation, steps: int, step: Step, params: PyTree, sums: AccumulateState
+    ) -> None:
+        self._tx, self._steps, self._step = tx, steps, step
+        self._params = inner.float32_params(step, params, sums.inner_state)
+        # A loss scale further in must hear of a skip, to back off. The sums so far are then dropped.
+        self._gate = step.gate if holds(sums.inner_state, DynamicLossScaleState) else None
+        self.dtypes = inner.output_dtypes(step, sums.inner_state)
+        self._zeros: list[Callable[[], jax.Array]] = [
+            functools.partial(jnp.zeros_like, total, dtype)
+            for total, dtype in zip(step.take(sums.grad_sum), self.dtypes, strict=True)
+        ]
+
+    def choose(self, sums: AccumulateState) -> _Outcome:
+        # `_emit` comes first, because tracing it tells `_wait` where its zeros must live.
+        branches: list[Callable[[AccumulateState], _Outcome]] = [self._emit, self._wait]
+        if sums.hessian_diag_sum is not None:
+            branches.append(functools.partial(self._emit, estimated=True))
+        due = sums.mini_step >= self._steps
+        if self._step.gate is not None:
+            due = jnp.where(self._step.gate.is_open, due, self._gate is not None)
+        branch = jnp.where(due, jnp.where(sums.estimates > 0, 2, 0), 1)
+        if not isinstance(branch, jax.core.Tracer):  # An eager `switch` would compile on every call.
+            return branches[int(branch)](sums)
+        outcome: _Outcome = lax.switch(branch, branches, sums)
+        return outcome
+
+    def _wait(self, sums: AccumulateState) -> _Outcome:
+        return [make() for make in self._zeros], sums
+
+    def _emit(self, sums: AccumulateState, estimated: bool = False) -> _Outcome:
+        step = copy.copy(self._step)  # This branch's tracers must not outlive it.
+        step.replace([jnp.asarray(total) / self._steps for total in step.take(sums.grad_sum)])
+        gradients, extra = step.result(inner.float32_dtypes(step)), self._extra(sums, estimated)
+        with _explaining_unkept_curvature():
+            changes, state = inner.run(self._tx, gradients, sums.inner_state, self._params, extra, self._gate)
+        step.adopt(changes)
+        if manual_axes():  # Where `tx` averages over devices, its updates no longer vary as the sums do.
+            self._zeros = list(map(zeros_maker, step.updates, self.dtypes))
+        cleared = jax.tree.map(jnp.zeros_like, sums._replace(inner_state=None))
+        return list(map(cast, step.updates, self.dtypes)), cleared._replace(inner_state=state)
+
+    def _extra(self, sums: AccumulateState, estimated: bool) -> dict[str, Any]:
+        """This call's extra arguments, with the mean curvature in place of its own."""
+        step, extra = self._step, dict(self._step.extra)
+        supplied = extra.pop("hessian_diag", None)
+        if estimated:
+            means = [total / sums.estimates.astype(total.dtype) for total in step.take(sums.hessian_diag_sum)]
+            extra["hessian_diag"] = step.put(sums.hessian_diag_sum, means)
+        elif sums.hessian_diag_sum is not None:
+            extra["hessian_diag"] = None
+        elif supplied is not None:
+            extra["hessian_diag"] = _UnkeptCurvature()
+        return extra
 
 
 @public
@@ -94,71 +172,12 @@ def accumulate(tx: optax.GradientTransformation, steps: int) -> Transformation:
         updates: PyTree, state: AccumulateState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, AccumulateState]:
         step = Step(updates, params, extra)
-        curved = state.hessian_diag_sum is not None
-        curvature = step.curvature() if curved else None
-        others = {name: value for name, value in extra.items() if name != "hessian_diag"}
-        if not curved and extra.get("hessian_diag") is not None:
-            others["hessian_diag"] = _UnkeptCurvature()
-        dtypes = inner.output_dtypes(step, state.inner_state)
-
-        def add(sums: PyTree, terms: list[jax.Array]) -> PyTree:
-            pairs = zip(step.take(sums), terms, strict=True)
-            return step.put(
-                sums, [step.commit(total + cast(term, total.dtype), total) for total, term in pairs]
-            )
-
-        added = state._replace(
-            mini_step=step.commit(state.mini_step + 1, state.mini_step),
-            estimates=step.commit(state.estimates + int(curvature is not None), state.estimates),
-            grad_sum=add(state.grad_sum, step.updates),
-            hessian_diag_sum=add(state.hessian_diag_sum, curvature) if curvature else state.hessian_diag_sum,
-        )
-
-        weights = inner.float32_params(step, params, state.inner_state)
-        # A loss scale further in must hear of a skip, to back off. The sums so far are then dropped.
-        gate = step.gate if holds(state.inner_state, DynamicLossScaleState) else None
-        zeros: list[Callable[[], jax.Array]] = [
-            functools.partial(jnp.zeros_like, total, dtype)
-            for total, dtype in zip(step.take(added.grad_sum), dtypes, strict=True)
-        ]
-
-        def wait(sums: AccumulateState) -> tuple[list[jax.Array], AccumulateState]:
-            return [make() for make in zeros], sums
-
-        def emit(sums: AccumulateState, fresh: bool = False) -> tuple[list[jax.Array], AccumulateState]:
-            arguments = {**others, "hessian_diag": None} if curved else others
-            if fresh:
-                mean = [
-                    total / sums.estimates.astype(total.dtype) for total in step.take(sums.hessian_diag_sum)
-                ]
-                arguments["hessian_diag"] = step.put(sums.hessian_diag_sum, mean)
-            whole = copy.copy(step)  # This branch's tracers must not outlive it in `step`.
-            whole.replace([jnp.asarray(total) / steps for total in step.take(sums.grad_sum)])
-            gradients = whole.result(inner.float32_dtypes(step))
-            with _explaining_unkept_curvature():
-                changes, inner_state = inner.run(
-                    wrapped, gradients, sums.inner_state, weights, arguments, gate
-                )
-            whole.adopt(changes)
-            if manual_axes():  # Where `tx` averages over devices, its updates no longer vary as the sums do.
-                zeros[:] = map(zeros_maker, whole.updates, dtypes)
-            cleared = jax.tree.map(jnp.zeros_like, sums._replace(inner_state=None))
-            return list(map(cast, whole.updates, dtypes)), cleared._replace(inner_state=inner_state)
-
-        branches: list[Callable[..., Any]] = [emit, wait]
-        if curved:
-            branches.append(functools.partial(emit, fresh=True))
-        due = added.mini_step >= steps
-        if step.gate is not None:
-            due = jnp.where(step.gate.is_open, due, gate is not None)
-        branch = jnp.where(due, jnp.where(added.estimates > 0, 2, 0), 1)
-        if isinstance(branch, jax.core.Tracer):
-            changes, new_state = lax.switch(branch, branches, added)
-        else:  # An eager `switch` would compile all its branches on every call.
-            changes, new_state = branches[int(branch)](added)
+        added = _add_to_sums(step, state)
+        outcomes = _Outcomes(wrapped, steps, step, params, added)
+        changes, new_state = outcomes.choose(added)
         if step.gate is not None:
             jax.tree.map(step.gate.settle, new_state, state)
         step.replace(changes)
-        return step.result(dtypes), new_state
+        return step.result(outcomes.dtypes), new_state
 
     return Transformation(init, update)
