@@ -31,6 +31,16 @@ def _bounded_memory():
     jax.clear_caches()
 
 
+@pytest.fixture(scope="module")
+def quick_compilation():
+    """For modules that compile many tiny programs: XLA's passes still run, but LLVM's do not."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # For the processes that a test starts.
+        yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture(autouse=True)
 def _full_precision_products():
     # A GPU multiplies float32 matrices to three digits unless told otherwise.

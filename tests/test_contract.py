@@ -23,6 +23,8 @@ from support import (
 )
 from support.catalogue import CATALOGUE, build
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 PARAMS, *GRADIENTS = map(random_tree, range(3))
 SPECS = {"dense": {"kernel": jax.P(None, "x"), "bias": jax.P("x")}}
 

@@ -27,6 +27,8 @@ from support import (
     train,
 )
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 KEY = jax.random.key(0)
 # "wide" is large enough for its norms to be summed in blocks.
 SHAPES = {"wide": (256, 128), "layers": (4, 4, 8), "bias": (8,), "gain": ()}
