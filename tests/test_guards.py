@@ -237,3 +237,32 @@ def test_a_scale_behind_a_guard_and_an_accumulator_backs_off():
     tx = ox.skip_nonfinite(ox.accumulate(ox.with_dynamic_loss_scale(optax.sgd(1.0), 8.0), 2))
     params, state = train(tx, jnp.zeros(()), jnp.array([800.0, jnp.inf, 4.0, 12.0]))
     assert (params, ox.get_loss_scale(state)) == (-2, 4)
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_optax_stages_beside_ours_get_float32_parameters(wrapper):
+    """In float16 the norm of the first leaf overflows, and that of the second underflows."""
+    params = {"large": jnp.full(4, 512, jnp.float16), "small": jnp.full(4, 2.0**-13, jnp.float16)}
+    tx = WRAPPERS[wrapper](optax.chain(ox.clip_by_global_norm(1.0), optax.lamb(0.25)))
+    step, result = stepper(tx), (params, tx.init(params))
+    for _ in range(2 if wrapper == "accumulate" else 1):
+        result = step(*result, jax.tree.map(jnp.ones_like, params), None)
+    assert_close(result[0], {"large": np.full(4, 384), "small": np.full(4, 0.75 * 2.0**-13)}, atol=0)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_master_weights_inside_a_partition_keep_the_true_dtype(nested):
+    master = ox.with_master_weights(optax.sgd(2.0**-13))
+    if nested:  # It then knows the leaf by another path.
+        flat = master
+
+        def update(grads, state, params):
+            updates, state = flat.update(grads["slow"], state, params["slow"])
+            return grads | {"slow": updates}, state
+
+        master = optax.GradientTransformation(lambda params: flat.init(params["slow"]), update)
+    params = {"slow": jnp.ones(4, jnp.float16), "large": jnp.full(4, 8 if nested else 512, jnp.float16)}
+    tx = ox.skip_nonfinite(optax.partition({"a": master, "b": optax.lamb(0.01)}, {"slow": "a", "large": "b"}))
+    result = train(tx, params, [jax.tree.map(jnp.ones_like, params)] * 8)[0]
+    assert_close(result["slow"], np.full(4, 1 - 2.0**-10))
+    assert_close(result["large"], params["large"] * 0.99**8, rtol=3e-3)

@@ -88,7 +88,7 @@ class _Outcomes:
         self, tx: Transformation, steps: int, step: Step, params: PyTree, sums: AccumulateState
     ) -> None:
         self._tx, self._steps, self._step = tx, steps, step
-        self._params = inner.float32_params(step, params, sums.inner_state)
+        self._params = inner.float32_params(tx, step, params, sums.inner_state)
         # A loss scale further in must hear of a skip, to back off. The sums so far are then dropped.
         self._gate = step.gate if holds(sums.inner_state, DynamicLossScaleState) else None
         self.dtypes = inner.output_dtypes(step, sums.inner_state)

@@ -81,7 +81,7 @@ def with_bfloat16_state(tx: optax.GradientTransformation) -> Transformation:
             for leaf in jax.tree.leaves(state.inner_state)
         ]
         wide = _map_chosen(lambda leaf: jnp.asarray(leaf, jnp.float32), chosen, state.inner_state)
-        params = inner.float32_params(step, params, wide)
+        params = inner.float32_params(wrapped, step, params, wide)
         changes, wide = inner.run(
             wrapped, step.result(inner.float32_dtypes(step)), wide, params, extra, step.gate
         )

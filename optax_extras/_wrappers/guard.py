@@ -76,7 +76,7 @@ def guarded_step(
         healthy &= step.gate.is_open
 
     gate, gradients = Gate(healthy), step.result(inner.float32_dtypes(step))
-    params = inner.float32_params(step, params, state.inner_state)
+    params = inner.float32_params(tx, step, params, state.inner_state)
     updates, inner_state = inner.run(tx, gradients, state.inner_state, params, step.extra, gate)
     step.adopt(updates)
     step.map(lambda _, update: jnp.where(healthy, update, jnp.zeros_like(update)))

@@ -10,10 +10,10 @@ import optax
 from optax_extras._core.dtypes import at_least_float32, cast, dtype_of, is_inexact
 from optax_extras._core.gate import GATE, Gate, commit
 from optax_extras._core.leaves import Step
-from optax_extras._core.paths import is_numeric
+from optax_extras._core.paths import entries, is_numeric
 from optax_extras._core.shards import zeros_like
-from optax_extras._core.stage import Transformation
-from optax_extras._core.states import holds
+from optax_extras._core.stage import Transformation, recipe_of
+from optax_extras._core.states import holds, stage_states
 from optax_extras._core.types import PyTree
 
 
@@ -60,13 +60,22 @@ def float32_dtypes(step: Step) -> list[np.dtype]:
     return [at_least_float32(dtype) for dtype in step.result_dtypes]
 
 
-def float32_params(step: Step, params: PyTree, inner_state: PyTree) -> PyTree:
-    """The parameters as `init_in_float32` showed them. Our own stages need their true dtype."""
-    if params is None or holds(inner_state):
+def float32_params(tx: Transformation, step: Step, params: PyTree, inner_state: PyTree) -> PyTree:
+    """The parameters as `init_in_float32` showed them to `tx`, unless it is ours and widens them itself."""
+    if params is None or recipe_of(tx) is not None:
         return params
-    pairs = zip(step.entries, step.rows, strict=True)
+    # Master weights must see the true dtype, to round to it.
+    masters = [state.master for state in stage_states(inner_state) if isinstance(state, MasterWeightsState)]
+    mastered = {entry.path for tree in masters for entry in entries(tree) if is_numeric(entry.value)}
+    if not mastered <= {entry.path for entry in step.found}:  # `tx` rearranges the tree.
+        return params
     # Of a table, only a few rows will be read.
-    return step.put(params, [widened(entry.value) if rows is None else entry.value for entry, rows in pairs])
+    kept = [
+        entry.path in mastered or rows is not None
+        for entry, rows in zip(step.entries, step.rows, strict=True)
+    ]
+    pairs = zip(step.entries, kept, strict=True)
+    return step.put(params, [entry.value if keep else widened(entry.value) for entry, keep in pairs])
 
 
 def output_dtypes(step: Step, inner_state: PyTree) -> list[np.dtype]:
