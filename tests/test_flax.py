@@ -200,3 +200,10 @@ def test_partition_of_adahessian_and_adamw_learns_digits():
         training.train(tasks.load_task("digits"), tx, needs_curvature=True, steps=steps).curve[-1].accuracy
         >= 0.96
     )
+
+
+def test_our_train_state_can_be_asked_for_diagnostics():
+    tx, params = ox.with_dynamic_loss_scale(ox.lamb(0.1), 2.0), {"w": jnp.array([6.0, 8.0])}
+    state = TrainState.create(apply_fn=None, params=params, tx=tx).apply_gradients(grads=params)
+    assert_close(ox.diagnostics(state), ox.diagnostics(state.opt_state))
+    assert (ox.diagnostics(state)["grad_norm"], ox.get_loss_scale(state)) == (5, 2)

@@ -11,7 +11,8 @@ from optax_extras._core.types import PyTree
 
 
 def is_ours(state: PyTree) -> bool:
-    return type(state).__module__.startswith("optax_extras._")
+    """Whether `state` is that of one of our stages, and not merely a holder such as `TrainState`."""
+    return isinstance(state, tuple) and type(state).__module__.startswith("optax_extras._")
 
 
 def stage_states(state: PyTree) -> Iterator[Any]:
