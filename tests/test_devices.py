@@ -324,8 +324,27 @@ def test_a_split_leaf_that_a_rule_leaves_out_is_an_error():
         jax.jit(mapped)({"a": jnp.ones(4), "b": jnp.ones(4)})
 
 
-def test_shards_that_start_equal_are_still_shards():
-    tx = ox.clip_by_global_norm(1.0, shard_axes=P("x"))
-    clip = lambda grads: first_update(tx, jnp.zeros(grads.shape), grads)  # noqa: E731
-    mapped = jax.shard_map(clip, mesh=cpu_mesh(), in_specs=P("x"), out_specs=P("x"))
-    assert_close(jax.jit(mapped)(jnp.array([3.0, 4, 0, 12])), np.array([3, 4, 0, 12]) / 13)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [*((name, {}) for name in OPTIMIZERS), ("lamb", {"stacked": 1}), ("adamw", {"max_grad_norm": 1.0})],
+)
+@pytest.mark.parametrize("spec", [P("x"), P(None, "x")])
+def test_shards_that_start_equal_are_still_shards(name, options, spec):
+    tx = ox.skip_nonfinite(getattr(ox, name)(1.0, eps=1.0, shard_axes=spec, **options))
+
+    def step(grads):
+        params = jnp.ones(grads.shape)
+        updates, state = tx.update(grads, tx.init(params), params, hessian_diag=grads)
+        return updates, state.grad_norm
+
+    mapped = jax.shard_map(step, mesh=cpu_mesh(), in_specs=spec, out_specs=(spec, P()))
+    assert_close(jax.jit(mapped)(MODEL["first"]), jax.jit(step)(MODEL["first"]))
+
+
+def test_blocks_where_only_some_axes_are_manual():
+    mesh, tx = cpu_mesh((2, 2), ("x", "y"), "Explicit"), ox.adahessian(1.0, block_size=2, shard_axes=P("x"))
+    step = lambda w: first_update(tx, w, w, hessian_diag=w)  # noqa: E731
+    with jax.set_mesh(mesh):
+        mapped = jax.shard_map(step, axis_names={"x"}, in_specs=P("x"), out_specs=P("x"))
+        result = jax.jit(mapped)(place(MODEL["first"], mesh, P("x", "y")))
+    assert_close(result, jax.jit(step)(MODEL["first"]))

@@ -71,11 +71,11 @@ class Leaves:
                 )
         return counts
 
+    def split(self, index: int, layout: shards.Layout) -> shards.Split:
+        return shards.split_of(self._witness(index, layout), self.entries[index].name, layout)
+
     def splits(self, shard_axes: Option[shards.Layout]) -> list[shards.Split]:
-        return [
-            shards.split_of(self._witness(index, layout), self.entries[index].name, layout)
-            for index, layout in enumerate(self.option(shard_axes))
-        ]
+        return [self.split(index, layout) for index, layout in enumerate(self.option(shard_axes))]
 
     def _witness(self, index: int, layout: shards.Layout) -> Any:
         """The array whose variation between devices says how a leaf is split."""

@@ -54,7 +54,9 @@ class Neighbourhood(NamedTuple):
         if sharding is None:
             return self._block_mean(values)
         # An Explicit mesh refuses to reshape a split axis, so leave that to the compiler.
-        return jax.sharding.auto_axes(self._block_mean, out_sharding=sharding)(values)
+        return jax.sharding.auto_axes(
+            self._block_mean, axes=sharding.mesh.explicit_axes, out_sharding=sharding
+        )(values)
 
     def _block_mean(self, values: jax.Array) -> jax.Array:
         assert self.block_size is not None
@@ -77,19 +79,26 @@ class SpatialAverage:
 
     def neighbourhoods(self, leaves: Leaves) -> list[Neighbourhood]:
         options = leaves.option(self.axes), leaves.layer_axes(self.stacked), leaves.option(self.layouts)
-        return [self._neighbourhood(*leaf) for leaf in zip(leaves.entries, *options, strict=True)]
+        return [
+            self._neighbourhood(leaves, index, *leaf) for index, leaf in enumerate(zip(*options, strict=True))
+        ]
 
     def _neighbourhood(
-        self, entry: Entry, wanted: str | tuple[int, ...], layer_axes: int, layout: shards.Layout
+        self,
+        leaves: Leaves,
+        index: int,
+        wanted: str | tuple[int, ...],
+        layer_axes: int,
+        layout: shards.Layout,
     ) -> Neighbourhood:
+        entry = leaves.entries[index]
         shape = np.shape(entry.value)[layer_axes:]
         rank = len(shape)
         if rank < 2:
             return Neighbourhood()
 
         def mesh_axes(dimensions: tuple[int, ...]) -> AxisNames:
-            split = shards.split_of(entry.value, entry.name, layout)
-            return split.over(dimensions, entry.name, "spatial averaging")
+            return leaves.split(index, layout).over(dimensions, entry.name, "spatial averaging")
 
         if rank == 2 and self.block_size is not None:
             run = shape[1] if mesh_axes((layer_axes + 1,)) else math.prod(shape)

@@ -43,13 +43,14 @@ def _inner_argument(tx: Any, name: str) -> Any:
 
 
 def _split_axes(tx: Transformation, step: Step) -> list[AxisNames]:
-    shard_axes = _inner_argument(tx, "shard_axes")
+    """For each leaf, the axes over which it differs, or which the spec given to `tx` says split it."""
     devices = shards.manual_axes()
-    if devices and not shards.tracks_variation(devices[0]) and shard_axes is not None:
-        layouts = step.option(shards.shard_option(shard_axes))
-        if not any(isinstance(layout, tuple) and layout for layout in layouts):
-            return [split.axes for split in step.splits(shards.shard_option(shard_axes))]
-    return [shards.varying_axes(entry.value) for entry in step.entries]
+    layouts = step.option(shards.shard_option(_inner_argument(tx, "shard_axes") if devices else None))
+    found = []
+    for index, (entry, layout) in enumerate(zip(step.entries, layouts, strict=True)):
+        named = step.split(index, layout).axes if isinstance(layout, jax.P) else ()
+        found.append(tuple(axis for axis in devices if axis in (*named, *shards.varying_axes(entry.value))))
+    return found
 
 
 def _norm(arrays: Sequence[jax.Array], axes: Sequence[AxisNames], step: Step) -> jax.Array:
