@@ -108,12 +108,33 @@ def _table(params):
         lambda params, ids: jnp.sum(jnp.take(_table(params), 2 * ids, 0, mode="clip") ** 2),
         lambda params, ids: jnp.sum(jnp.take(_table(params), 2 * ids, 0, fill_value=1) ** 2),
         _tripled,
+        lambda params, ids: jnp.sum(_table(params)[ids[1, 1]] ** 2 * _table(params)[9 * ids[0, 0]]),
+        lambda params, ids: jnp.sum(jax.vmap(jax.vmap(lambda i: _table(params)[2 * i] ** 2))(ids)),
+        lambda params, ids: jnp.sum(_table(params)[1::2] ** 2 * _table(params)[-1]),
+        lambda params, ids: jnp.sum(jax.lax.dynamic_slice_in_dim(_table(params), ids[0, 1], 3) ** 2),
     ],
-    ids=["jit", "lifted jit", "vmap", "cast", "clipped ids", "ids past the end", "interceptor"],
+    ids=[
+        "jit",
+        "lifted jit",
+        "vmap",
+        "cast",
+        "clipped ids",
+        "ids past the end",
+        "interceptor",
+        "one id",
+        "one id under vmap",
+        "slice",
+        "moving slice",
+    ],
 )
 def test_a_lookup_is_found_however_it_is_written(loss):
     params = Lookup().init(KEY, IDS)
     assert_close(densified(params, value_and_sparse_grad(loss)(params, IDS)[1]), jax.grad(loss)(params, IDS))
+
+
+def test_a_slice_of_columns_is_no_lookup():
+    with pytest.raises(TypeError, match="used other than"):
+        value_and_sparse_grad(lambda params: _table(params)[1, :2].sum())(Lookup().init(KEY, IDS))
 
 
 def test_a_table_of_one_row():
@@ -137,6 +158,29 @@ def test_each_device_gets_the_rows_of_its_own_batch(check_vma):
     ids, weights = jnp.array([3, 0, 3, 1]), jnp.arange(1.0, 5)
     rows = jax.jit(per_device)({"embedding": jnp.zeros(5)}, ids, weights)["embedding"]
     assert_close(rows, ox.SparseRows(ids, weights))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_gathered_rows_give_the_mean_gradient_even_where_devices_share_ids(check_vma):
+    def loss(params, ids):
+        shared = params["positions"][jnp.arange(2)] * params["positions"][1:] + params["single"]
+        return jnp.mean(jnp.sin(params["tokens"][ids] * shared))
+
+    def mean_gradient(params, ids):
+        def gathered(rows):
+            indices, values = jax.lax.all_gather(rows, "x", to="invarying")
+            return ox.SparseRows(indices, values / jax.lax.axis_size("x"))
+
+        grads = value_and_sparse_grad(loss, tables=True)(params, ids)[1]
+        return densified(params, {name: gathered(rows) for name, rows in grads.items()})
+
+    params, ids = (
+        random_tree(0, {"tokens": (6, 3), "positions": (3, 3), "single": (1, 3)}),
+        jnp.arange(8).reshape(4, 2) % 6,
+    )
+    layout = {"in_specs": (jax.P(), jax.P("x")), "out_specs": jax.P(), "check_vma": check_vma}
+    mapped = jax.shard_map(mean_gradient, mesh=cpu_mesh(), **layout)
+    assert_close(jax.jit(mapped)(params, ids), jax.grad(loss)(params, ids))
 
 
 def test_a_batch_split_over_an_explicit_mesh():

@@ -5,7 +5,7 @@ So the loss is differentiated with respect to zeros added to those results, not 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,8 @@ from optax_extras._core.leaves import Leaves
 from optax_extras._core.options import mask_option
 from optax_extras._core.rows import SparseRows, flatten_rows
 from optax_extras._core.rules import Rule
-from optax_extras._core.shards import zeros_maker
-from optax_extras._core.types import PerLeaf, PyTree
+from optax_extras._core.shards import manual_axes, vary_over, varying_axes, zeros_maker
+from optax_extras._core.types import AxisNames, PerLeaf, PyTree
 from optax_extras._flax.lookups import Table, replayable
 from optax_extras._flax.nnx_state import PureLoss
 
@@ -80,24 +80,48 @@ def _joined(table: jax.Array, parts: list[SparseRows], name: str) -> SparseRows:
     )
 
 
+class _Lookup(NamedTuple):
+    """A table's position among the leaves, zeros for the rows found, and the axes that split the ids."""
+
+    table: int
+    zeros: Callable[[], jax.Array]
+    batch_axes: AxisNames
+
+
+def _trace(
+    run: Callable[..., Any], leaves: list[Any], watched: list[int]
+) -> tuple[Callable[..., Any], list[_Lookup]]:
+    replay, lookups = replayable(run, leaves), []
+
+    def note(position: int, ids: jax.Array, rows: jax.Array) -> jax.Array:
+        axes = tuple(axis for axis in varying_axes(ids) if axis not in varying_axes(leaves[position]))
+        # Zeros that vary as the rows do: `shard_map` would sum the gradient of shared ones over devices.
+        lookups.append(_Lookup(position, zeros_maker(rows, at_least_float32(rows.dtype)), axes))
+        return rows
+
+    jax.eval_shape(
+        lambda flat: replay([Table(i, leaf) if i in watched else leaf for i, leaf in enumerate(flat)], note),
+        leaves,
+    )
+    return replay, lookups
+
+
 def _differentiate(
     run: Callable[[PyTree], tuple[jax.Array, Any]], params: PyTree, tables: PerLeaf
 ) -> tuple[tuple[jax.Array, Any], PyTree]:
     names, (leaves, structure) = _table_names(params, tables), jax.tree.flatten(params)
-    replay = replayable(lambda *flat: run(jax.tree.unflatten(structure, flat)), leaves)
     # Flax broadcasts a table of one row and never looks it up. Its dense gradient is one row anyway.
     watched = [position for position in names if len(leaves[position]) != 1]
-    planned: list[tuple[int, Callable[[], jax.Array]]] = []
 
-    def plan(position: int, _: jax.Array, rows: jax.Array) -> jax.Array:
-        # Zeros that vary as the rows do: `shard_map` would sum the gradient of shared ones over devices.
-        planned.append((position, zeros_maker(rows, at_least_float32(rows.dtype))))
-        return rows
+    def flat_run(*flat: Any) -> tuple[jax.Array, Any]:
+        return run(jax.tree.unflatten(structure, flat))
 
-    jax.eval_shape(
-        lambda flat: replay([Table(i, leaf) if i in watched else leaf for i, leaf in enumerate(flat)], plan),
-        leaves,
-    )
+    replay, lookups = _trace(flat_run, leaves, watched)
+    batch_axes = tuple(axis for axis in manual_axes() if any(axis in found.batch_axes for found in lookups))
+    if batch_axes and (len(watched) < len(names) or any(found.batch_axes != batch_axes for found in lookups)):
+        # `shard_map` would sum the gradient of rows that all devices read, as in a table of positions.
+        leaves = [vary_over(leaf, batch_axes) if i in names else leaf for i, leaf in enumerate(leaves)]
+        replay, lookups = _trace(flat_run, leaves, watched)
 
     def objective(inputs: list[Any], offsets: list[jax.Array]) -> tuple[jax.Array, Any]:
         looked_up: list[jax.Array] = []
@@ -112,13 +136,14 @@ def _differentiate(
         return value, (aux, [_on_mesh(ids, jax.sharding.get_abstract_mesh()) for ids in looked_up])
 
     inputs = [jnp.zeros(()) if position in watched else leaf for position, leaf in enumerate(leaves)]
-    offsets = [make() for _, make in planned]
+    offsets = [found.zeros() for found in lookups]
     (value, (aux, ids)), (grads, rows) = jax.value_and_grad(objective, (0, 1), has_aux=True)(inputs, offsets)
     for position, name in names.items():
-        parts = [SparseRows(ids[i], rows[i]) for i, (owner, _) in enumerate(planned) if owner == position]
+        parts = [SparseRows(ids[i], rows[i]) for i, found in enumerate(lookups) if found.table == position]
         if position not in watched:
             parts = [SparseRows(jnp.zeros(1, jnp.int32), grads[position])]
-        grads[position] = _joined(leaves[position], parts, name)
+        joined = _joined(leaves[position], parts, name)
+        grads[position] = SparseRows(*(vary_over(part, batch_axes) for part in joined))
     return (value, aux), jax.tree.unflatten(structure, grads)
 
 
@@ -128,8 +153,8 @@ def value_and_sparse_grad(
     """Like `jax.value_and_grad`, but each embedding table's gradient is `SparseRows`.
 
     No table-sized gradient ever exists. The model needs no change: it looks rows up with
-    `linen.Embed`, `nnx.Embed` or `table[ids]`, as often as it likes. A gradient that reaches a
-    table in any other way is an error. The loss is traced, as `jit` would trace it.
+    `linen.Embed`, `nnx.Embed`, `table[ids]` or a slice, as often as it likes. A gradient that
+    reaches a table in any other way is an error. The loss is traced, as `jit` would trace it.
 
     Args:
         loss: A function `loss(params, *args, **kwargs)` of any pytree, such as Linen's, or

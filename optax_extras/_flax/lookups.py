@@ -4,7 +4,7 @@ Working on the trace, not on the layers, catches a lookup however it was written
 whatever the model does to the rows to ordinary differentiation.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -30,21 +30,39 @@ def _array(value: Any) -> Any:
     return value.array if isinstance(value, Table) else value
 
 
-def _gathers_rows(equation: Any) -> bool:
-    if equation.primitive.name != "gather":
-        return False
-    table, ids = (variable.aval for variable in equation.invars)
-    row_axes = tuple(range(ids.ndim - 1, ids.ndim + table.ndim - 2))
-    whole_rows = tuple(equation.params["slice_sizes"]) == (1, *table.shape[1:])
-    return whole_rows and equation.params["dimension_numbers"] == lax.GatherDimensionNumbers(
-        row_axes, (0,), (0,)
-    )
+def _gathered_ids(params: Mapping[str, Any], shape: tuple[int, ...], indices: jax.Array) -> jax.Array | None:
+    if tuple(params["slice_sizes"]) != (1, *shape[1:]):
+        return None
+    batch, rank, numbers = indices.ndim - 1, len(shape), params["dimension_numbers"]
+    clipped, ids = params["mode"] == lax.GatherScatterMode.CLIP, _at_least_int32(indices[..., 0])
+    if clipped:
+        ids = jnp.clip(ids, 0, shape[0] - 1)
+    if numbers == lax.GatherDimensionNumbers(tuple(range(batch, batch + rank - 1)), (0,), (0,)):
+        return ids
+    # `table[i]` under `vmap` keeps an axis of one row. Its other indices are clipped to 0.
+    mapped_slice = lax.GatherDimensionNumbers(tuple(range(batch, batch + rank)), (), tuple(range(rank)))
+    return ids[..., None] if clipped and numbers == mapped_slice else None
 
 
-def _ids(equation: Any, indices: jax.Array, length: int) -> jax.Array:
-    """The row that each index sends its gradient to. One outside the table is padding to `SparseRows`."""
-    ids = indices[..., 0].astype(jnp.int32) if indices.dtype.itemsize < 4 else indices[..., 0]
-    return jnp.clip(ids, 0, length - 1) if equation.params["mode"] == lax.GatherScatterMode.CLIP else ids
+def _at_least_int32(indices: Any) -> jax.Array:
+    ids = jnp.asarray(indices)
+    return ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
+
+
+def _ids(equation: Any, table: jax.Array, operands: Sequence[Any], result: jax.Array) -> jax.Array | None:
+    """Where each row of `result` sends its gradient, or `None` if these are not whole rows of `table`.
+
+    An id outside the table is padding to `SparseRows`.
+    """
+    name, params = equation.primitive.name, equation.params
+    if name == "gather":
+        return _gathered_ids(params, table.shape, jnp.asarray(operands[0]))
+    if name not in ("slice", "dynamic_slice") or result.shape[1:] != table.shape[1:]:
+        return None
+    if name == "slice":
+        return params["start_indices"][0] + (params["strides"] or (1,))[0] * jnp.arange(len(result))
+    first = jnp.clip(_at_least_int32(operands[0]), 0, len(table) - len(result))
+    return first + jnp.arange(len(result), dtype=first.dtype)
 
 
 def _apply(equation: Any, inputs: Sequence[Any], on_lookup: OnLookup) -> Sequence[Any]:
@@ -55,11 +73,12 @@ def _apply(equation: Any, inputs: Sequence[Any], on_lookup: OnLookup) -> Sequenc
     if primitive.multiple_results:
         return list(result)
     first = inputs[0] if inputs else None
-    if isinstance(first, Table) and _gathers_rows(equation):
-        return [on_lookup(first.number, _ids(equation, jnp.asarray(inputs[1]), len(first.array)), result)]
-    if isinstance(first, Table) and primitive.name in _ROW_FOR_ROW:
+    if not isinstance(first, Table):
+        return [result]
+    if primitive.name in _ROW_FOR_ROW:
         return [Table(first.number, result) if jnp.issubdtype(result.dtype, jnp.inexact) else result]
-    return [result]
+    ids = _ids(equation, first.array, inputs[1:], result)
+    return [result if ids is None else on_lookup(first.number, ids, result)]
 
 
 def _evaluate(closed: Any, inputs: Sequence[Any], on_lookup: OnLookup) -> list[Any]:
