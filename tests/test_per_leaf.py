@@ -150,3 +150,9 @@ def test_a_hidden_table_does_not_excuse_a_misspelt_pattern():
         optax.masked(tx, {"a": {"bias": True}, "b": {"embedding": False}}).init(
             {"a": {"bias": 1.0}, "b": {"embedding": 1.0}}
         )
+
+
+def test_resolving_a_rule_for_optax_needs_a_value_for_every_leaf():
+    assert ox.by_path({"body": True}).resolve({"body": 1.0, "head": None}) == {"body": True, "head": None}
+    with pytest.raises(ValueError, match=r"`default`.*head"):
+        ox.by_path({"body": True}).resolve({"body": 1.0, "head": 1.0})

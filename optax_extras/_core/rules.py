@@ -30,6 +30,11 @@ class Rule:
         found = paths.entries(params)
         self.check(found)
         values = [self.value(entry) if _is_visible(entry) else entry.value for entry in found]
+        unset = [entry for entry, value in zip(found, values, strict=True) if value is ...]
+        if unset:  # optax would read the placeholder as true.
+            raise ValueError(
+                f"by_path: `resolve` needs a `default`, as no pattern matches: {paths.list_names(unset)}."
+            )
         return jax.tree.unflatten(jax.tree.structure(params, is_leaf=paths.is_entry), values)
 
     def __bool__(self) -> NoReturn:
