@@ -150,7 +150,8 @@ def test_bfloat16_state_leaves_copies_of_the_parameters_alone(tx):
     assert_close(train(ox.with_bfloat16_state(tx), params, gradients)[0], train(tx, params, gradients)[0])
 
 
-def test_bfloat16_state_leaves_constants_alone():
-    state = ox.with_bfloat16_state(optax.contrib.muon(0.01)).init(jnp.ones((4, 4)))
+@pytest.mark.parametrize("shapes", [(4, 4), {"kernel": (4, 3), "bias": (3,)}])
+def test_bfloat16_state_leaves_constants_alone(shapes):
+    state = ox.with_bfloat16_state(optax.contrib.muon(0.01)).init(random_tree(0, shapes))
     assert optax.tree.get(state, "ns_coeffs").dtype == jnp.float32
     assert jnp.bfloat16 in [leaf.dtype for leaf in jax.tree.leaves(state)]

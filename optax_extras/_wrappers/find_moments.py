@@ -1,5 +1,6 @@
 """Tells the moments in any optimizer's state from what must keep its precision."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import optax
 from jax.extend.core import Literal
 
-from optax_extras._core.paths import children, is_numeric
+from optax_extras._core.paths import Entry, children, entries, is_numeric
 from optax_extras._core.stage import Transformation
 from optax_extras._core.states import is_ours
 from optax_extras._core.types import PyTree
@@ -56,15 +57,28 @@ def _starts_from_params(tx: Transformation, params: PyTree) -> list[bool]:
     return list(map(is_reached, jaxpr.outvars))
 
 
+def _leaves(tree: PyTree) -> list[Entry]:
+    return entries(tree, is_leaf=lambda _: False)
+
+
 def moments_of(tx: Transformation, params: PyTree, state: PyTree) -> list[bool]:
     """For each leaf of `state`, the first of `tx`, whether it is a float32 moment.
 
     Others' states also hold constants and copies of the parameters, which rounding would move.
     """
-    shapes = {np.shape(leaf) for leaf in jax.tree.leaves(params)} - {()}
-    verdicts = [
-        verdict if is_numeric(leaf) and np.shape(leaf) in shapes and leaf.dtype == np.float32 else False
-        for leaf, verdict in zip(jax.tree.leaves(state), _by_field(state), strict=True)
-    ]
+    places = {(entry.path, np.shape(entry.value)) for entry in _leaves(params)}
+    shapes = {shape for _, shape in places} - {()}
+
+    def narrowed(entry: Entry, verdict: bool | None) -> bool | None:
+        if not (
+            is_numeric(entry.value) and np.shape(entry.value) in shapes and entry.value.dtype == np.float32
+        ):
+            return False
+        # A constant can have a parameter's shape by chance, but not its path as well.
+        spans = itertools.combinations_with_replacement(range(len(entry.path) + 1), 2)
+        filed = any((entry.path[start:end], entry.value.shape) in places for start, end in spans)
+        return verdict if verdict or filed else False
+
+    verdicts = list(map(narrowed, _leaves(state), _by_field(state)))
     copies = _starts_from_params(tx, params) if None in verdicts else [False] * len(verdicts)
     return [not copy if verdict is None else verdict for verdict, copy in zip(verdicts, copies, strict=True)]
