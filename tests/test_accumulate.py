@@ -79,3 +79,10 @@ def test_the_zero_updates_of_a_wait_stay_sharded(kind, outer):
     params, tx = place(jnp.ones(8), cpu_mesh(kind=kind), jax.P("x")), ox.accumulate(ox.adamw(0.1), 2)
     updates = outer(tx.update)(params, tx.init(params), params)[0]
     assert updates.sharding.is_equivalent_to(params.sharding, 1) and not np.any(np.asarray(updates))
+
+
+@pytest.mark.parametrize("rate", [0.5, np.float32(0.5)])
+def test_a_rate_set_by_hand_under_a_guard(rate):
+    tx = ox.skip_nonfinite(ox.accumulate(optax.inject_hyperparams(optax.sgd)(1.0), 2))
+    _, state = tx.update(4.0, optax.tree.set(tx.init(0.0), learning_rate=rate))
+    assert tx.update(4.0, state)[0] == -2

@@ -266,3 +266,9 @@ def test_master_weights_inside_a_partition_keep_the_true_dtype(nested):
     result = train(tx, params, [jax.tree.map(jnp.ones_like, params)] * 8)[0]
     assert_close(result["slow"], np.full(4, 1 - 2.0**-10))
     assert_close(result["large"], params["large"] * 0.99**8, rtol=3e-3)
+
+
+def test_float64_is_unscaled_in_float64():
+    with jax.enable_x64():
+        tx = ox.with_dynamic_loss_scale(optax.sgd(1.0), 1000.0)
+        assert_close(first_update(tx, jnp.ones(2), jnp.full(2, 1000.0)), -np.ones(2), 1e-15, 0)

@@ -37,7 +37,8 @@ class Gate:
 
     def settle(self, new: jax.Array, old: Any) -> jax.Array:
         """Records that `new` is the right successor of `old`, whatever the verdict."""
-        self._settled[id(new)] = (weakref.ref(new), id(old))
+        if isinstance(new, jax.Array):  # `optax.tree.set` can put a plain number in a state.
+            self._settled[id(new)] = (weakref.ref(new), id(old))
         return new
 
     def choose(self, new: jax.Array, old: Any) -> jax.Array:

@@ -4,11 +4,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from optax_extras._core import checks
-from optax_extras._core.dtypes import cast, is_inexact, like
+from optax_extras._core.dtypes import cast, is_inexact, like, real_dtype
 from optax_extras._core.gate import typed_like
 from optax_extras._core.leaves import Leaves, Step
 from optax_extras._core.stage import Transformation, public
@@ -92,11 +91,9 @@ def with_dynamic_loss_scale(
         updates: PyTree, state: DynamicLossScaleState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, DynamicLossScaleState]:
         def unscale(leaf: Any) -> Any:
-            return (
-                leaf * (1 / cast(state.loss_scale, np.dtype(np.float32))).astype(leaf.dtype)
-                if is_inexact(leaf)
-                else leaf
-            )
+            if not is_inexact(leaf):
+                return leaf
+            return leaf * like(1 / cast(state.loss_scale, real_dtype(leaf.dtype)), leaf)
 
         if extra.get("hessian_diag") is not None:
             extra["hessian_diag"] = jax.tree.map(unscale, inner.widened(extra["hessian_diag"]))
