@@ -113,3 +113,19 @@ def test_injected_structure_asks_for_static_args(factory, argument, value):
 def test_a_real_mu_dtype_never_drops_an_imaginary_part():
     with pytest.raises(TypeError, match="mu_dtype"):
         first_update(ox.adamw(1.0, mu_dtype=jnp.bfloat16), 1j, 1j)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        ox.adamw(0.1, max_grad_norm=1.0),
+        ox.lamb(0.1),
+        ox.adan(0.1),
+        ox.skip_nonfinite(ox.adamw(0.1)),
+        ox.scale_by_adam(),
+    ],
+)
+@pytest.mark.parametrize("state", [ox.adamw(0.1).init, lambda _: {"0": {}}, lambda _: None])
+def test_the_state_of_another_optimizer_is_named(tx, state):
+    with pytest.raises(ValueError, match=r"`state` must be .*State.*other options or wrappers"):
+        tx.update(1.0, state(1.0), 1.0)

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, ParamSpec, TypeAlias
 
+import jax
 import optax
 
 from optax_extras._core.leaves import Leaves, Step
@@ -66,8 +67,6 @@ def chain(*transformations: Transformation) -> Transformation:
     stages = [stage_of(tx) for tx in transformations]
 
     def advance(step: Step, states: tuple[Any, ...]) -> tuple[Any, ...]:
-        if len(states) != len(stages):
-            raise ValueError(f"`state` must come from this optimizer's `init`, got {type(states).__name__}.")
         return tuple(stage.advance(step, state) for stage, state in zip(stages, states, strict=True))
 
     return transformation(lambda leaves: tuple(stage.init(leaves) for stage in stages), advance)
@@ -84,6 +83,32 @@ def errors_from(name: str) -> Iterator[None]:
         raise
 
 
+def _layout(state: PyTree) -> str:
+    return f"({', '.join(map(_layout, state))})" if type(state) in (tuple, list) else type(state).__name__
+
+
+def _explaining_foreign_state(tx: Transformation) -> Callable[..., tuple[PyTree, PyTree]]:
+    """`tx.update`, which on failure looks whether the state is another transformation's."""
+
+    @functools.wraps(tx.update)
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> tuple[PyTree, PyTree]:
+        try:
+            result: tuple[PyTree, PyTree] = tx.update(updates, state, params, **extra)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            given = expected = _layout(state)
+            with contextlib.suppress(Exception):  # If `init` refuses the tree too, the first error stands.
+                expected = _layout(jax.eval_shape(tx.init, updates if params is None else params))
+            if given == expected:
+                raise
+            raise ValueError(
+                f"`state` must be {expected}, as this optimizer's `init` gives, got {given}."
+                " Was it made with other options or wrappers?"
+            ) from error
+        return result
+
+    return update
+
+
 def public(factory: Callable[P, Transformation]) -> Callable[P, Transformation]:
     """Marks a public factory: its errors carry its name, and `get_config` can describe its result."""
     name, signature = factory.__name__, inspect.signature(factory)
@@ -94,7 +119,7 @@ def public(factory: Callable[P, Transformation]) -> Callable[P, Transformation]:
             bound = signature.bind(*args, **kwargs)
             made = factory(*args, **kwargs)
         bound.apply_defaults()
-        init, update = errors_from(name)(made.init), errors_from(name)(made.update)
+        init, update = errors_from(name)(made.init), errors_from(name)(_explaining_foreign_state(made))
         # A list is copied: its numbers have been read, and the caller may change it later.
         arguments = {
             key: value[:] if type(value) is list else value for key, value in bound.arguments.items()

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_extras._core import checks
-from optax_extras._core.dtypes import like
+from optax_extras._core.dtypes import cast, like
 from optax_extras._core.leaves import Leaves, Step
 from optax_extras._core.norms import global_sum_of_squares, safe_sqrt
 from optax_extras._core.shards import shard_option
@@ -60,7 +60,7 @@ def clip_by_global_norm(max_norm: Scalar, *, shard_axes: PerLeaf = None) -> Tran
             norm = jnp.where(overflowed, norm / _SHRINK, norm)
         else:
             norm = safe_sqrt(total)
-        limit = like(max_norm, norm)
+        limit = cast(max_norm, norm.dtype)
         passes = norm <= limit
         factor = jnp.where(passes, 1, limit) / jnp.where(passes, 1, norm)
         step.map(lambda _, update: update * like(factor, update))
