@@ -49,7 +49,7 @@ MATCHES = {
 }
 
 
-def _timed(tx: optax.GradientTransformation, params: Any, grads: Any, diag: Any = None) -> Timed:
+def timed_step(tx: optax.GradientTransformation, params: Any, grads: Any, diag: Any = None) -> Timed:
     def step(carry: Any, grads: Any, diag: Any) -> Any:
         updates, state = tx.update(grads, carry[1], carry[0], hessian_diag=diag)
         return optax.apply_updates(carry[0], updates), state
@@ -59,10 +59,10 @@ def _timed(tx: optax.GradientTransformation, params: Any, grads: Any, diag: Any 
 
 def measure(tree: str, dtype: str, repeats: int) -> Iterator[Row]:
     params, grads = (filled(TREES[tree], dtype, seed) for seed in range(2))
-    size, sgd = sum(leaf.nbytes for leaf in params.values()), _timed(optax.sgd(1e-3), params, grads)
+    size, sgd = sum(leaf.nbytes for leaf in params.values()), timed_step(optax.sgd(1e-3), params, grads)
     for name, match in MATCHES.items():
         diag = filled(TREES[tree], "float32", 2) if name == "adahessian" else None
-        ours, peer = _timed(match.ours, params, grads, diag), _timed(match.peer, params, grads)
+        ours, peer = timed_step(match.ours, params, grads, diag), timed_step(match.peer, params, grads)
         contestants = {"sgd": sgd, name: ours, match.peer_name: peer}
         if tree == "21M" and dtype == "float32" and importlib.util.find_spec("torch"):
             from benchmarks.speed.torch_peers import torch_peer

@@ -7,7 +7,7 @@ import jax
 import optax
 
 import optax_extras as ox
-from benchmarks.speed.optimizers import OPTIONS
+from benchmarks.speed.optimizers import OPTIONS, timed_step
 from benchmarks.speed.timing import Row, Timed, against, compile_step, interleave
 from benchmarks.speed.trees import filled
 
@@ -32,13 +32,7 @@ def _lazy(rows: int) -> Timed:
 
 
 def _dense() -> Timed:
-    tx, table = optax.adan(**OPTIONS), _table(ROWS)
-
-    def step(carry: Any, grads: jax.Array) -> Any:
-        updates, state = tx.update(grads, carry[1], carry[0])
-        return optax.apply_updates(carry[0], updates), state
-
-    return compile_step(step, (table, tx.init(table)), _table(ROWS, 1))
+    return timed_step(optax.adan(**OPTIONS), _table(ROWS), _table(ROWS, 1))
 
 
 def measure(repeats: int) -> Iterator[Row]:

@@ -70,6 +70,10 @@ def sum_over_devices(value: jax.Array, axes: AxisNames) -> jax.Array:
     return lax.psum(value, axes) if axes else value
 
 
+def mean_over_devices(value: jax.Array, axes: AxisNames) -> jax.Array:
+    return lax.pmean(value, axes) if axes else value
+
+
 def global_sum_of_squares(
     arrays: Sequence[jax.Array], axes: Sequence[AxisNames], dtype: np.dtype
 ) -> jax.Array:

@@ -41,6 +41,12 @@ def _as_indices(indices: Any) -> jax.Array:
     return jnp.asarray(indices)
 
 
+def at_least_int32(indices: Any) -> jax.Array:
+    """Indices that can be compared with any table's length."""
+    ids = jnp.asarray(indices)
+    return ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
+
+
 def _whole_along(leading_axes: int, array: jax.Array) -> jax.Array:
     """On an Explicit mesh, gives every device all the rows of a batch: duplicates may lie on any."""
     sharding = jax.typeof(array).sharding
@@ -66,8 +72,7 @@ def flatten_rows(rows: SparseRows, shape: tuple[int, ...] | None, name: str) -> 
             f" {values.shape}, for a parameter of shape {shape}. Values need one row for each index."
         )
     indices, values = _whole_along(indices.ndim, indices).reshape(-1), _whole_along(indices.ndim, values)
-    if indices.dtype.itemsize < 4:
-        indices = indices.astype(jnp.int32)
+    indices = at_least_int32(indices)
     real = (indices >= 0) & (indices < (PADDING if shape is None else shape[0]))
     indices = jnp.where(real, indices.astype(jnp.int32), PADDING)
     return SparseRows(indices, values.reshape(indices.size, *row_shape))

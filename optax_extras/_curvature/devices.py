@@ -7,6 +7,7 @@ import jax
 from jax import lax
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from optax_extras._core.norms import mean_over_devices, sum_over_devices
 from optax_extras._core.shards import tracks_variation, varying_axes
 from optax_extras._core.types import AxisNames
 from optax_extras._curvature.products import Arrays, equations
@@ -61,13 +62,12 @@ class Devices:
         return value / lax.axis_size(axes) if axes else value
 
     def mean(self, value: jax.Array) -> jax.Array:
-        axes = self._differing(value, self._averaged)
-        return lax.pmean(value, axes) if axes else value
+        return mean_over_devices(value, self._differing(value, self._averaged))
 
     def total(self, derivatives: Arrays) -> Arrays:
         """Sums over a leaf's replicas, except where `check_vma` has made JAX do so already."""
         totals = []
         for derivative, leaf, split in zip(derivatives, self._leaves, self._splits, strict=True):
             axes = self._differing(leaf, tuple(axis for axis in self.all if axis not in split))
-            totals.append(lax.psum(derivative, axes) if axes else derivative)
+            totals.append(sum_over_devices(derivative, axes))
         return totals

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal
 
+from optax_extras._core.rows import at_least_int32
+
 # Called with a table's number, the ids and the rows found. It gives the rows to use instead.
 OnLookup: TypeAlias = Callable[[int, jax.Array, jax.Array], jax.Array]
 
@@ -34,7 +36,7 @@ def _gathered_ids(params: Mapping[str, Any], shape: tuple[int, ...], indices: ja
     if tuple(params["slice_sizes"]) != (1, *shape[1:]):
         return None
     batch, rank, numbers = indices.ndim - 1, len(shape), params["dimension_numbers"]
-    clipped, ids = params["mode"] == lax.GatherScatterMode.CLIP, _at_least_int32(indices[..., 0])
+    clipped, ids = params["mode"] == lax.GatherScatterMode.CLIP, at_least_int32(indices[..., 0])
     if clipped:
         ids = jnp.clip(ids, 0, shape[0] - 1)
     if numbers == lax.GatherDimensionNumbers(tuple(range(batch, batch + rank - 1)), (0,), (0,)):
@@ -42,11 +44,6 @@ def _gathered_ids(params: Mapping[str, Any], shape: tuple[int, ...], indices: ja
     # `table[i]` under `vmap` keeps an axis of one row. Its other indices are clipped to 0.
     mapped_slice = lax.GatherDimensionNumbers(tuple(range(batch, batch + rank)), (), tuple(range(rank)))
     return ids[..., None] if clipped and numbers == mapped_slice else None
-
-
-def _at_least_int32(indices: Any) -> jax.Array:
-    ids = jnp.asarray(indices)
-    return ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
 
 
 def _ids(equation: Any, table: jax.Array, operands: Sequence[Any], result: jax.Array) -> jax.Array | None:
@@ -61,7 +58,7 @@ def _ids(equation: Any, table: jax.Array, operands: Sequence[Any], result: jax.A
         return None
     if name == "slice":
         return params["start_indices"][0] + (params["strides"] or (1,))[0] * jnp.arange(len(result))
-    first = jnp.clip(_at_least_int32(operands[0]), 0, len(table) - len(result))
+    first = jnp.clip(at_least_int32(operands[0]), 0, len(table) - len(result))
     return first + jnp.arange(len(result), dtype=first.dtype)
 
 

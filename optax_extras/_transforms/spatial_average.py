@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from optax_extras._core import checks, shards
 from optax_extras._core.leaves import Leaves
+from optax_extras._core.norms import mean_over_devices
 from optax_extras._core.options import Option, stacked_option
 from optax_extras._core.paths import Entry
 from optax_extras._core.roles import role
@@ -48,8 +48,7 @@ class Neighbourhood(NamedTuple):
         if values.size == 0 or not (self.axes or self.block_size):
             return values
         if self.block_size is None:
-            mean = jnp.mean(values, self.axes, keepdims=True)
-            return lax.pmean(mean, self.mesh_axes) if self.mesh_axes else mean
+            return mean_over_devices(jnp.mean(values, self.axes, keepdims=True), self.mesh_axes)
         sharding = shards.explicit_sharding(values)
         if sharding is None:
             return self._block_mean(values)

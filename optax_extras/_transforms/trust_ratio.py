@@ -18,6 +18,7 @@ from optax_extras._core.norms import (
     COSTLY,
     STORED,
     block_axis,
+    mean_over_devices,
     safe_sqrt,
     sum_of_squares,
     sum_over_devices,
@@ -63,7 +64,7 @@ class Layers:
                 inner = tuple(range(layer_axes, np.ndim(entry.value)))
                 ones = shards.zeros_like(entry.value, np.dtype(np.float32)).sum(inner) + 1
                 split = shards.split_of(entry.value, name, layout)
-                ones = _mean_over(ones, split.over(inner, name, "`stacked`"))
+                ones = mean_over_devices(ones, split.over(inner, name, "`stacked`"))
                 ratios[name] = _all_layers(ones, split, name)
             else:
                 ratios[name] = leaves.scalar(1)
@@ -102,10 +103,6 @@ class Layers:
             stored[name] = step.commit(ratio, stored[name])
         step.replace(updates)
         return TrustRatioState(stored)
-
-
-def _mean_over(value: jax.Array, axes: tuple[str, ...]) -> jax.Array:
-    return lax.pmean(value, axes) if axes else value
 
 
 def _all_layers(ratios: jax.Array, split: shards.Split, name: str) -> jax.Array:
