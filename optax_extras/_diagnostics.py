@@ -7,13 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import optax
 
-from optax_extras._core.paths import children
-from optax_extras._core.states import is_ours, unboxed
-from optax_extras._core.types import Path, PyTree
-from optax_extras._transforms.clipping import ClipByGlobalNormState
-from optax_extras._transforms.trust_ratio import TrustRatioState
-from optax_extras._wrappers.guard import GuardState
-from optax_extras._wrappers.loss_scale import DynamicLossScaleState
+from optax_extras._algorithms.clipping import ClipByGlobalNormState
+from optax_extras._base.types import Path, PyTree
+from optax_extras._engine.states import TRAITS, DynamicLossScaleState, GuardState, unboxed
+from optax_extras._engine.trust_ratio import TrustRatioState
+from optax_extras._tree.paths import children
 
 
 class _Key(NamedTuple):
@@ -42,7 +40,7 @@ def _side_by_side(parts: Sequence[tuple[str, Any]], *, chained: bool = False) ->
 
 
 def _records(state: PyTree) -> _Records:
-    if not is_ours(state):
+    if type(state) not in TRAITS:
         return _side_by_side(children(state) or (), chained=type(state) is tuple)
     records = _side_by_side([("masked", getattr(state, "inner_state", ()))])
     if isinstance(state, GuardState):

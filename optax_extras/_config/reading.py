@@ -6,12 +6,14 @@ from typing import Any
 
 from jax.sharding import PartitionSpec
 
+from optax_extras._base import checks
+from optax_extras._base.errors import errors_from
 from optax_extras._config import text
-from optax_extras._config.names import FACTORIES, PER_LEAF, VERSION
+from optax_extras._config.kinds import VERSION, is_per_leaf
 from optax_extras._config.schedules import NamedSchedule, schedule
-from optax_extras._core import checks
-from optax_extras._core.rules import by_path, weights_only
-from optax_extras._core.stage import Transformation, errors_from
+from optax_extras._engine.arguments import Convention, Count, Dtype, OptionalCount, Rate
+from optax_extras._engine.node import FACTORIES, Transformation
+from optax_extras._tree.rules import by_path, weights_only
 
 # The originals' spellings, and the argument that each sets (`betas`: the first of them).
 _ALIASES = {
@@ -67,7 +69,7 @@ def _leaf_value(name: str, value: Any) -> Any:
     if text.is_list(value):
         items = [_leaf_value(name, item) for item in value]
         return tuple(items) if name in ("average_axes", "shard_axes") else items
-    if name == "shard_axes":  # An axis may be called "0", or "X".
+    if name in ("shard_axes", "labels"):  # An axis or a part may be called "0", or "X".
         return value
     return text.spelling(value) if text.spelling(value) in ("flax", "torch") else text.whole(value)
 
@@ -93,20 +95,38 @@ def _per_leaf(name: str, value: Any) -> Any:
         return by_path(table, _leaf_value(name, value["default"]) if "default" in value else ...)
     if isinstance(value, Mapping) and set(value) == {"tree"} and isinstance(value["tree"], Mapping):
         value = value["tree"]
-    return None if text.scalar(value) is None else _leaf_value(name, value)
+    return None if name != "labels" and text.scalar(value) is None else _leaf_value(name, value)
 
 
-def _argument(name: str, value: Any) -> Any:
+def _parts(value: Any) -> dict[Any, Transformation]:
+    pairs = list(value.items()) if isinstance(value, Mapping) else value
+    if not text.is_list(pairs) or not all(
+        text.is_list(p) and len(p) == 2 and isinstance(p[0], str | int) for p in pairs
+    ):
+        raise TypeError("`transforms` must map each label to a config, or list pairs of the two.")
+    parts = {label: _build(config, f"`transforms[{label!r}]`") for label, config in pairs}
+    if len(parts) < len(pairs):
+        raise ValueError("`transforms` lists a label twice.")
+    return parts
+
+
+def _argument(name: str, kind: Any, value: Any) -> Any:
     if name == "tx":
         return _build(value, "`tx`")
-    if name in PER_LEAF:
+    if name == "transformations":
+        if not text.is_list(value):
+            raise TypeError(f"`transformations` must be a list of configs, got a {type(value).__name__}.")
+        return [_build(config, f"`{name}[{index}]`") for index, config in enumerate(value)]
+    if name == "transforms":
+        return _parts(value)
+    if name == "labels" or is_per_leaf(kind):
         return _per_leaf(name, value)
-    if name in ("learning_rate", "weight_decay") and isinstance(value, Mapping):
+    if kind == Rate and isinstance(value, Mapping):
         with errors_from(f"`{name}`"):
             return _schedule(value)
-    if name in ("steps", "growth_interval", "block_size"):
+    if kind in (Count, OptionalCount):
         return text.whole(value)
-    if name in ("convention", "mu_dtype") and isinstance(value, str):
+    if kind in (Convention, Dtype) and isinstance(value, str):
         value = text.spelling(value)
     value = tuple(_numbers(value)) if text.is_list(value) else text.scalar(value)
     if name == "weight_decay" and value is None:  # As Keras writes "no decay".
@@ -138,7 +158,7 @@ def _build(config: Any, what: str) -> Transformation:
     if type(version) is not int or version != VERSION:
         raise ValueError(f"the config has `version` {version!r}, but this release reads version {VERSION}.")
     if "name" not in fields:
-        raise ValueError(f"{what} needs a 'name': one of {', '.join(FACTORIES)}.")
+        raise ValueError(f"{what} needs a 'name': one of {', '.join(sorted(FACTORIES))}.")
     name = fields.pop("name")
     if text.spelling(name) not in FACTORIES:
         raise text.unknown("name", name, FACTORIES)
@@ -153,8 +173,13 @@ def _build(config: Any, what: str) -> Transformation:
         for argument, value in _expand(key, given, parameters):
             if argument in sources:
                 raise ValueError(f"{sources[argument]!r} and {key!r} both set `{argument}`. Keep one.")
-            sources[argument], arguments[argument] = key, _argument(argument, value)
-    return factory(**arguments)
+            sources[argument], arguments[argument] = (
+                key,
+                _argument(argument, parameters[argument].annotation, value),
+            )
+    if "transformations" in parameters and not arguments:
+        raise ValueError("a chain needs its 'transformations': a list of configs.")
+    return factory(*arguments.pop("transformations", ()), **arguments)
 
 
 @errors_from("from_config")

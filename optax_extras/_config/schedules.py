@@ -9,9 +9,10 @@ import jax
 import numpy as np
 import optax
 
+from optax_extras._base import checks
+from optax_extras._base.errors import errors_from
+from optax_extras._base.traces import is_traced
 from optax_extras._config import text
-from optax_extras._core import checks
-from optax_extras._core.stage import errors_from
 
 # A fixed list, so that a config can never reach anything else in optax.
 _SCHEDULES: dict[str, Callable[..., optax.Schedule]] = {
@@ -50,7 +51,7 @@ class NamedSchedule:
 def _amount(name: str, value: Any) -> float:
     """A rate, a factor or a number of steps, as plain data."""
     number = checks.number(name, value, checks.NON_NEGATIVE, half_precision_ok=True)
-    if isinstance(number, jax.core.Tracer):
+    if is_traced(number):
         raise TypeError(f"`{name}` is traced, so it cannot be stored. Use optax's own schedule for that.")
     return int(number) if np.issubdtype(np.asarray(value).dtype, np.integer) else float(number)
 

@@ -1,7 +1,7 @@
 """From a transformation to its config."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,17 +10,20 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from optax_extras._base.errors import errors_from
+from optax_extras._base.traces import is_traced
 from optax_extras._config import text
-from optax_extras._config.names import PER_LEAF, VERSION
+from optax_extras._config.kinds import VERSION, is_per_leaf, kind_of
 from optax_extras._config.schedules import NamedSchedule
-from optax_extras._core import paths
-from optax_extras._core.options import is_function, is_value
-from optax_extras._core.rules import ByPath, WeightsOnly
-from optax_extras._core.stage import errors_from, recipe_of
+from optax_extras._engine.arguments import Dtype
+from optax_extras._engine.node import Described, seen_node
+from optax_extras._tree import paths
+from optax_extras._tree.options import is_function, is_value
+from optax_extras._tree.rules import ByPath, WeightsOnly
 
 
 def _plain(name: str, value: Any) -> Any:
-    if isinstance(value, jax.Array | np.ndarray | np.generic) and not isinstance(value, jax.core.Tracer):
+    if isinstance(value, jax.Array | np.ndarray | np.generic) and not is_traced(value):
         value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)  # JSON has no infinity.
@@ -40,7 +43,7 @@ def _plain(name: str, value: Any) -> Any:
     raise TypeError(f"`{name}` is {value!r}, which cannot be stored as data.{hint}")
 
 
-def _per_leaf(name: str, option: Any) -> Any:
+def _per_leaf(name: str, option: Any, is_value: Callable[[Any], bool] = is_value) -> Any:
     if isinstance(option, WeightsOnly):
         return "weights_only"
     if isinstance(option, ByPath):
@@ -65,23 +68,40 @@ def _per_leaf(name: str, option: Any) -> Any:
     return {"tree": tree}
 
 
-def _describe(tx: Any) -> dict[str, Any]:
-    recipe = recipe_of(tx)
-    if recipe is None:
+def _parts(transforms: Mapping[Any, Any]) -> Any:
+    """A partition's parts: as pairs where a label is not text, since JSON would make it so."""
+    for label in transforms:
+        if not isinstance(label, str | int):
+            raise TypeError(f"the label {label!r} cannot be stored as data. Use text or a whole number.")
+    pairs: list[Any] = [[label, _describe(tx, f"transforms[{label!r}]")] for label, tx in transforms.items()]
+    return dict(pairs) if all(isinstance(label, str) for label in transforms) else pairs
+
+
+def _argument(name: str, kind: Any, value: Any) -> Any:
+    match name:
+        case "tx":
+            return _describe(value, name)
+        case "transformations":
+            return [_describe(tx, f"{name}[{index}]") for index, tx in enumerate(value)]
+        case "transforms":
+            return _parts(value)
+        case "labels":
+            return _per_leaf(name, value, paths.is_absent)
+    if kind == Dtype and value is not None:
+        return jnp.dtype(value).name
+    return _per_leaf(name, value) if is_per_leaf(kind) else _plain(name, value)
+
+
+def _describe(tx: Any, what: str) -> dict[str, Any]:
+    node = seen_node(tx)
+    if not isinstance(node, Described):
         raise TypeError(
-            "`tx` was not made by optax_extras, so it cannot be stored as data."
-            " That includes optax's optimizers, `optax.chain` and `optax.partition`."
+            f"`{what}` was not made by optax_extras, so it cannot be stored as data. That includes optax's"
+            " optimizers, and its `chain` and `partition`: use ours of the same names."
         )
-    config: dict[str, Any] = {"name": recipe.name}
-    with errors_from(recipe.name):
-        for name, value in recipe.arguments.items():
-            if name == "tx":
-                config[name] = _describe(value)
-            elif name == "mu_dtype" and value is not None:
-                config[name] = jnp.dtype(value).name
-            else:
-                config[name] = _per_leaf(name, value) if name in PER_LEAF else _plain(name, value)
-    return config
+    with errors_from(node.name):
+        arguments = {name: _argument(name, kind_of(node.name, name), value) for name, value in node.arguments}
+    return {"name": node.name} | arguments
 
 
 @errors_from("get_config")
@@ -99,6 +119,6 @@ def get_config(tx: optax.GradientTransformation) -> dict[str, Any]:
         >>> config["version"], config["name"], config["learning_rate"]
         (1, 'adan', 0.003)
     """
-    config = {"version": VERSION} | _describe(tx)
+    config = {"version": VERSION} | _describe(tx, "tx")
     text.check_size(config)
     return config

@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.interpreters.partial_eval import dce_jaxpr
 
-from optax_extras._core.norms import mean_over_devices, sum_over_devices
-from optax_extras._core.shards import tracks_variation, varying_axes
-from optax_extras._core.types import AxisNames
-from optax_extras._curvature.products import Arrays, equations
+from optax_extras._base.traces import live_equations
+from optax_extras._base.types import AxisNames
+from optax_extras._curvature.products import Arrays
+from optax_extras._sharding.placement import varying_axes
+from optax_extras._sharding.splits import mean_over_devices, sum_over_devices, tracks_variation
 
 _COLLECTIVES = ("psum", "pmax", "pmin", "all_", "reduce_scatter", "ppermute")
 
@@ -18,8 +18,7 @@ _COLLECTIVES = ("psum", "pmax", "pmin", "all_", "reduce_scatter", "ppermute")
 def _axes_communicated_over(loss: Callable[[Arrays], Any], leaves: Arrays) -> set[str]:
     found: set[str] = set()
     # Without dead code: a collective that only feeds `aux`, such as a logged metric, does not count.
-    jaxpr = jax.make_jaxpr(loss)(leaves).jaxpr
-    for equation in equations(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]):
+    for equation in live_equations(loss, leaves):
         if equation.primitive.name.startswith(_COLLECTIVES):
             axes = equation.params.get("axes", equation.params.get("axis_name", ()))
             found.update(axes if isinstance(axes, tuple) else (axes,))

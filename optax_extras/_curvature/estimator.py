@@ -8,15 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_extras._core import checks
-from optax_extras._core.dtypes import at_least_float32, cast, dtype_of, is_inexact, real_dtype
-from optax_extras._core.leaves import Leaves
-from optax_extras._core.shards import shard_option, zeros_like
-from optax_extras._core.stage import errors_from
-from optax_extras._core.types import AxisNames, PerLeaf, PyTree
+from optax_extras._base import checks
+from optax_extras._base.errors import errors_from
+from optax_extras._base.types import AxisNames, PerLeaf, PyTree
 from optax_extras._curvature.devices import Devices
 from optax_extras._curvature.probes import checked_key, draw_seeds, probe
 from optax_extras._curvature.products import MODES, Arrays, linearize_gradient
+from optax_extras._engine.leaves import Leaves
+from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, is_inexact, real_dtype
+from optax_extras._sharding.placement import zeros_like
+from optax_extras._sharding.splits import read_layout
+from optax_extras._tree.options import Option
 
 _NAME = "value_grad_and_hessian_diag"
 
@@ -85,7 +87,7 @@ def value_grad_and_hessian_diag(
         has_aux = checks.flag("has_aux", has_aux)
         num_samples = checks.positive_integer("num_samples", num_samples)
         checks.choice("mode", mode, MODES)
-        data_axes, layouts = _axis_names(axis_name), shard_option(shard_axes)
+        data_axes, layouts = _axis_names(axis_name), Option("shard_axes", shard_axes, read_layout)
 
     @errors_from(_NAME)
     def derivatives(

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_extras._core.noise import random_bits, scramble
-from optax_extras._core.shards import zeros_like
-from optax_extras._core.types import AxisNames
+from optax_extras._base.types import AxisNames
+from optax_extras._engine.noise import random_bits, scramble
+from optax_extras._sharding.placement import zeros_like
 
 
 def checked_key(key: Any) -> jax.Array:

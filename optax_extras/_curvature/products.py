@@ -1,30 +1,22 @@
 """The gradient, and a function that multiplies by the Hessian at the same point."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend import core
+
+from optax_extras._base.traces import equations
 
 Arrays = list[jax.Array]
 MODES = ("auto", "forward", "reverse")
-
-
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every equation of a traced program, at any depth."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for value in equation.params.values():
-            for inner in value if isinstance(value, tuple | list) else (value,):
-                if isinstance(inner, core.Jaxpr | core.ClosedJaxpr):
-                    yield from equations(inner)
+# A `custom_vjp` leaves one of these, which can be transposed but not run. Under `jit` it raises
+# only once the whole step is compiled, far too late to catch.
+_REVERSE_ONLY = ("custom_lin", "call_hi_primitive_linearized")
 
 
 def _needs_reverse(product: Callable[[Arrays], Arrays], leaves: Arrays) -> bool:
-    # A `custom_vjp` leaves this placeholder, which can be transposed but not run. Under `jit` it
-    # raises only once the whole step is compiled, far too late to catch.
     return any(
-        equation.primitive.name == "custom_lin" for equation in equations(jax.make_jaxpr(product)(leaves))
+        equation.primitive.name in _REVERSE_ONLY for equation in equations(jax.make_jaxpr(product)(leaves))
     )
 
 

@@ -12,19 +12,19 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.custom_derivatives import SymbolicZero
 
-from optax_extras._core.checks import value_and_aux
-from optax_extras._core.dtypes import at_least_float32
-from optax_extras._core.leaves import Leaves
-from optax_extras._core.options import mask_option
-from optax_extras._core.rows import SparseRows, flatten_rows
-from optax_extras._core.rules import Rule
-from optax_extras._core.shards import manual_axes, vary_over, varying_axes, zeros_maker
-from optax_extras._core.types import AxisNames, PerLeaf, PyTree
+from optax_extras._base.checks import value_and_aux
+from optax_extras._base.types import AxisNames, PerLeaf, PyTree
+from optax_extras._engine.leaves import Leaves
 from optax_extras._flax.lookups import Table, replayable
 from optax_extras._flax.nnx_state import PureLoss
+from optax_extras._numerics.dtypes import at_least_float32
+from optax_extras._sharding.placement import manual_axes, vary_over, varying_axes, zeros_of
+from optax_extras._tree.options import Option, read_flag
+from optax_extras._tree.rows import SparseRows, flatten_rows
+from optax_extras._tree.rules import LeafRule
 
 
-class _FlaxTables(Rule):
+class _FlaxTables(LeafRule):
     def value(self, entry: Any, layer_axes: int = 0) -> bool:
         return bool(entry.path[-1:] == ("embedding",))
 
@@ -52,7 +52,7 @@ def _only_for_lookups(table: jax.Array, stub: jax.Array, name: str) -> jax.Array
 def _table_names(params: PyTree, tables: PerLeaf) -> dict[int, str]:
     """The name of each table, by its position among the leaves."""
     found = Leaves(params)
-    chosen = found.option(mask_option(_FlaxTables() if tables is None else tables, "tables"))
+    chosen = found.option(Option("tables", _FlaxTables() if tables is None else tables, read_flag))
     sparse = {entry.path for entry, is_table in zip(found.entries, chosen, strict=True) if is_table}
     if not sparse:
         raise ValueError(
@@ -81,10 +81,10 @@ def _joined(table: jax.Array, parts: list[SparseRows], name: str) -> SparseRows:
 
 
 class _Lookup(NamedTuple):
-    """A table's position among the leaves, zeros for the rows found, and the axes that split the ids."""
+    """A table's position among the leaves, the type of the rows found, and the axes that split the ids."""
 
     table: int
-    zeros: Callable[[], jax.Array]
+    rows: Any
     batch_axes: AxisNames
 
 
@@ -95,8 +95,7 @@ def _trace(
 
     def note(position: int, ids: jax.Array, rows: jax.Array) -> jax.Array:
         axes = tuple(axis for axis in varying_axes(ids) if axis not in varying_axes(leaves[position]))
-        # Zeros that vary as the rows do: `shard_map` would sum the gradient of shared ones over devices.
-        lookups.append(_Lookup(position, zeros_maker(rows, at_least_float32(rows.dtype)), axes))
+        lookups.append(_Lookup(position, jax.typeof(rows), axes))
         return rows
 
     jax.eval_shape(
@@ -136,7 +135,8 @@ def _differentiate(
         return value, (aux, [_on_mesh(ids, jax.sharding.get_abstract_mesh()) for ids in looked_up])
 
     inputs = [jnp.zeros(()) if position in watched else leaf for position, leaf in enumerate(leaves)]
-    offsets = [found.zeros() for found in lookups]
+    # Zeros that vary as the rows do: `shard_map` would sum the gradient of shared ones over devices.
+    offsets = [zeros_of(found.rows, at_least_float32(found.rows.dtype)) for found in lookups]
     (value, (aux, ids)), (grads, rows) = jax.value_and_grad(objective, (0, 1), has_aux=True)(inputs, offsets)
     for position, name in names.items():
         parts = [SparseRows(ids[i], rows[i]) for i, found in enumerate(lookups) if found.table == position]

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal
 
-from optax_extras._core.rows import at_least_int32
+from optax_extras._base import traces
+from optax_extras._tree.rows import at_least_int32
 
 # Called with a table's number, the ids and the rows found. It gives the rows to use instead.
 OnLookup: TypeAlias = Callable[[int, jax.Array, jax.Array], jax.Array]
@@ -66,31 +66,18 @@ def _apply(equation: Any, inputs: Sequence[Any], on_lookup: OnLookup) -> Sequenc
     primitive = equation.primitive
     if primitive.name == "jit" and any(isinstance(value, Table) for value in inputs):
         return _evaluate(equation.params["jaxpr"], inputs, on_lookup)
-    result = primitive.bind(*map(_array, inputs), **primitive.get_bind_params(equation.params))
-    if primitive.multiple_results:
-        return list(result)
-    first = inputs[0] if inputs else None
-    if not isinstance(first, Table):
-        return [result]
+    results = traces.apply(equation, list(map(_array, inputs)))
+    if primitive.multiple_results or not inputs or not isinstance(inputs[0], Table):
+        return results
+    first, (result,) = inputs[0], results
     if primitive.name in _ROW_FOR_ROW:
         return [Table(first.number, result) if jnp.issubdtype(result.dtype, jnp.inexact) else result]
     ids = _ids(equation, first.array, inputs[1:], result)
     return [result if ids is None else on_lookup(first.number, ids, result)]
 
 
-def _evaluate(closed: Any, inputs: Sequence[Any], on_lookup: OnLookup) -> list[Any]:
-    jaxpr = closed.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
-
-    def read(variables: Sequence[Any]) -> list[Any]:
-        return [variable.val if isinstance(variable, Literal) else values[variable] for variable in variables]
-
-    for equation in jaxpr.eqns:
-        with equation.ctx.manager:
-            values.update(
-                zip(equation.outvars, _apply(equation, read(equation.invars), on_lookup), strict=True)
-            )
-    return read(jaxpr.outvars)
+def _evaluate(jaxpr: Any, inputs: Sequence[Any], on_lookup: OnLookup) -> list[Any]:
+    return traces.replay(jaxpr, inputs, lambda equation, values: _apply(equation, values, on_lookup))
 
 
 def replayable(

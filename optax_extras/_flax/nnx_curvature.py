@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from optax_extras._core.types import AxisNames, PerLeaf
+from optax_extras._base.types import AxisNames, PerLeaf
 from optax_extras._curvature.estimator import value_grad_and_hessian_diag
 from optax_extras._flax.nnx_state import PureLoss
 

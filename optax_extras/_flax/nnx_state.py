@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from optax_extras._core.checks import value_and_aux
-from optax_extras._core.types import PyTree
+from optax_extras._base.checks import value_and_aux
+from optax_extras._base.types import PyTree
 
 
 def _is_stateful(value: Any) -> bool:

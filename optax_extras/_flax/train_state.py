@@ -6,14 +6,16 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
-from optax_extras._core.leaves import Leaves
-from optax_extras._sparse import apply_updates
+from optax_extras._engine.apply import apply_updates
+from optax_extras._engine.leaves import Leaves
+from optax_extras._engine.states import GuardState, find
 
 
 class TrainState(train_state.TrainState):
@@ -52,7 +54,11 @@ class TrainState(train_state.TrainState):
         updates, opt_state = self.tx.update(_trained(grads), self.opt_state, _trained(self.params), **extra)
         params = apply_updates(_trained(self.params), updates)
         if _has_fp8_state(grads):
-            params = {"params": params, OVERWRITE_WITH_GRADIENT: grads[OVERWRITE_WITH_GRADIENT]}
+            scales = grads[OVERWRITE_WITH_GRADIENT], self.params[OVERWRITE_WITH_GRADIENT]
+            params = {
+                "params": params,
+                OVERWRITE_WITH_GRADIENT: _unless_skipped(*scales, opt_state, self.opt_state),
+            }
         return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **fields)
 
 
@@ -64,6 +70,20 @@ def _warn_of_typos(extra: Iterable[str], fields: Iterable[str]) -> None:
                 f"apply_gradients: `{name}` is no field, so `update` gets it. Did you mean `{field}`?",
                 stacklevel=3,
             )
+
+
+def _skips(state: Any) -> list[jax.Array]:
+    ours = [guard.skipped_steps for guard in find(state, GuardState)]
+    return ours + [guard.total_notfinite for guard in find(state, optax.ApplyIfFiniteState)]
+
+
+def _unless_skipped(new: Any, old: Any, state: Any, state_before: Any) -> Any:
+    """Under a guard, float8 scales ignore a bad batch too, even one that it sees only at a window's end."""
+    checks = list(map(jnp.equal, _skips(state), _skips(state_before)))
+    if not checks:
+        return new
+    accepted = jnp.all(jnp.stack(checks + [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(new)]))
+    return jax.tree.map(lambda *pair: jnp.where(accepted, *pair), new, old)
 
 
 def _has_fp8_state(tree: Any) -> bool:

@@ -1,91 +1,114 @@
-"""The check and the skip that `skip_nonfinite` and `with_dynamic_loss_scale` share."""
+"""Skipping steps whose gradient or curvature is not finite."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_extras._core import shards
-from optax_extras._core.dtypes import like
-from optax_extras._core.gate import Gate
-from optax_extras._core.leaves import Leaves, Step
-from optax_extras._core.norms import global_sum_of_squares
-from optax_extras._core.stage import Transformation, recipe_of
-from optax_extras._core.types import AxisNames, PyTree
-from optax_extras._wrappers import inner
+from optax_extras._algorithms.descent import Unscale
+from optax_extras._base.types import AxisNames, Path, PyTree
+from optax_extras._engine.context import Context
+from optax_extras._engine.leaves import Leaves
+from optax_extras._engine.node import Described, Transformation, public
+from optax_extras._engine.norms import global_squares
+from optax_extras._engine.opaque import node_of
+from optax_extras._engine.stage import Wrapper
+from optax_extras._engine.states import GuardState
+from optax_extras._engine.step import Step
+from optax_extras._engine.storage import successor
+from optax_extras._numerics.dtypes import is_zero, like
+from optax_extras._sharding.placement import manual_axes, varying_axes
+from optax_extras._sharding.splits import max_over_all_devices, read_layout
+from optax_extras._tree import paths
+from optax_extras._tree.options import Option
 
 # From here on, the square in a second moment overflows float32.
 _LARGEST_NORM = 1e18
 
 
-class GuardState(NamedTuple):
-    """Skips in all and in a row, the norm of the last accepted gradient, and the inner state."""
-
-    skipped_steps: jax.Array
-    consecutive_skips: jax.Array
-    grad_norm: jax.Array
-    inner_state: PyTree
-
-
-def init_guard(leaves: Leaves, inner_state: PyTree) -> GuardState:
-    return GuardState(leaves.counter(), leaves.counter(), leaves.scalar(0), inner_state)
-
-
-def _inner_argument(tx: Any, name: str) -> Any:
-    """What one of our optimizers, under any number of our wrappers, was given for `name`."""
-    recipe = recipe_of(tx)
-    if recipe is None:
-        return None
-    return recipe.arguments.get(name, _inner_argument(recipe.arguments.get("tx"), name))
-
-
-def _split_axes(tx: Transformation, step: Step) -> list[AxisNames]:
-    """For each leaf, the axes over which it differs, or which the spec given to `tx` says split it."""
-    devices = shards.manual_axes()
-    layouts = step.option(shards.shard_option(_inner_argument(tx, "shard_axes") if devices else None))
-    found = []
-    for index, (entry, layout) in enumerate(zip(step.entries, layouts, strict=True)):
-        named = step.split(index, layout).axes if isinstance(layout, jax.P) else ()
-        found.append(tuple(axis for axis in devices if axis in (*named, *shards.varying_axes(entry.value))))
-    return found
-
-
 def _norm(arrays: Sequence[jax.Array], axes: Sequence[AxisNames], step: Step) -> jax.Array:
     """The global norm, the same on every device, with NaN counted as infinite."""
-    total = lax.stop_gradient(global_sum_of_squares(arrays, axes, step.scalar_dtype))
-    total = jnp.where(jnp.isnan(total), jnp.inf, total)
-    devices = shards.manual_axes()
-    return jnp.sqrt(lax.pmax(total, devices) if devices else total)
+    total = lax.stop_gradient(global_squares(arrays, axes, step.scalar_dtype))
+    return jnp.sqrt(max_over_all_devices(jnp.where(jnp.isnan(total), jnp.inf, total)))
 
 
-def guarded_step(
-    tx: Transformation, step: Step, state: GuardState, params: PyTree
-) -> tuple[jax.Array, GuardState]:
-    """Steps `tx` if all is finite. Leaves the updates in `step`, and returns the verdict."""
-    axes = _split_axes(tx, step)
-    fixed_scale = _inner_argument(tx, "loss_scale")
-    norm = _norm(step.updates, axes, step)
-    if fixed_scale is not None:
-        norm = norm / jnp.asarray(fixed_scale, norm.dtype)
-    healthy = norm < like(_LARGEST_NORM, norm)
-    if step.extra.get("hessian_diag") is not None:
-        healthy &= _norm(step.curvature(gaps_ok=True) or [], axes, step) < _LARGEST_NORM
-    if step.gate is not None:
-        healthy &= step.gate.is_open
+def _split_axes(step: Step, inside: Sequence[tuple[Any, PyTree]]) -> list[AxisNames]:
+    """For each leaf, the axes over which it differs, or which a spec given further in says split it."""
+    devices = manual_axes()
+    specs: dict[Path, Any] = {}
+    for node, params in inside if devices else ():
+        if isinstance(node, Described) and (given := dict(node.arguments).get("shard_axes")) is not None:
+            found = paths.entries(params)
+            present = [
+                entry for entry in found if entry.path in step.paths and not paths.is_absent(entry.value)
+            ]
+            layouts = Option("shard_axes", given, read_layout).resolve(params, found, present, None)
+            specs |= {
+                e.path: spec for e, spec in zip(present, layouts, strict=True) if isinstance(spec, jax.P)
+            }
+    named = [step.split(i, specs[e.path]).axes if e.path in specs else () for i, e in enumerate(step.entries)]
+    pairs = zip(step.entries, named, strict=True)
+    return [
+        tuple(axis for axis in devices if axis in (*axes, *varying_axes(entry.value)))
+        for entry, axes in pairs
+    ]
 
-    gate, gradients = Gate(healthy), step.result(inner.float32_dtypes(step))
-    params = inner.float32_params(tx, step, params, state.inner_state)
-    updates, inner_state = inner.run(tx, gradients, state.inner_state, params, step.extra, gate)
-    step.adopt(updates)
-    step.map(lambda _, update: jnp.where(healthy, update, jnp.zeros_like(update)))
-    if step.gate is not None:  # This gate is shut whenever the outer one is.
-        jax.tree.map(step.gate.settle, inner_state, state.inner_state)
-    counters = (
-        jnp.where(healthy, state.skipped_steps, optax.safe_increment(state.skipped_steps)),
-        jnp.where(healthy, 0, optax.safe_increment(state.consecutive_skips)),
-        gate.choose(norm, state.grad_norm),
-    )
-    return healthy, GuardState(*step.commit(counters, state[:3]), inner_state)  # type: ignore[call-arg]
+
+class Guard(Wrapper):
+    takes_rows = True
+
+    def start(self, params: PyTree, context: Context) -> GuardState:
+        leaves = Leaves(params)
+        inner_state = self.start_inner(leaves, context._replace(guarded=True))
+        return GuardState(leaves.counter(), leaves.counter(), leaves.scalar(0), inner_state)
+
+    def advance(self, step: Step, state: GuardState) -> GuardState:
+        return self.guard(step, state)[1]
+
+    def guard(self, step: Step, state: GuardState) -> tuple[jax.Array, GuardState]:
+        """Steps the inner transformation if all is finite, and says whether it was."""
+        inside = list(self.inner.walk(step.tree, step.context))
+        axes = _split_axes(step, inside)
+        norm = _norm(step.updates, axes, step)
+        fixed = [
+            node.loss_scale
+            for node, _ in inside
+            if isinstance(node, Unscale) and not is_zero(node.loss_scale - 1)
+        ]
+        norm = norm / like(fixed[0], norm) if fixed else norm
+        healthy = norm < _LARGEST_NORM
+        if step.context.extra.get("hessian_diag") is not None:
+            healthy &= _norm(step.curvature(optional=step.paths) or [], axes, step) < _LARGEST_NORM
+
+        context = step.context.rejecting(~healthy)._replace(bounded=True)
+        inner_state = self.run_inner(step, state.inner_state, context)
+        step.move_only_if(healthy)
+        skips = jnp.where(healthy, state.skipped_steps, optax.safe_increment(state.skipped_steps))
+        in_a_row = jnp.where(healthy, 0, optax.safe_increment(state.consecutive_skips))
+        recorded = skips, in_a_row, successor(norm, state.grad_norm, healthy)
+        return healthy, GuardState._make([*map(step.commit, recorded, state[:3]), inner_state])
+
+
+@public
+def skip_nonfinite(tx: optax.GradientTransformation) -> Transformation:
+    """Skips every step whose gradient or `hessian_diag` would ruin the state.
+
+    That is a global norm that is NaN or not below 1e18, where the moments overflow. A skipped
+    step gives zero updates and leaves the inner state untouched, however often it happens.
+    All devices of a `shard_map` or `pmap` skip together. `diagnostics` reports the skips.
+    Takes `SparseRows`.
+
+    Args:
+        tx: Any gradient transformation. It works in at least float32, since half-precision
+            moments would overflow far below that limit.
+
+    Examples:
+        >>> tx = ox.skip_nonfinite(ox.adamw(0.1))
+        >>> updates, state = tx.update(jnp.array([jnp.nan, 1.0]), tx.init(jnp.ones(2)))
+        >>> updates.tolist(), int(ox.diagnostics(state)["skipped_steps"])
+        ([0.0, 0.0], 1)
+    """
+    return Guard(node_of(tx)).transformation()

@@ -1,40 +1,88 @@
 """Dynamic loss scaling."""
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optax_extras._core import checks
-from optax_extras._core.dtypes import cast, is_inexact, like, real_dtype
-from optax_extras._core.gate import typed_like
-from optax_extras._core.leaves import Leaves, Step
-from optax_extras._core.stage import Transformation, public
-from optax_extras._core.states import stage_states, unboxed
-from optax_extras._core.types import PyTree, Scalar
-from optax_extras._wrappers import inner
-from optax_extras._wrappers.guard import GuardState, guarded_step, init_guard
+from optax_extras._base import checks
+from optax_extras._base.types import PyTree, Scalar
+from optax_extras._engine.arguments import Count
+from optax_extras._engine.context import Context
+from optax_extras._engine.hidden_scales import heeding
+from optax_extras._engine.leaves import Leaves
+from optax_extras._engine.node import Transformation, public
+from optax_extras._engine.opaque import node_of
+from optax_extras._engine.stage import Wrapper
+from optax_extras._engine.states import DynamicLossScaleState, find, unboxed
+from optax_extras._engine.step import Step
+from optax_extras._engine.storage import successor
+from optax_extras._numerics.averages import reached
+from optax_extras._numerics.dtypes import cast, dtype_of, is_inexact, like, real_dtype, widened
+from optax_extras._wrappers.guard import Guard
+
+# Outside this range a scale or its reciprocal is no longer a normal float32.
+LossScale: TypeAlias = Annotated[Scalar, checks.Range(2.0**-126, 2.0**126, "[]")]
 
 
-class DynamicLossScaleState(NamedTuple):
-    """The scale for the next loss, good steps since it last changed, and the guard's state."""
+class DynamicLossScale(Wrapper):
+    inner: Guard
+    initial_scale: Scalar
+    growth_interval: int
+    growth_factor: Scalar
+    backoff_factor: Scalar
+    limits: tuple[Scalar, Scalar]
 
-    loss_scale: jax.Array
-    good_steps: jax.Array
-    inner_state: GuardState
+    takes_rows = True
+
+    def start(self, params: PyTree, context: Context) -> DynamicLossScaleState:
+        leaves = Leaves(params)
+        return DynamicLossScaleState(
+            leaves.scalar(self.initial_scale), leaves.counter(), self.inner.start(params, context)
+        )
+
+    def advance(self, step: Step, state: DynamicLossScaleState) -> DynamicLossScaleState:
+        def unscale(leaf: Any) -> Any:
+            if not is_inexact(leaf):
+                return leaf
+            return leaf * cast(1 / cast(state.loss_scale, real_dtype(dtype_of(leaf))), dtype_of(leaf))
+
+        outer = step.context = heeding(step.context, state)
+        if (diag := outer.extra.get("hessian_diag")) is not None:
+            step.context = outer._replace(
+                extra={**outer.extra, "hessian_diag": jax.tree.map(unscale, widened(diag))}
+            )
+        step.map(lambda _, gradient: unscale(gradient))
+        healthy, guard = self.inner.guard(step, state.inner_state)
+        assert outer.gate is not None and outer.skipped is not None
+        # The scale must back off even when an outer guard skips, or every later step overflows.
+        adapted, heard = self._adapt(state, healthy & ~outer.skipped), outer.gate | outer.skipped
+        return DynamicLossScaleState._make([*map(successor, adapted, state[:2], [heard] * 2), guard])
+
+    def _adapt(self, state: DynamicLossScaleState, healthy: jax.Array) -> tuple[jax.Array, jax.Array]:
+        scale, good_steps = (
+            jnp.asarray(state.loss_scale),
+            jnp.where(healthy, optax.safe_increment(state.good_steps), 0),
+        )
+        grows = reached(good_steps, self.growth_interval)
+        kept = jnp.where(grows, scale * like(self.growth_factor, scale), scale)
+        scale = jnp.where(healthy, kept, scale * like(self.backoff_factor, scale))
+        return jnp.clip(scale, *(like(limit, scale) for limit in self.limits)), jnp.where(
+            grows, 0, good_steps
+        )
 
 
 @public
 def with_dynamic_loss_scale(
     tx: optax.GradientTransformation,
-    initial_scale: Scalar = 2.0**15,
+    initial_scale: LossScale = 2.0**15,
     *,
-    growth_interval: int = 2000,
-    growth_factor: Scalar = 2.0,
-    backoff_factor: Scalar = 0.5,
-    min_scale: Scalar = 2.0**-14,
-    max_scale: Scalar = 2.0**24,
+    growth_interval: Count = 2000,
+    growth_factor: Annotated[Scalar, checks.Range(1)] = 2.0,
+    backoff_factor: Annotated[Scalar, checks.Range(0, 1, "(]")] = 0.5,
+    min_scale: LossScale = 2.0**-14,
+    max_scale: LossScale = 2.0**24,
 ) -> Transformation:
     """Unscales gradients and `hessian_diag`, skips overflows, and adapts the scale.
 
@@ -58,57 +106,10 @@ def with_dynamic_loss_scale(
         >>> float(tx.update(grads, state)[0])
         -6.0
     """
-    guarded = inner.checked(tx)
-    # Outside this range a scale or its reciprocal is no longer a normal float32.
-    usable = checks.Range(2.0**-126, 2.0**126, "[]")
-    initial_scale = checks.number("initial_scale", initial_scale, usable)
-    min_scale, max_scale = (
-        checks.number("min_scale", min_scale, usable),
-        checks.number("max_scale", max_scale, usable),
-    )
     checks.ordered("min_scale", min_scale, "initial_scale", initial_scale)
     checks.ordered("initial_scale", initial_scale, "max_scale", max_scale)
-    growth_factor = checks.number("growth_factor", growth_factor, checks.Range(1))
-    backoff_factor = checks.number("backoff_factor", backoff_factor, checks.Range(0, 1, "(]"))
-    growth_interval = checks.positive_integer("growth_interval", growth_interval)
-
-    def init(params: PyTree) -> DynamicLossScaleState:
-        leaves = Leaves(params)
-        guard = init_guard(leaves, inner.init_in_float32(guarded, params))
-        return DynamicLossScaleState(leaves.scalar(initial_scale), leaves.counter(), guard)
-
-    def adapt(state: DynamicLossScaleState, healthy: jax.Array) -> tuple[jax.Array, jax.Array]:
-        scale = jnp.asarray(state.loss_scale)
-        good_steps = jnp.where(healthy, state.good_steps + 1, 0)
-        grows = good_steps >= growth_interval
-        kept = jnp.where(grows, scale * like(growth_factor, scale), scale)
-        scale = jnp.where(healthy, kept, scale * like(backoff_factor, scale))
-        return jnp.clip(scale, like(min_scale, scale), like(max_scale, scale)), jnp.where(
-            grows, 0, good_steps
-        )
-
-    def update(
-        updates: PyTree, state: DynamicLossScaleState, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, DynamicLossScaleState]:
-        def unscale(leaf: Any) -> Any:
-            if not is_inexact(leaf):
-                return leaf
-            return leaf * like(1 / cast(state.loss_scale, real_dtype(leaf.dtype)), leaf)
-
-        if extra.get("hessian_diag") is not None:
-            extra["hessian_diag"] = jax.tree.map(unscale, inner.widened(extra["hessian_diag"]))
-        step = Step(updates, params, extra, sparse=True)
-        step.map(lambda _, gradient: unscale(gradient))
-        healthy, guard = guarded_step(guarded, step, state.inner_state, params)
-        adapted = jax.tree.map(typed_like, adapt(state, healthy), state[:2])
-        if step.gate is not None:
-            # The scale must back off even when an outer guard skips, or every later step overflows.
-            jax.tree.map(step.gate.settle, adapted, state[:2])
-        return step.result(inner.output_dtypes(step, guard)), DynamicLossScaleState(
-            adapted[0], adapted[1], guard
-        )
-
-    return Transformation(init, update)
+    settings = initial_scale, int(growth_interval), growth_factor, backoff_factor, (min_scale, max_scale)
+    return DynamicLossScale(Guard(node_of(tx)), *settings).transformation()
 
 
 def get_loss_scale(state: PyTree) -> jax.Array:
@@ -122,7 +123,7 @@ def get_loss_scale(state: PyTree) -> jax.Array:
         >>> float(ox.get_loss_scale(tx.init(1.0)))
         32768.0
     """
-    found = [found for found in stage_states(state) if isinstance(found, DynamicLossScaleState)]
+    found = find(state, DynamicLossScaleState)
     if len(found) != 1:
         raise ValueError(
             f"get_loss_scale: `state` must hold one `with_dynamic_loss_scale`, but holds {len(found)}."

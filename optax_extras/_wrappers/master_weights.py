@@ -1,23 +1,26 @@
 """Float32 master weights for half-precision parameters."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
 
-from optax_extras._core.dtypes import cast, dtype_of
-from optax_extras._core.leaves import Leaves, Step
-from optax_extras._core.stage import Transformation, public
-from optax_extras._core.types import PyTree
-from optax_extras._wrappers import inner
-from optax_extras._wrappers.inner import MasterWeightsState
+from optax_extras._base.types import PyTree
+from optax_extras._engine.context import Context
+from optax_extras._engine.leaves import Leaves
+from optax_extras._engine.node import Transformation, public
+from optax_extras._engine.opaque import firmly_typed, in_float32, node_of
+from optax_extras._engine.stage import Wrapper
+from optax_extras._engine.states import MasterWeightsState
+from optax_extras._engine.step import Step
+from optax_extras._numerics.dtypes import cast, dtype_of
+from optax_extras._sharding.placement import split_like
 
 
 def _current(master: jax.Array, weight: jax.Array, dtype: np.dtype) -> jax.Array:
     """The master copy, except where the parameter is no longer its rounding: someone set that one."""
+    weight = split_like(weight, master)
     if dtype.itemsize >= 4:
         return weight
     info = jnp.finfo(dtype)
@@ -28,6 +31,31 @@ def _current(master: jax.Array, weight: jax.Array, dtype: np.dtype) -> jax.Array
     power_of_two = lax.bitcast_convert_type(exponent, np.float32).astype(weight.dtype)
     spacing = jnp.maximum(float(info.eps) * power_of_two, max(float(info.smallest_subnormal), 1e-37))
     return jnp.where(jnp.abs(master - weight) <= 0.51 * spacing, master, weight)
+
+
+class MasterWeights(Wrapper):
+    def start(self, params: PyTree, context: Context) -> MasterWeightsState:
+        leaves, wide = Leaves(params), in_float32(params)
+        # A copy even of float32 leaves: a buffer shared with the parameters could not be donated.
+        master = firmly_typed(jax.tree.map(jnp.copy, wide))
+        return MasterWeightsState(master, self.start_inner(leaves, context, wide))
+
+    def advance(self, step: Step, state: MasterWeightsState) -> MasterWeightsState:
+        stored, dtypes = step.take(state.master), [dtype_of(entry.value) for entry in step.entries]
+        current = list(map(_current, stored, step.params, dtypes))
+        inner_state = self.run_inner(step, state.inner_state, step.context, step.put(state.master, current))
+        moved = [
+            step.commit(master + cast(change, master.dtype), old)
+            for master, change, old in zip(current, step.updates, stored, strict=True)
+        ]
+
+        def to_master(index: int, change: jax.Array) -> jax.Array:
+            if dtypes[index].itemsize >= 4:
+                return change
+            return moved[index].astype(dtypes[index]).astype(current[index].dtype) - step.params[index]
+
+        step.map(to_master)
+        return MasterWeightsState(step.put(state.master, moved), inner_state)
 
 
 @public
@@ -51,40 +79,4 @@ def with_master_weights(tx: optax.GradientTransformation) -> Transformation:
         >>> float(params)
         0.99609375
     """
-    wrapped = inner.checked(tx)
-
-    def init(params: PyTree) -> MasterWeightsState:
-        Leaves(params)
-        # A copy even of float32 leaves: a buffer shared with the parameters could not be donated.
-        master = jax.tree.map(
-            lambda leaf: jnp.zeros_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else jnp.copy(leaf),
-            inner.widened(params),
-        )
-        return MasterWeightsState(inner.firmly_typed(master), inner.init_in_float32(wrapped, params))
-
-    def update(
-        updates: PyTree, state: MasterWeightsState, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, MasterWeightsState]:
-        step = Step(updates, params, extra)
-        stored, dtypes = step.take(state.master), [dtype_of(entry.value) for entry in step.entries]
-        current = [_current(*leaf) for leaf in zip(stored, step.params, dtypes, strict=True)]
-        float32 = inner.float32_dtypes(step)
-        masters = step.put(state.master, current)
-        changes, inner_state = inner.run(
-            wrapped, step.result(float32), state.inner_state, masters, extra, step.gate
-        )
-        step.adopt(changes)
-        moved = [
-            step.commit(master + cast(change, master.dtype), old)
-            for master, change, old in zip(current, step.updates, stored, strict=True)
-        ]
-
-        def to_master(index: int, change: jax.Array) -> jax.Array:
-            if dtypes[index].itemsize >= 4:
-                return change
-            return moved[index].astype(dtypes[index]).astype(float32[index]) - step.params[index]
-
-        step.map(to_master)
-        return step.result(float32), MasterWeightsState(step.put(state.master, moved), inner_state)
-
-    return Transformation(init, update)
+    return MasterWeights(node_of(tx)).transformation()

@@ -1,0 +1,218 @@
+"""AdaHessian."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from optax_extras._algorithms.clipping import clipping
+from optax_extras._algorithms.descent import Decay, Descend
+from optax_extras._algorithms.spatial_average import AverageAxes, SpatialAverage
+from optax_extras._base import checks
+from optax_extras._base.types import PyTree, Scalar
+from optax_extras._engine.arguments import (
+    Convention,
+    DecayRate,
+    Mask,
+    NonNegative,
+    OptionalCount,
+    OptionalLimit,
+    Rate,
+    ShardAxes,
+    Stacked,
+)
+from optax_extras._engine.leaves import Leaves
+from optax_extras._engine.node import Transformation, public
+from optax_extras._engine.rule import Moment, Moments, Rule
+from optax_extras._engine.stage import pipeline
+from optax_extras._engine.states import state_type
+from optax_extras._engine.step import Step
+from optax_extras._numerics.averages import average, bias_correction, divide, root
+from optax_extras._numerics.dtypes import cast, real_dtype
+
+Power: TypeAlias = Annotated[Scalar, checks.Range(0, 1, "[]")]
+
+
+@state_type(moments=True)
+class MomentumState(NamedTuple):
+    """Steps taken, and the running average of the gradient."""
+
+    count: jax.Array  # type: ignore[assignment]
+    mu: PyTree
+
+
+@state_type(moments=True, curvature=True)
+class HutchinsonState(NamedTuple):
+    """Estimates seen (not steps taken), and the running average of their square."""
+
+    count: jax.Array  # type: ignore[assignment]
+    nu: PyTree
+
+
+class Momentum(Rule):
+    b1: Scalar
+
+    State = MomentumState
+
+    def moments(self) -> dict[str, Moment]:
+        return {"mu": Moment()}
+
+    def advance(self, old: Any, g: jax.Array, started: jax.Array) -> tuple[jax.Array, ...]:
+        return (average(self.b1, old.mu, g),)
+
+    def factors(self, t: jax.Array) -> tuple[jax.Array, ...]:
+        return (bias_correction(self.b1, t),)
+
+    def direction(self, new: Any, g: jax.Array, factors: Sequence[jax.Array]) -> jax.Array:
+        return new.mu * factors[0]
+
+
+class Curvature(Rule):
+    """Divides by the running curvature. With `correct_eps`, eps is bias-corrected too, as in MindFlow."""
+
+    b2: Scalar
+    eps: Scalar
+    eps_root: Scalar
+    power: Scalar
+    correct_eps: bool = False
+
+    State = HutchinsonState
+
+    def moments(self) -> dict[str, Moment]:
+        return {"nu": Moment(squares=True)}
+
+    def advance(self, old: Any, h: jax.Array, started: jax.Array) -> tuple[jax.Array, ...]:
+        return (average(self.b2, old.nu, h * h),)
+
+    def factors(self, t: jax.Array) -> tuple[jax.Array, ...]:
+        correction = bias_correction(self.b2, t)
+        return correction, root(correction, power=self.power) * self.eps
+
+    def direction(self, new: Any, g: jax.Array, factors: Sequence[jax.Array]) -> jax.Array:
+        correction, corrected_eps = factors
+        eps = corrected_eps if self.correct_eps else self.eps
+        return divide(g, root(new.nu * correction, self.eps_root, self.power), eps)
+
+
+class Precondition(Moments):
+    """Advances its rule by the spatial mean of `abs(hessian_diag)`. Nothing moves before the first."""
+
+    averaging: SpatialAverage
+
+    def first_state(self, leaves: Leaves) -> Any:
+        self.averaging.neighbourhoods(leaves)
+        return super().first_state(leaves)
+
+    def inputs(self, step: Step) -> tuple[list[jax.Array] | None, jax.Array | None]:
+        if (estimates := step.curvature()) is None:
+            return None, None
+        leaves = zip(self.averaging.neighbourhoods(step), estimates, step.updates, strict=True)
+        return [
+            cast(near.mean(jnp.abs(h)), real_dtype(u.dtype)) for near, h, u in leaves
+        ], step.context.estimated
+
+    def advance(self, step: Step, state: Any) -> Any:
+        state = super().advance(step, state)
+        if step.context.extra["hessian_diag"] is None or step.context.estimated is not None:
+            step.move_only_if(jnp.asarray(state.count) > 0)
+        return state
+
+
+@public
+def hutchinson_precondition(
+    b2: DecayRate = 0.999,
+    eps: NonNegative = 1e-4,
+    *,
+    eps_root: NonNegative = 0.0,
+    hessian_power: Power = 1.0,
+    average_axes: AverageAxes = "flax",
+    block_size: OptionalCount = None,
+    stacked: Stacked = None,
+    shard_axes: ShardAxes = None,
+) -> Transformation:
+    """Divides updates by the running curvature: `u / ((√ŝ)^hessian_power + eps)`.
+
+    `ŝ` is the bias-corrected running average of `h²`, and `h` the spatial mean of
+    `abs(hessian_diag)`. `update` needs the argument `hessian_diag`; `None` reuses `ŝ`,
+    and gives zero updates before the first estimate.
+
+    Args:
+        b2: Decay rate of `s`, in [0, 1). It counts estimates, not steps.
+        eps: Added to the denominator.
+        eps_root: Added under the square root.
+        hessian_power: In [0, 1]: from no preconditioning to Newton's.
+        average_axes: The axes of the spatial mean: a tuple, `None`, or the layout `"flax"`
+            or `"torch"` (Equinox too). Ranks 0 and 1 are never averaged.
+        block_size: Average rank-2 leaves in C-order runs of this length instead.
+        stacked: The number of leading axes that index layers. Axes and ranks count after them.
+        shard_axes: How the parameters are split inside `shard_map`.
+
+    Examples:
+        >>> tx = ox.hutchinson_precondition(eps=0.0, block_size=2)
+        >>> grads, diag = jnp.full((1, 4), 6.0), jnp.array([[1.0, 3.0, 5.0, 7.0]])
+        >>> print(tx.update(grads, tx.init(grads), hessian_diag=diag)[0].round(4))
+        [[3. 3. 1. 1.]]
+    """
+    averaging = SpatialAverage(average_axes, block_size, stacked, shard_axes)
+    return Precondition(Curvature(b2, eps, eps_root, hessian_power), averaging).transformation()
+
+
+@public
+def adahessian(
+    learning_rate: Rate,
+    b1: DecayRate = 0.9,
+    b2: DecayRate = 0.999,
+    eps: NonNegative = 1e-4,
+    *,
+    eps_root: NonNegative = 0.0,
+    hessian_power: Power = 1.0,
+    average_axes: AverageAxes = "flax",
+    block_size: OptionalCount = None,
+    stacked: Stacked = None,
+    convention: Convention = "paper",
+    weight_decay: Rate = 0.0,
+    mask: Mask = None,
+    max_grad_norm: OptionalLimit = None,
+    shard_axes: ShardAxes = None,
+) -> Transformation:
+    """Momentum divided by the running curvature: `w ← w - η(m̂/((√ŝ)^k + eps) + λw)`.
+
+    `update` needs `hessian_diag`, from `value_grad_and_hessian_diag`. `None` reuses the running
+    estimate, and gives zero updates before the first. `hutchinson_precondition` defines `ŝ`.
+    See Yao et al., [AdaHessian](https://arxiv.org/abs/2006.00719).
+
+    Args:
+        learning_rate: `η`: a number >= 0, or a schedule.
+        b1: Decay rate of the gradient's average `m`, in [0, 1).
+        b2: Decay rate of the squared curvature's average `s`, in [0, 1).
+        eps: Added to the denominator.
+        eps_root: Added under the square root; keeps derivatives of the step finite.
+        hessian_power: `k`, in [0, 1].
+        average_axes: The axes over which curvature is averaged: a tuple, `None`, or the
+            layout `"flax"` or `"torch"` (Equinox too).
+        block_size: Average rank-2 leaves in C-order runs of this length instead.
+        stacked: The number of leading axes that index layers.
+        convention: `"paper"`, or `"mindspore"`: `eps` is added before the bias correction,
+            and `λw` is added to the gradient.
+        weight_decay: `λ`: a number >= 0, or a schedule.
+        mask: The leaves that decay; by default all.
+        max_grad_norm: Clip the gradient to this global norm first.
+        shard_axes: How the parameters are split inside `shard_map`.
+
+    Examples:
+        >>> derivatives = ox.value_grad_and_hessian_diag(lambda x: 3 * x**2)
+        >>> value, grads, diag = derivatives(5.0, key=jax.random.key(0))
+        >>> tx = ox.adahessian(1.0)
+        >>> updates, state = tx.update(grads, tx.init(5.0), 5.0, hessian_diag=diag)
+        >>> round(float(updates), 3)  # Newton's step
+        -5.0
+    """
+    mindspore, decay = convention == "mindspore", Decay(weight_decay, mask, stacked)
+    averaging = SpatialAverage(average_axes, block_size, stacked, shard_axes)
+    newton = (
+        Moments(Momentum(b1)),
+        Precondition(Curvature(b2, eps, eps_root, hessian_power, mindspore), averaging),
+    )
+    direction = (decay, *newton) if mindspore else (*newton, decay)
+    return pipeline(clipping(max_grad_norm, shard_axes), *direction, Descend(learning_rate))

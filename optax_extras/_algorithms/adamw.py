@@ -1,0 +1,137 @@
+"""Adam and AdamW."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from optax_extras._algorithms.clipping import clipping
+from optax_extras._algorithms.descent import Decay, Descend, Unscale
+from optax_extras._base.types import PyTree, Scalar
+from optax_extras._engine.arguments import (
+    DecayRate,
+    Dtype,
+    Mask,
+    NonNegative,
+    OptionalLimit,
+    Positive,
+    Rate,
+    ShardAxes,
+)
+from optax_extras._engine.node import Transformation, public
+from optax_extras._engine.rule import Moment, Moments, Rule
+from optax_extras._engine.stage import pipeline
+from optax_extras._engine.states import state_type
+from optax_extras._numerics.averages import average, bias_correction, divide, root
+from optax_extras._numerics.dtypes import abs_squared
+
+
+@state_type(moments=True)
+class ScaleByAdamState(NamedTuple):
+    """Steps taken, and the running averages of the gradient and of its square."""
+
+    count: jax.Array  # type: ignore[assignment]
+    mu: PyTree
+    nu: PyTree
+
+
+class Adam(Rule):
+    b1: Scalar
+    b2: Scalar
+    eps: Scalar
+    eps_root: Scalar
+    mu_dtype: Any
+
+    State = ScaleByAdamState
+
+    def moments(self) -> dict[str, Moment]:
+        return {"mu": Moment(dtype=self.mu_dtype), "nu": Moment(squares=True)}
+
+    def advance(self, old: Any, g: jax.Array, started: jax.Array) -> tuple[jax.Array, ...]:
+        return average(self.b1, old.mu, g), average(self.b2, old.nu, abs_squared(g))
+
+    def factors(self, t: jax.Array) -> tuple[jax.Array, ...]:
+        return bias_correction(self.b1, t), bias_correction(self.b2, t)
+
+    def direction(self, new: Any, g: jax.Array, factors: Sequence[jax.Array]) -> jax.Array:
+        first, second = factors
+        return divide(new.mu * first, root(new.nu * second, self.eps_root), self.eps)
+
+
+@public
+def scale_by_adam(
+    b1: DecayRate = 0.9,
+    b2: DecayRate = 0.999,
+    eps: NonNegative = 1e-8,
+    *,
+    eps_root: NonNegative = 0.0,
+    mu_dtype: Dtype = None,
+) -> Transformation:
+    """Rescales updates to `m̂ / (√(v̂ + eps_root) + eps)`, in at least float32.
+
+    `m̂` and `v̂` are the bias-corrected running averages of the gradient and of its square.
+    See Kingma and Ba, [Adam](https://arxiv.org/abs/1412.6980).
+
+    Args:
+        b1: Decay rate of `m`, in [0, 1).
+        b2: Decay rate of `v`, in [0, 1).
+        eps: Added to the square root.
+        eps_root: Added under the square root; keeps derivatives of the step finite at `v = 0`.
+        mu_dtype: Dtype in which `m` is stored. By default at least float32.
+
+    Examples:
+        >>> tx = ox.scale_by_adam()
+        >>> grads = jnp.array([1e-3, -300.0], jnp.float16)
+        >>> tx.update(grads, tx.init(grads))[0].tolist()
+        [1.0, -1.0]
+    """
+    return Moments(Adam(b1, b2, eps, eps_root, mu_dtype)).transformation()
+
+
+@public
+def adamw(
+    learning_rate: Rate,
+    b1: DecayRate = 0.9,
+    b2: DecayRate = 0.999,
+    eps: NonNegative = 1e-8,
+    *,
+    eps_root: NonNegative = 0.0,
+    mu_dtype: Dtype = None,
+    loss_scale: Positive = 1.0,
+    weight_decay: Rate = 0.0,
+    mask: Mask = None,
+    max_grad_norm: OptionalLimit = None,
+    shard_axes: ShardAxes = None,
+) -> Transformation:
+    """Adam with decoupled weight decay: `w ← w - η(m̂/(√v̂ + eps) + λw)`.
+
+    See Loshchilov and Hutter, [AdamW](https://arxiv.org/abs/1711.05101). Unlike optax's
+    and PyTorch's, it does not decay unless asked to.
+
+    Args:
+        learning_rate: `η`: a number >= 0, or a schedule.
+        b1: Decay rate of the gradient's average `m`, in [0, 1).
+        b2: Decay rate of the squared gradient's average `v`, in [0, 1).
+        eps: Added to the square root.
+        eps_root: Added under the square root; keeps derivatives of the step finite.
+        mu_dtype: Dtype in which `m` is stored. By default at least float32.
+        loss_scale: The fixed factor that the loss was multiplied by. It is removed before clipping.
+        weight_decay: `λ`: a number >= 0, or a schedule.
+        mask: The leaves that decay; by default all.
+        max_grad_norm: Clip the gradient to this global norm first.
+        shard_axes: How the parameters are split inside `shard_map`.
+
+    Examples:
+        >>> tx = ox.adamw(0.1, weight_decay=0.5)
+        >>> params = jnp.array([1.0, 2.0])
+        >>> updates, state = tx.update(jnp.ones(2), tx.init(params), params)
+        >>> [round(weight, 4) for weight in optax.apply_updates(params, updates).tolist()]
+        [0.85, 1.8]
+    """
+    return pipeline(
+        Unscale(loss_scale),
+        clipping(max_grad_norm, shard_axes),
+        Moments(Adam(b1, b2, eps, eps_root, mu_dtype)),
+        Decay(weight_decay, mask),
+        Descend(learning_rate),
+    )

@@ -1,0 +1,133 @@
+"""Adan."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_extras._algorithms.clipping import clipping
+from optax_extras._algorithms.descent import Decay, Descend, ProximalStep
+from optax_extras._base.types import PyTree, Scalar
+from optax_extras._engine.arguments import DecayRate, Flag, Mask, NonNegative, OptionalLimit, Rate, ShardAxes
+from optax_extras._engine.node import Transformation, public
+from optax_extras._engine.rule import Moment, Moments, Rule
+from optax_extras._engine.stage import pipeline
+from optax_extras._engine.states import state_type
+from optax_extras._numerics.averages import average, bias_correction, divide, root
+from optax_extras._numerics.dtypes import abs_squared
+
+
+@state_type(moments=True)
+class ScaleByAdanState(NamedTuple):
+    """Steps taken, the running averages m, D and n, and the last gradient."""
+
+    count: jax.Array  # type: ignore[assignment]
+    mu: PyTree
+    delta: PyTree
+    nu: PyTree
+    previous_grad: PyTree
+
+
+class Adan(Rule):
+    b1: Scalar
+    b2: Scalar
+    b3: Scalar
+    eps: Scalar
+    eps_root: Scalar
+
+    State = ScaleByAdanState
+
+    def moments(self) -> dict[str, Moment]:
+        previous = Moment(read_by=("delta", "nu"))
+        return {"mu": Moment(), "delta": Moment(), "nu": Moment(squares=True), "previous_grad": previous}
+
+    def advance(self, old: Any, g: jax.Array, started: jax.Array) -> tuple[jax.Array, ...]:
+        change = jnp.where(started, g - old.previous_grad, 0)
+        return (
+            average(self.b1, old.mu, g),
+            average(self.b2, old.delta, change),
+            average(self.b3, old.nu, abs_squared(g + self.b2 * change)),
+            g,
+        )
+
+    def factors(self, t: jax.Array) -> tuple[jax.Array, ...]:
+        return bias_correction(self.b1, t), bias_correction(self.b2, t) * self.b2, bias_correction(self.b3, t)
+
+    def direction(self, new: Any, g: jax.Array, factors: Sequence[jax.Array]) -> jax.Array:
+        first, second, third = factors
+        return divide(new.mu * first + new.delta * second, root(new.nu * third, self.eps_root), self.eps)
+
+
+@public
+def scale_by_adan(
+    b1: DecayRate = 0.98,
+    b2: DecayRate = 0.92,
+    b3: DecayRate = 0.99,
+    eps: NonNegative = 1e-8,
+    *,
+    eps_root: NonNegative = 0.0,
+) -> Transformation:
+    """Rescales updates to Adan's `(m̂ + b2·D̂) / (√n̂ + eps)`.
+
+    With `d` the change in the gradient `g` since the last step (0 at the first), `m`, `D` and `n`
+    are the running averages of `g`, `d` and `(g + b2·d)²`. The decay rates are those of the
+    authors' code: one minus the betas of Xie et al., [Adan](https://arxiv.org/abs/2208.06677).
+
+    Args:
+        b1: Decay rate of `m`, in [0, 1).
+        b2: Decay rate of `D`, and the weight of `d`, in [0, 1).
+        b3: Decay rate of `n`, in [0, 1).
+        eps: Added to the square root.
+        eps_root: Added under the square root.
+
+    Examples:
+        >>> tx = ox.scale_by_adan()
+        >>> _, state = tx.update(1.0, tx.init(0.0))
+        >>> round(float(tx.update(-1.0, state)[0]), 5)
+        -0.45398
+    """
+    return Moments(Adan(b1, b2, b3, eps, eps_root)).transformation()
+
+
+@public
+def adan(
+    learning_rate: Rate,
+    b1: DecayRate = 0.98,
+    b2: DecayRate = 0.92,
+    b3: DecayRate = 0.99,
+    eps: NonNegative = 1e-8,
+    *,
+    eps_root: NonNegative = 0.0,
+    proximal: Flag = True,
+    weight_decay: Rate = 0.0,
+    mask: Mask = None,
+    max_grad_norm: OptionalLimit = None,
+    shard_axes: ShardAxes = None,
+) -> Transformation:
+    """Adaptive Nesterov momentum: `w ← (w - ηu)/(1 + ηλ)`, with `u` from `scale_by_adan`.
+
+    See Xie et al., [Adan](https://arxiv.org/abs/2208.06677). To restart, call `init` again.
+
+    Args:
+        learning_rate: `η`: a number >= 0, or a schedule.
+        b1: Decay rate of the gradient's average, in [0, 1).
+        b2: Decay rate of the average of the gradient's change, in [0, 1).
+        b3: Decay rate of the second moment, in [0, 1).
+        eps: Added to the square root.
+        eps_root: Added under the square root; keeps derivatives of the step finite.
+        proximal: If false, decay as AdamW does: `w ← w - η(u + λw)`.
+        weight_decay: `λ`: a number >= 0, or a schedule.
+        mask: The leaves that decay; by default all.
+        max_grad_norm: Clip the gradient to this global norm first.
+        shard_axes: How the parameters are split inside `shard_map`.
+
+    Examples:
+        >>> tx = ox.adan(0.1, weight_decay=0.5)
+        >>> updates, state = tx.update(0.0, tx.init(1.0), 1.0)
+        >>> round(1.0 + float(updates), 5)
+        0.95238
+    """
+    decay = Decay(weight_decay, mask)
+    descent = [ProximalStep(learning_rate, decay)] if proximal else [decay, Descend(learning_rate)]
+    return pipeline(clipping(max_grad_norm, shard_axes), Moments(Adan(b1, b2, b3, eps, eps_root)), *descent)

@@ -1,0 +1,72 @@
+"""Clipping by the global norm."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_extras._base.types import Scalar
+from optax_extras._engine.arguments import Limit, ShardAxes
+from optax_extras._engine.leaves import Leaves
+from optax_extras._engine.node import Transformation, public
+from optax_extras._engine.norms import global_norm
+from optax_extras._engine.stage import Stage
+from optax_extras._engine.states import state_type
+from optax_extras._engine.step import Step
+from optax_extras._numerics.dtypes import cast
+from optax_extras._tree.options import Option
+
+
+@state_type()
+class ClipByGlobalNormState(NamedTuple):
+    """The last gradient's norm, before clipping."""
+
+    grad_norm: jax.Array
+
+
+class Clip(Stage):
+    max_norm: Scalar
+    shard_axes: Option[Any]
+
+    takes_rows = True
+
+    def first_state(self, leaves: Leaves) -> ClipByGlobalNormState:
+        leaves.option(self.shard_axes)
+        return ClipByGlobalNormState(leaves.scalar(0))
+
+    def advance(self, step: Step, state: ClipByGlobalNormState) -> ClipByGlobalNormState:
+        norm = global_norm(step, [split.axes for split in step.splits(self.shard_axes)])
+        limit = cast(self.max_norm, norm.dtype)
+        step.scale(jnp.where(norm <= limit, 1, limit) / jnp.where(norm <= limit, 1, norm))
+        return ClipByGlobalNormState(step.commit(norm, state.grad_norm))
+
+    def result_dtypes(self, step: Step, state: Any) -> Sequence[np.dtype]:
+        return step.gradient_dtypes
+
+
+def clipping(max_norm: Scalar | None, shard_axes: Option[Any]) -> Stage:
+    """Clipping, or an empty stage that keeps the others in their places."""
+    return Stage() if max_norm is None else Clip(max_norm, shard_axes)
+
+
+@public
+def clip_by_global_norm(max_norm: Limit, *, shard_axes: ShardAxes = None) -> Transformation:
+    """Scales all updates by `max_norm / max(‖g‖, max_norm)`, with the norm over the whole tree.
+
+    The norm is taken in at least float32 and does not overflow; updates keep their dtype.
+    Takes `SparseRows`, and gives them back with duplicates summed, in at least float32. Pass
+    `params` too, so that rows past the end are known to be padding.
+
+    Args:
+        max_norm: The largest norm that passes unchanged; above 0.
+        shard_axes: How the parameters are split inside `shard_map`.
+
+    Examples:
+        >>> tx = ox.clip_by_global_norm(5.0)
+        >>> grads = jnp.array([300.0, 400.0], jnp.float16)
+        >>> tx.update(grads, tx.init(grads))[0].tolist()
+        [3.0, 4.0]
+    """
+    return Clip(max_norm, shard_axes).transformation()

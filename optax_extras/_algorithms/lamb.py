@@ -1,0 +1,153 @@
+"""LAMB."""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optax_extras._algorithms.adamw import Adam
+from optax_extras._algorithms.clipping import clipping
+from optax_extras._algorithms.descent import Decay, Descend
+from optax_extras._base import checks
+from optax_extras._base.types import Scalar
+from optax_extras._engine.arguments import (
+    Cap,
+    Convention,
+    DecayRate,
+    Mask,
+    NonNegative,
+    OptionalLimit,
+    Rate,
+    ShardAxes,
+    Stacked,
+)
+from optax_extras._engine.node import Transformation, public
+from optax_extras._engine.norms import Layers
+from optax_extras._engine.rule import Moments, set_direction
+from optax_extras._engine.stage import Pipeline, pipeline
+from optax_extras._engine.step import Step
+from optax_extras._engine.trust_ratio import TrustRatio
+from optax_extras._numerics.dtypes import like
+
+
+def lamb_ratio(weight_squares: jax.Array, update_squares: jax.Array, low: Scalar, high: Scalar) -> jax.Array:
+    """clip(‖w‖/‖u‖), where the quotient is 1 if either norm is 0."""
+    defined = (weight_squares != 0) & (update_squares != 0)
+    ratio = jnp.sqrt(jnp.where(defined, weight_squares, 1)) / jnp.sqrt(jnp.where(defined, update_squares, 1))
+    return jnp.clip(ratio, like(low, ratio), like(high, ratio))
+
+
+class MindSporeLamb(Pipeline):
+    """Adam, decay and a trust ratio that is not that of the step taken.
+
+    The ratio's norm has eps under the root, and the ratio is 1 where the gradient, not the step, is 0.
+    """
+
+    stages: tuple[Any, ...]
+
+    def advance(self, step: Step, state: Sequence[Any]) -> tuple[Any, ...]:
+        adam, decay, trust_ratio = self.stages
+        gradient, measured = copy.copy(step), copy.copy(step)
+        now, moments = adam.advance_moments(step, state[0])
+        set_direction(step, adam.rule, now)
+        set_direction(
+            measured,
+            dataclasses.replace(adam.rule, eps=0.0, eps_root=adam.rule.eps + adam.rule.eps_root),
+            now,
+        )
+        decay.add(measured, state[1])
+
+        def measure(layers: Layers) -> jax.Array:
+            return jnp.where(layers.update_squares(gradient) == 0, 0, layers.update_squares(measured))
+
+        return moments, decay.advance(step, state[1]), trust_ratio.scale(step, state[2], measure)
+
+
+def _trust_ratio(min_ratio: Scalar, max_ratio: Any, *options: Any) -> TrustRatio:
+    checks.ordered("min_ratio", min_ratio, "max_ratio", max_ratio)
+    return TrustRatio(lamb_ratio, (min_ratio, max_ratio), *options)
+
+
+@public
+def scale_by_lamb_trust_ratio(
+    min_ratio: NonNegative = 0.0,
+    max_ratio: Cap = 10.0,
+    *,
+    mask: Mask = None,
+    stacked: Stacked = None,
+    shard_axes: ShardAxes = None,
+) -> Transformation:
+    """Scales each layer's update `u` by `clip(‖w‖/‖u‖)`, the ratio being 1 if either norm is 0.
+
+    Args:
+        min_ratio: The smallest ratio.
+        max_ratio: The largest ratio, or `None` for no cap.
+        mask: The leaves to scale; the others pass unchanged.
+        stacked: The number of leading axes that index layers. Each layer gets its own ratio.
+        shard_axes: How the parameters are split inside `shard_map`.
+
+    Examples:
+        >>> tx = ox.scale_by_lamb_trust_ratio()
+        >>> params = jnp.array([30.0, 40.0])
+        >>> tx.update(jnp.ones(2), tx.init(params), params)[0].tolist()
+        [10.0, 10.0]
+    """
+    return _trust_ratio(min_ratio, max_ratio, mask, stacked, shard_axes).transformation()
+
+
+@public
+def lamb(
+    learning_rate: Rate,
+    b1: DecayRate = 0.9,
+    b2: DecayRate = 0.999,
+    eps: NonNegative = 1e-6,
+    *,
+    eps_root: NonNegative = 0.0,
+    min_ratio: NonNegative = 0.0,
+    max_ratio: Cap = 10.0,
+    trust_ratio_mask: Mask = None,
+    stacked: Stacked = None,
+    convention: Convention = "paper",
+    weight_decay: Rate = 0.0,
+    mask: Mask = None,
+    max_grad_norm: OptionalLimit = None,
+    shard_axes: ShardAxes = None,
+) -> Transformation:
+    """AdamW's step `u`, scaled layer by layer: `w ← w - η·clip(‖w‖/‖u‖)·u`.
+
+    See You et al., [LAMB](https://arxiv.org/abs/1904.00962).
+
+    Args:
+        learning_rate: `η`: a number >= 0, or a schedule.
+        b1: Decay rate of the gradient's average `m`, in [0, 1).
+        b2: Decay rate of the squared gradient's average `v`, in [0, 1).
+        eps: Added to the square root.
+        eps_root: Added under the square root; keeps derivatives of the step finite.
+        min_ratio: The smallest trust ratio.
+        max_ratio: The largest trust ratio, or `None` for no cap, as in optax.
+        trust_ratio_mask: The leaves that get a trust ratio; by default all.
+        stacked: The number of leading axes that index layers. Each layer gets its own ratio.
+        convention: `"paper"`, or `"mindspore"`: the ratio's `u` has `eps` under the root, and
+            the ratio is 1 where the gradient is 0.
+        weight_decay: `λ`: a number >= 0, or a schedule.
+        mask: The leaves that decay; by default all.
+        max_grad_norm: Clip the gradient to this global norm first.
+        shard_axes: How the parameters are split inside `shard_map`.
+
+    Examples:
+        >>> tx = ox.lamb(1.0, stacked=True)
+        >>> params = jnp.array([[3.0, 4.0], [0.3, 0.4]])
+        >>> updates, state = tx.update(jnp.ones((2, 2)), tx.init(params), params)
+        >>> [round(update, 3) for update in updates[:, 0].tolist()]
+        [-3.536, -0.354]
+    """
+    stages = (
+        Moments(Adam(b1, b2, eps, eps_root, None)),
+        Decay(weight_decay, mask, stacked),
+        _trust_ratio(min_ratio, max_ratio, trust_ratio_mask, stacked, shard_axes),
+    )
+    direction = stages if convention == "paper" else [MindSporeLamb(stages)]
+    return pipeline(clipping(max_grad_norm, shard_axes), *direction, Descend(learning_rate))

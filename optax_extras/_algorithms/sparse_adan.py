@@ -1,0 +1,110 @@
+"""Adan for embedding tables: the same rule, on the listed rows."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_extras._algorithms.adan import Adan
+from optax_extras._algorithms.descent import Decay, ProximalStep, ScheduleState
+from optax_extras._base.types import PyTree
+from optax_extras._engine import tricks
+from optax_extras._engine.arguments import DecayRate, Flag, NonNegative, Rate
+from optax_extras._engine.leaves import Leaves
+from optax_extras._engine.node import Transformation, public
+from optax_extras._engine.rule import Advanced, Moments, advance_leaf, set_direction
+from optax_extras._engine.states import state_type
+from optax_extras._engine.step import Step
+from optax_extras._engine.storage import Slot, slot_of, unslotted
+from optax_extras._numerics.dtypes import cast
+from optax_extras._tree.options import Option, read_flag
+from optax_extras._tree.rows import PADDING, SparseRows, flatten_rows
+
+
+@state_type(moments=True)
+class SparseAdanState(NamedTuple):
+    """Adan's state, and which elements have a previous gradient."""
+
+    count: jax.Array  # type: ignore[assignment]
+    mu: PyTree
+    delta: PyTree
+    nu: PyTree
+    previous_grad: PyTree
+    seen: PyTree
+
+
+class SparseAdan(Moments):
+    descent: ProximalStep
+    lazy: bool
+
+    takes_rows = True
+
+    def first_state(self, leaves: Leaves) -> SparseAdanState:
+        return SparseAdanState._make([*super().first_state(leaves), leaves.zeros(lambda _: np.dtype(bool))])
+
+    def advance(self, step: Step, state: SparseAdanState) -> SparseAdanState:
+        t, gate = jnp.asarray(optax.safe_increment(state.count)), step.context.gate
+        never, kept, read = tricks.Never.negative(t), [], []
+        for index, (entry, *tables) in enumerate(zip(step.entries, *map(step.take, state[1:]), strict=True)):
+            g, rows = step.updates[index], step.rows[index]
+            if rows is not None:  # Without `params`, only the state knows the table's shape.
+                rows, g = flatten_rows(SparseRows(rows, g), tables[0].shape, entry.name)
+            *slots, seen = (slot_of(table, rows) for table in tables)
+            stored, current = advance_leaf(self.rule, slots, g, seen.load(), gate, never)
+            readers = [slot.load() for slot in stored[1:3]]
+            seen = seen.store(tricks.after(jnp.ones_like(g, bool), readers, never.anywhere), gate)
+            kept.append(list(map(unslotted, (*stored, seen), tables)))
+            step.rows[index] = rows if self.lazy else None
+            if rows is not None and not self.lazy:  # Every row moves.
+                current = [Slot(slot.array) for slot in stored]
+                step.updates[index] = jnp.zeros_like(cast(stored[0].array, g.dtype))
+            read.append(current)
+        set_direction(step, self.rule, Advanced(t, read, never))
+        count = self.descent.advance(step, ScheduleState(state.count)).count
+        step.moves = [
+            None if rows is None else jnp.expand_dims(rows != PADDING, range(1, u.ndim))
+            for rows, u in zip(step.rows, step.updates, strict=True)
+        ]
+        trees = (step.put(tree, [leaf[field] for leaf in kept]) for field, tree in enumerate(state[1:]))
+        return SparseAdanState(count, *trees)
+
+
+@public
+def sparse_adan(
+    learning_rate: Rate,
+    b1: DecayRate = 0.98,
+    b2: DecayRate = 0.92,
+    b3: DecayRate = 0.99,
+    eps: NonNegative = 1e-8,
+    *,
+    weight_decay: Rate = 0.0,
+    lazy: Flag = True,
+) -> Transformation:
+    """Adan for gradients that are `SparseRows`. Apply its updates with `apply_updates`.
+
+    Only listed rows update their moments and previous gradient, even if their gradient is zero.
+    A row's first listing has no gradient difference. The step count is global. A dense
+    gradient lists every row, and then this is `adan`.
+
+    Args:
+        learning_rate: A number >= 0, or a schedule.
+        b1: Decay rate of the gradient's average, in [0, 1).
+        b2: Decay rate of the average of the gradient's change, in [0, 1).
+        b3: Decay rate of the second moment, in [0, 1).
+        eps: Added to the square root.
+        weight_decay: Proximal decay: a number >= 0, or a schedule.
+        lazy: Step and decay only the listed rows, at a cost that does not depend on the
+            table's size. If false, every row moves, as in tf_adan, and updates are dense.
+
+    Examples:
+        >>> table = jnp.zeros((3, 1))
+        >>> tx = ox.sparse_adan(0.5)
+        >>> grads = ox.SparseRows(jnp.array([1]), jnp.array([[7.0]]))
+        >>> updates, state = tx.update(grads, tx.init(table), table)
+        >>> ox.apply_updates(table, updates).round(4).tolist()
+        [[0.0], [-0.5], [0.0]]
+    """
+    descent = ProximalStep(learning_rate, Decay(weight_decay, Option("mask", None, read_flag)))
+    return SparseAdan(Adan(b1, b2, b3, eps, 0.0), descent, bool(lazy)).transformation()

@@ -1,0 +1,113 @@
+"""AdaHessian's spatial averaging: which elements of a leaf share one curvature."""
+
+import math
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_extras._base.types import AxisNames, Frozen, PerLeaf
+from optax_extras._engine.arguments import EachLeaf
+from optax_extras._engine.leaves import Leaves
+from optax_extras._sharding.placement import explicit_sharding
+from optax_extras._sharding.splits import Layout, mean_over_devices
+from optax_extras._tree.options import Option
+from optax_extras._tree.paths import Entry
+from optax_extras._tree.roles import role
+
+_LAYOUTS = ("flax", "torch")
+
+
+def _read_axes(label: str, value: Any) -> str | tuple[int, ...]:
+    if isinstance(value, str) and value in _LAYOUTS:
+        return value
+    axes = () if value is None else value if isinstance(value, tuple) else (value,)
+    if all(isinstance(axis, int | np.integer) and not isinstance(axis, bool) for axis in axes):
+        return tuple(map(int, axes))
+    raise ValueError(f"{label} must be 'flax', 'torch', a tuple of axes or None, got {value!r}.")
+
+
+AverageAxes: TypeAlias = Annotated[PerLeaf, EachLeaf(_read_axes, default="flax")]
+
+
+def _layout_axes(layout: str, entry: Entry, rank: int) -> tuple[int, ...]:
+    kind = role(entry)
+    if layout == "torch":
+        return () if kind == "bias" else (1,) if rank == 2 else tuple(range(2, rank))
+    if kind in ("bias", "scale"):
+        return ()
+    return (rank - 1,) if kind == "embedding" else tuple(range(max(rank - 2, 1)))
+
+
+class Neighbourhood(NamedTuple):
+    """How one leaf is averaged: over `axes`, or in runs of `block_size` along its last two."""
+
+    axes: tuple[int, ...] = ()
+    mesh_axes: AxisNames = ()
+    block_size: int | None = None
+
+    def mean(self, values: jax.Array) -> jax.Array:
+        """The mean around each element, in a shape that broadcasts to that of `values`."""
+        if values.size == 0 or not (self.axes or self.block_size):
+            return values
+        if self.block_size is None:
+            return mean_over_devices(jnp.mean(values, self.axes, keepdims=True), self.mesh_axes)
+        sharding = explicit_sharding(values)
+        if sharding is None:
+            return self._block_mean(values)
+        # An Explicit mesh refuses to reshape a split axis, so leave that to the compiler.
+        return jax.sharding.auto_axes(
+            self._block_mean, axes=sharding.mesh.explicit_axes, out_sharding=sharding
+        )(values)
+
+    def _block_mean(self, values: jax.Array) -> jax.Array:
+        assert self.block_size is not None
+        # Rows stay apart where they can: merging them would move a leaf that is split by columns.
+        kept = values.shape[:-1] if values.shape[-1] % self.block_size == 0 else values.shape[:-2]
+        blocks = values.reshape(*kept, -1, self.block_size)
+        return jnp.broadcast_to(blocks.mean(-1, keepdims=True), blocks.shape).reshape(values.shape)
+
+
+class SpatialAverage(Frozen):
+    """The options of spatial averaging."""
+
+    axes: Option[Any]
+    block_size: Any
+    stacked: Option[int]
+    layouts: Option[Layout]
+
+    def neighbourhoods(self, leaves: Leaves) -> list[Neighbourhood]:
+        options = leaves.option(self.axes), leaves.layer_axes(self.stacked), leaves.option(self.layouts)
+        return [
+            self._neighbourhood(leaves, index, *leaf) for index, leaf in enumerate(zip(*options, strict=True))
+        ]
+
+    def _neighbourhood(
+        self, leaves: Leaves, index: int, wanted: str | tuple[int, ...], layer_axes: int, layout: Layout
+    ) -> Neighbourhood:
+        entry = leaves.entries[index]
+        shape = np.shape(entry.value)[layer_axes:]
+        rank = len(shape)
+        if rank < 2:
+            return Neighbourhood()
+
+        def mesh_axes(dimensions: tuple[int, ...]) -> AxisNames:
+            return leaves.split(index, layout).over(dimensions, entry.name, "spatial averaging")
+
+        if rank == 2 and self.block_size is not None:
+            run = shape[1] if mesh_axes((layer_axes + 1,)) else math.prod(shape)
+            if run % self.block_size:
+                raise ValueError(
+                    f"`block_size` {self.block_size} must divide the {run} consecutive elements"
+                    f" that a device holds of '{entry.name}', of shape {shape}."
+                )
+            return Neighbourhood(block_size=self.block_size)
+        axes = _layout_axes(wanted, entry, rank) if isinstance(wanted, str) else wanted
+        if not all(-rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
+            raise ValueError(
+                f"`average_axes` is {axes} for '{entry.name}',"
+                f" but must be distinct axes of its shape {shape}."
+            )
+        axes = tuple(layer_axes + axis % rank for axis in axes)
+        return Neighbourhood(axes, mesh_axes(axes) if axes else ())

@@ -1,0 +1,141 @@
+"""Checks of hyperparameters. Each returns the value in the form that the arithmetic uses."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_extras._base.traces import is_traced
+from optax_extras._base.types import Scalar, ScalarOrSchedule
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """An interval of allowed values; `ends` says which ends belong to it, as in "[)"."""
+
+    low: float
+    high: float = math.inf
+    ends: str = "[)"
+
+    def __contains__(self, value: float) -> bool:
+        above = value >= self.low if self.ends[0] == "[" else value > self.low
+        below = value <= self.high if self.ends[1] == "]" else value < self.high
+        return above and below
+
+    def __str__(self) -> str:
+        return f"{self.ends[0]}{self.low:g}, {self.high:g}{self.ends[1]}"
+
+    def __call__(self, name: str, value: Any) -> Scalar:
+        return number(name, value, self)
+
+
+DECAY_RATE = Range(0, 1)
+NON_NEGATIVE = Range(0)
+POSITIVE = Range(0, ends="()")
+LIMIT = Range(0, ends="(]")
+_INJECTION_HINT = "With `optax.inject_hyperparams`, pass `hyperparam_dtype=jnp.float32`."
+
+
+def number(name: str, value: Any, allowed: Range, *, half_precision_ok: bool = False) -> Scalar:
+    """A real scalar in `allowed`. A traced array can be checked for its type only."""
+    is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
+    if is_array:
+        is_real = jnp.issubdtype(value.dtype, jnp.floating) or jnp.issubdtype(value.dtype, jnp.integer)
+        valid = is_real and value.shape == ()
+    else:
+        valid = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not valid:
+        hint = f" {_INJECTION_HINT}" if is_array and jnp.iscomplexobj(value) else ""
+        raise TypeError(f"`{name}` must be one real number in {allowed}, got {value!r}.{hint}")
+    if is_array and not half_precision_ok and _is_half(value.dtype):
+        raise TypeError(
+            f"`{name}` arrived as {value.dtype}, which is too coarse: it rounds 0.999 to 1 or 1e-8 to 0."
+            f" Pass a Python number or float32. {_INJECTION_HINT}"
+        )
+    if not is_traced(value) and float(value) not in allowed:
+        raise ValueError(f"`{name}` must be in {allowed}, got {value!r}.")
+    if isinstance(value, jax.Array):
+        return value if value.dtype == np.float64 else value.astype(np.float32)
+    return float(value)
+
+
+def _is_half(dtype: np.dtype) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating)) and dtype.itemsize < 4
+
+
+def number_or_schedule(name: str, value: Any) -> ScalarOrSchedule:
+    if callable(value):
+        return value
+    try:
+        return number(name, value, NON_NEGATIVE, half_precision_ok=True)
+    except TypeError as error:
+        hint = f" {_INJECTION_HINT}" if _INJECTION_HINT in str(error) else ""
+        raise TypeError(f"`{name}` must be a number >= 0 or a schedule, got {value!r}.{hint}") from None
+
+
+def ordered(low_name: str, low: Scalar, high_name: str, high: Scalar) -> None:
+    if not (is_traced(low) or is_traced(high)) and low > high:
+        raise ValueError(f"`{low_name}` ({low}) must not exceed `{high_name}` ({high}).")
+
+
+def static(name: str, value: Any) -> Any:
+    """An option that shapes the computation, with a scalar array read as a Python value."""
+    if is_traced(value):
+        raise TypeError(
+            f"`{name}` decides the structure of the step, so it cannot be a traced array ({value!r})."
+            f" With `optax.inject_hyperparams`, pass `static_args=({name!r},)`."
+        )
+    if isinstance(value, jax.Array | np.ndarray | np.generic) and value.shape == ():
+        return value.item()
+    return value
+
+
+def flag(name: str, value: Any) -> bool:
+    value = static(name, value)
+    if not isinstance(value, bool):
+        raise TypeError(f"`{name}` must be True or False, got {value!r}.")
+    return value
+
+
+def positive_integer(name: str, value: Any) -> int:
+    value = static(name, value)
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"`{name}` must be an integer >= 1, got {value!r}.")
+    if value < 1:
+        raise ValueError(f"`{name}` must be an integer >= 1, got {value!r}.")
+    return value
+
+
+def choice(name: str, value: Any, allowed: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, allowed))}, got {value!r}.")
+    return value
+
+
+def floating_dtype(name: str, value: Any) -> np.dtype | None:
+    if value is None:
+        return None
+    message = f"`{name}` must be a floating dtype or None, got {value!r}."
+    if isinstance(value, jax.Array):
+        # `inject_hyperparams` takes `jnp.bfloat16` for a schedule and calls it.
+        raise TypeError(f"{message} With `optax.inject_hyperparams`, pass `static_args=({name!r},)`.")
+    try:
+        dtype = jnp.dtype(value)
+    except TypeError:
+        raise TypeError(message) from None
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        raise ValueError(message)
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def value_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
+    """What a loss gave, as a pair whose `aux` is `None` without `has_aux`."""
+    if has_aux != isinstance(result, tuple | list) or (has_aux and len(result) != 2):
+        wanted = "a pair (value, aux)" if has_aux else "one scalar"
+        raise TypeError(f"with `has_aux={has_aux}` the loss must give {wanted}, got {type(result).__name__}.")
+    return (result[0], result[1]) if has_aux else (result, None)

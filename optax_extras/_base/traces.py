@@ -1,0 +1,62 @@
+"""What we read from JAX's traces. Whatever JAX may withdraw is here, and is imported only when used."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+
+def is_traced(value: Any) -> bool:
+    # A tracer passes for an array, but its class is not one.
+    return isinstance(value, jax.Array) and not issubclass(type(value), jax.Array)
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Every equation of a traced program, at any depth."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def live_equations(function: Callable[..., Any], *args: Any) -> Iterator[Any]:
+    """The equations that the result of `function(*args)` depends on."""
+    from jax.interpreters.partial_eval import dce_jaxpr
+
+    traced = jax.make_jaxpr(function)(*args)
+    jaxpr = traced if isinstance(traced, core.Jaxpr) else traced.jaxpr
+    return equations(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+
+
+def is_variable(operand: Any) -> bool:
+    return not isinstance(operand, core.Literal)
+
+
+def depends_on_inputs(function: Callable[..., Any], *args: Any) -> list[bool]:
+    """For each leaf of `function(*args)`, whether it is computed from the values of `args`."""
+    jaxpr = jax.make_jaxpr(function)(*args)
+    reached = set(jaxpr.invars)
+    for equation in jaxpr.eqns:
+        if not reached.isdisjoint(filter(is_variable, equation.invars)):
+            reached.update(equation.outvars)
+    return [is_variable(result) and result in reached for result in jaxpr.outvars]
+
+
+def apply(equation: Any, inputs: Sequence[Any]) -> list[Any]:
+    primitive = equation.primitive
+    result = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return list(result) if primitive.multiple_results else [result]
+
+
+def replay(jaxpr: Any, inputs: Sequence[Any], run: Callable[[Any, list[Any]], Sequence[Any]]) -> list[Any]:
+    """Runs a traced program, in which `run(equation, inputs)` gives each equation's results."""
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *inputs], strict=True))
+
+    def read(operands: Sequence[Any]) -> list[Any]:
+        return [values[operand] if is_variable(operand) else operand.val for operand in operands]
+
+    for equation in jaxpr.eqns:
+        with equation.ctx.manager:
+            values.update(zip(equation.outvars, run(equation, read(equation.invars)), strict=True))
+    return read(jaxpr.outvars)

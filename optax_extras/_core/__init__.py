@@ -1,1 +1,0 @@
-"""Argument checks, per-leaf options, norms and moments. Knows no optimizer."""

@@ -1,0 +1,1 @@
+"""Runs what the algorithms state: trees, storage, skips, devices and composition."""

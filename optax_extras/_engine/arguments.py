@@ -1,0 +1,53 @@
+"""The kinds of argument that public factories take. `public` checks each by its annotation."""
+
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, TypeAlias
+
+import numpy as np
+
+from optax_extras._base import checks
+from optax_extras._base.types import Frozen, PerLeaf, Scalar, ScalarOrSchedule
+from optax_extras._sharding.splits import read_layout
+from optax_extras._tree.options import Option, read_flag, read_layer_axes
+
+
+class EachLeaf(Frozen):
+    """Reads a per-leaf option, of which `read` reads one value."""
+
+    read: Callable[[str, Any], Any]
+    default: Any = None
+
+    def __call__(self, name: str, given: PerLeaf) -> Option[Any]:
+        return Option(name, given, self.read, self.default)
+
+
+class OrNone(Frozen):
+    """Reads what `read` does, and `None` as `meaning`."""
+
+    read: Callable[[str, Any], Any]
+    meaning: Any = None
+
+    def __call__(self, name: str, given: Any) -> Any:
+        return self.meaning if given is None else self.read(name, given)
+
+
+def one_of(*allowed: str) -> Callable[[str, Any], str]:
+    return lambda name, given: checks.choice(name, given, allowed)
+
+
+DecayRate: TypeAlias = Annotated[Scalar, checks.Range(0, 1)]
+NonNegative: TypeAlias = Annotated[Scalar, checks.NON_NEGATIVE]
+Positive: TypeAlias = Annotated[Scalar, checks.Range(0, ends="()")]
+Limit: TypeAlias = Annotated[Scalar, checks.LIMIT]
+OptionalLimit: TypeAlias = Annotated[Scalar | None, OrNone(checks.LIMIT)]
+Cap: TypeAlias = Annotated[Scalar | None, OrNone(checks.LIMIT, math.inf)]
+Rate: TypeAlias = Annotated[ScalarOrSchedule, checks.number_or_schedule]
+Flag: TypeAlias = Annotated[bool | np.bool_, checks.flag]
+Count: TypeAlias = Annotated[int | np.integer, checks.positive_integer]
+OptionalCount: TypeAlias = Annotated[int | np.integer | None, OrNone(checks.positive_integer)]
+Dtype: TypeAlias = Annotated[Any, checks.floating_dtype]
+Convention: TypeAlias = Annotated[str, one_of("paper", "mindspore")]
+Mask: TypeAlias = Annotated[PerLeaf, EachLeaf(read_flag)]
+Stacked: TypeAlias = Annotated[PerLeaf, EachLeaf(read_layer_axes)]
+ShardAxes: TypeAlias = Annotated[PerLeaf, EachLeaf(read_layout)]

@@ -1,0 +1,115 @@
+"""`chain` and `partition`: optax's, in a form that wrappers and configs see through."""
+
+import functools
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import jax
+import optax
+
+from optax_extras._base.types import PerLeaf, PyTree
+from optax_extras._engine.context import Context
+from optax_extras._engine.node import Node, Transformation, public
+from optax_extras._engine.opaque import node_of
+from optax_extras._tree import paths
+from optax_extras._tree.labels import Labels
+
+
+class Chain(Node):
+    links: tuple[Node, ...]
+
+    def children(self, params: PyTree, context: Context) -> list[tuple[Node, PyTree]]:
+        return [(link, params) for link in self.links]
+
+    def start(self, params: PyTree, context: Context) -> PyTree:
+        return tuple(link.start(params, context) for link in self.links)
+
+    def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
+        states = []
+        for link, old in zip(self.links, state, strict=True):
+            updates, new = link.run(updates, old, params, context)
+            states.append(new)
+            context = context.after_a_change()
+        return updates, tuple(states)
+
+
+def _shown_to(group: Hashable, labels: PyTree, tree: PyTree) -> PyTree:
+    def shown(label: Any, part: PyTree) -> PyTree:
+        return part if label is None or label.value == group else optax.MaskedNode()
+
+    return None if tree is None else jax.tree.map(shown, labels, tree, is_leaf=lambda label: label is None)
+
+
+def _taken_from(group: Hashable, label: Any, changed: PyTree, unchanged: PyTree) -> PyTree:
+    return changed if label is not None and label.value == group else unchanged
+
+
+class Partition(Node):
+    parts: tuple[tuple[Hashable, Node], ...]
+    labels: Labels
+
+    def children(self, params: PyTree, context: Context) -> list[tuple[Node, PyTree]]:
+        labels = self.labels.for_tree(params, context.as_held(params))
+        return [(part, _shown_to(group, labels, params)) for group, part in self.parts]
+
+    def start(self, params: PyTree, context: Context) -> PyTree:
+        states = [
+            optax.MaskedState(part.start(seen, context)) for part, seen in self.children(params, context)
+        ]
+        return optax.PartitionState(dict(zip(dict(self.parts), states, strict=True)))
+
+    def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
+        labels, states = (
+            self.labels.for_tree(updates, context.as_held(updates if params is None else params)),
+            {},
+        )
+        for group, part in self.parts:
+            gradients, weights = (_shown_to(group, labels, tree) for tree in (updates, params))
+            changes, new = part.run(gradients, state.inner_states[group].inner_state, weights, context)
+            take = functools.partial(_taken_from, group)
+            updates = jax.tree.map(take, labels, changes, updates, is_leaf=paths.is_absent)
+            states[group] = optax.MaskedState(new)
+        return updates, optax.PartitionState(states)
+
+
+@public
+def chain(*transformations: optax.GradientTransformation) -> Transformation:
+    """Applies transformations one after another, with the steps and the state of `optax.chain`.
+
+    Our wrappers see through it, so they skip, wait and round in place, and a config can store it.
+
+    Args:
+        *transformations: Ours, optax's or your own.
+
+    Examples:
+        >>> tx = ox.chain(ox.clip_by_global_norm(5.0), optax.sgd(1.0))
+        >>> grads = jnp.array([30.0, 40.0])
+        >>> tx.update(grads, tx.init(grads))[0].tolist()
+        [-3.0, -4.0]
+    """
+    links = (node_of(tx, f"`transformations[{index}]`") for index, tx in enumerate(transformations))
+    return Chain(tuple(links)).transformation()
+
+
+@public
+def partition(transforms: Mapping[Any, optax.GradientTransformation], labels: PerLeaf) -> Transformation:
+    """Gives each leaf to the transformation of its label, with the state of `optax.partition`.
+
+    Our wrappers see through it, and a config can store it.
+
+    Args:
+        transforms: A transformation for each label: ours, optax's or your own.
+        labels: One label, a tree or a prefix of one, a `by_path` rule, or a function. That gets the
+            parameters in the dtypes that you hold them in, whatever wraps the partition.
+
+    Examples:
+        >>> labels = ox.by_path({"*bias": "still"}, default="train")
+        >>> tx = ox.partition({"train": optax.sgd(1.0), "still": optax.set_to_zero()}, labels)
+        >>> params = {"bias": 1.0, "kernel": 1.0}
+        >>> jax.tree.map(float, tx.update(params, tx.init(params), params)[0])
+        {'bias': 0.0, 'kernel': -1.0}
+    """
+    if not isinstance(transforms, Mapping) or not transforms:
+        raise TypeError(f"`transforms` must map each label to a transformation, got {transforms!r}.")
+    parts = tuple((label, node_of(tx, f"`transforms[{label!r}]`")) for label, tx in transforms.items())
+    return Partition(parts, Labels(labels, tuple(transforms))).transformation()

@@ -1,0 +1,86 @@
+"""A tree as the flat list of its trainable leaves."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from optax_extras._base.types import Path, PyTree
+from optax_extras._numerics.dtypes import at_least_float32, dtype_of, is_inexact
+from optax_extras._sharding.placement import replicated, zeros_like
+from optax_extras._sharding.splits import Layout, Split, split_of
+from optax_extras._tree import paths
+from optax_extras._tree.options import Option
+
+T = TypeVar("T")
+
+
+def require_array(entry: paths.Entry, value: Any, what: str) -> None:
+    if not paths.is_numeric(value):
+        raise TypeError(
+            f"the {what} at '{entry.name}' must be an array, got {type(value).__name__}."
+            " (Filter an Equinox model with `eqx.filter(model, eqx.is_array)`.)"
+        )
+    if hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        raise TypeError(f"the {what} at '{entry.name}' is a random key. Keep it out of the trained tree.")
+
+
+class Leaves:
+    """The floating and complex leaves of the parameters. A stage makes its first state from these."""
+
+    def __init__(self, params: PyTree) -> None:
+        self.tree = params
+        self.found = paths.entries(params)
+        present = [entry for entry in self.found if not paths.is_absent(entry.value)]
+        for entry in present:
+            require_array(entry, entry.value, "parameter")
+        self.entries = [entry for entry in present if is_inexact(entry.value)]
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """A distinct name for each leaf, even where keys that hold "/" make two paths read alike."""
+        seen: collections.Counter[str] = collections.Counter()
+        names = {}
+        for entry in self.found:
+            seen[entry.name] += 1
+            names[entry.path] = entry.name + (f"#{seen[entry.name]}" if seen[entry.name] > 1 else "")
+        return [names[entry.path] for entry in self.entries]
+
+    @functools.cached_property
+    def paths(self) -> set[Path]:
+        return {entry.path for entry in self.entries}
+
+    def option(self, option: Option[T], stacked: Option[int] | None = None) -> list[T]:
+        return option.resolve(self.tree, self.found, self.entries, stacked)
+
+    def layer_axes(self, stacked: Option[int]) -> list[int]:
+        counts = self.option(stacked)
+        for entry, count in zip(self.entries, counts, strict=True):
+            if count > np.ndim(entry.value):
+                raise ValueError(
+                    f"`stacked` is {count} for '{entry.name}', which has shape {np.shape(entry.value)}."
+                    " Choose the stacked leaves with `by_path`."
+                )
+        return counts
+
+    def split(self, index: int, layout: Layout) -> Split:
+        return split_of(self.entries[index].value, self.entries[index].name, layout)
+
+    def splits(self, shard_axes: Option[Layout]) -> list[Split]:
+        return [self.split(index, layout) for index, layout in enumerate(self.option(shard_axes))]
+
+    def zeros(self, dtype: Callable[[np.dtype], np.dtype] = at_least_float32) -> PyTree:
+        """A moment: zeros with the shape and sharding of each parameter."""
+        return jax.tree.map(lambda leaf: zeros_like(leaf, dtype(dtype_of(leaf))), self.tree)
+
+    def scalar(self, value: Any, dtype: Any = np.float32) -> jax.Array:
+        return replicated(value, dtype, self.entries[0].value if self.entries else None)
+
+    def counter(self) -> jax.Array:
+        return self.scalar(0, np.int32)

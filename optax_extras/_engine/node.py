@@ -1,0 +1,118 @@
+"""A transformation as an immutable object, which wrappers and configs can read."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeAlias
+
+import jax
+import optax
+
+from optax_extras._base.errors import errors_from
+from optax_extras._base.types import Frozen, PyTree
+from optax_extras._engine.context import HELD, Context
+from optax_extras._sharding.placement import readable
+
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
+P = ParamSpec("P")
+# Everything that a config can name.
+FACTORIES: dict[str, Callable[..., Transformation]] = {}
+
+
+class Node(Frozen):
+    """`start` and `run` are `init` and `update` with a context. Nodes call those; users call these."""
+
+    def start(self, params: PyTree, context: Context) -> PyTree:
+        raise NotImplementedError
+
+    def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
+        raise NotImplementedError
+
+    def children(self, params: PyTree, context: Context) -> list[tuple["Node", PyTree]]:
+        """The nodes directly inside this one, each with the parameters that it sees."""
+        return []
+
+    def walk(self, params: PyTree, context: Context) -> Iterator[tuple["Node", PyTree]]:
+        yield self, params
+        for child, seen in self.children(params, context):
+            yield from child.walk(seen, context)
+
+    def init(self, params: PyTree) -> PyTree:
+        return self.start(jax.tree.map(readable, params), Context({}, HELD.value))
+
+    def update(
+        self, /, updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
+        return self.run(updates, state, jax.tree.map(readable, params), Context(extra, HELD.value))
+
+    def transformation(self) -> Transformation:
+        return Transformation(self.init, self.update)
+
+
+def seen_node(tx: Any) -> Node | None:
+    """The node whose methods `tx` holds, if it holds both."""
+    node = getattr(getattr(tx, "update", None), "__self__", None)
+    return node if isinstance(node, Node) and (tx.init, tx.update) == (node.init, node.update) else None
+
+
+def _layout(state: PyTree) -> str:
+    return f"({', '.join(map(_layout, state))})" if type(state) in (tuple, list) else type(state).__name__
+
+
+class Described(Node):
+    """A node, and the call of a public factory that made it. Its errors carry that name."""
+
+    name: str
+    arguments: tuple[tuple[str, Any], ...]
+    node: Node
+
+    def __repr__(self) -> str:
+        return f"<optax_extras.{self.name}>"
+
+    def children(self, params: PyTree, context: Context) -> list[tuple[Node, PyTree]]:
+        return [(self.node, params)]
+
+    def start(self, params: PyTree, context: Context) -> PyTree:
+        with errors_from(self.name):
+            return self.node.start(params, context)
+
+    def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
+        with errors_from(self.name):
+            try:
+                return self.node.run(updates, state, params, context)
+            except (AttributeError, LookupError, TypeError, ValueError) as error:
+                given = expected = _layout(state)
+                with contextlib.suppress(
+                    Exception
+                ):  # If `init` refuses the tree too, the first error stands.
+                    start = functools.partial(self.node.start, context=context)
+                    expected = _layout(jax.eval_shape(start, updates if params is None else params))
+                if given == expected:
+                    raise
+                raise ValueError(
+                    f"`state` must be {expected}, as this optimizer's `init` gives, got {given}."
+                    " Was it made with other options or wrappers?"
+                ) from error
+
+
+def public(factory: Callable[P, Transformation]) -> Callable[P, Transformation]:
+    """Marks a public factory: configs can name it, and each argument's annotation reads and checks it."""
+    name, signature = factory.__name__, inspect.signature(factory)
+
+    @functools.wraps(factory)
+    def build(*args: P.args, **kwargs: P.kwargs) -> Transformation:
+        with errors_from(name):
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            # Lists and dicts are copied, since the caller may change them later.
+            given = {k: v.copy() if type(v) in (list, dict) else v for k, v in bound.arguments.items()}
+            for key, value in given.items():
+                for read in getattr(signature.parameters[key].annotation, "__metadata__", ()):
+                    bound.arguments[key] = read(key, value)
+            node = seen_node(factory(*bound.args, **bound.kwargs))
+        assert node is not None
+        return Described(name, tuple(given.items()), node).transformation()
+
+    FACTORIES[name] = build
+    return build

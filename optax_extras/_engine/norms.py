@@ -1,0 +1,90 @@
+"""Norms over the whole tree, stacked layers and devices. No leaf is ever flattened."""
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_extras._base.types import AxisNames
+from optax_extras._engine import tricks
+from optax_extras._engine.step import Step
+from optax_extras._numerics.averages import safe_sqrt
+from optax_extras._sharding.placement import zeros_like
+from optax_extras._sharding.splits import Split, mean_over_devices, sum_over_devices
+
+# Brings the square of the largest float32 back into range.
+_SHRINK = 2.0**-80
+
+
+def global_squares(arrays: Sequence[jax.Array], axes: Sequence[AxisNames], dtype: np.dtype) -> jax.Array:
+    """The sum of squares over all leaves and devices, where `axes` split each leaf: replicas count once."""
+    groups = collections.defaultdict(list)
+    for array, names in zip(arrays, axes, strict=True):
+        groups[names].append(array)
+    totals = (
+        sum_over_devices(tricks.total_of_squares(group, dtype), names) for names, group in groups.items()
+    )
+    return sum(totals, jnp.zeros((), dtype))
+
+
+def global_norm(step: Step, axes: Sequence[AxisNames]) -> jax.Array:
+    """The norm of all updates. Squares overflow from 2e19, so a second sum covers that range."""
+    updates = step.updates if step.recompute is None else list(map(step.recompute, range(len(step))))
+    total = global_squares(updates, axes, step.scalar_dtype)
+    if step.context.bounded:
+        return safe_sqrt(total)
+    shrunk = global_squares([update * _SHRINK for update in updates], axes, step.scalar_dtype)
+    norm = safe_sqrt(jnp.where(jnp.isinf(total), shrunk, total))
+    return jnp.where(jnp.isinf(total), norm / _SHRINK, norm)
+
+
+class Layers(NamedTuple):
+    """One leaf as a stack of layers, with `axes` leading axes that index them."""
+
+    position: int
+    name: str
+    axes: int
+    rank: int
+    split: Split
+
+    @property
+    def _within(self) -> tuple[int, ...]:
+        return tuple(range(self.axes, self.rank))
+
+    @property
+    def _mesh_axes(self) -> AxisNames:
+        return self.split.over(self._within, self.name, "`stacked`") if self.axes else self.split.axes
+
+    def weight_squares(self, step: Step) -> jax.Array:
+        weight = step.params[self.position]
+        block = tricks.STORED if weight is step.entries[self.position].value else tricks.CHEAP
+        return sum_over_devices(tricks.sum_of_squares(weight, self.axes, block), self._mesh_axes)
+
+    def update_squares(self, step: Step) -> jax.Array:
+        again = None if step.recompute is None else functools.partial(step.recompute, self.position)
+        total = tricks.sum_of_squares(step.updates[self.position], self.axes, tricks.COSTLY, again)
+        return sum_over_devices(total, self._mesh_axes)
+
+    def spread(self, values: jax.Array) -> jax.Array:
+        """A value for each layer, in a shape that broadcasts to the leaf's."""
+        return jnp.expand_dims(values, self._within) if self.axes else values
+
+    def ones(self, leaf: jax.Array) -> jax.Array:
+        """A 1 for each layer. It is derived from the leaf, so that it is sharded as the layers are."""
+        ones = zeros_like(leaf, np.dtype(np.float32)).sum(self._within) + 1
+        return self.gathered(mean_over_devices(ones, self._mesh_axes))
+
+    def gathered(self, values: jax.Array) -> jax.Array:
+        """Where `shard_map` splits the layers themselves, gives every device the values of all."""
+        for dimension in range(values.ndim):
+            if axes := self.split.over([dimension], self.name, "`stacked`"):
+                shape = list(values.shape)
+                shape[dimension] *= lax.axis_size(axes)
+                start, zeros = lax.axis_index(axes) * values.shape[dimension], jnp.zeros(shape, values.dtype)
+                values = lax.psum(lax.dynamic_update_slice_in_dim(zeros, values, start, dimension), axes)
+        return values

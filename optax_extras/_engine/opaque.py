@@ -1,0 +1,182 @@
+"""The one adapter for transformations that are not ours, or that hide ours."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from optax_extras._base.traces import is_traced
+from optax_extras._base.types import PyTree
+from optax_extras._engine import hidden_scales
+from optax_extras._engine.context import HELD, Context
+from optax_extras._engine.early_choice import choosing_early
+from optax_extras._engine.node import Node, Transformation, seen_node
+from optax_extras._engine.states import TRAITS, MasterWeightsState, find
+from optax_extras._engine.storage import is_slot, successor
+from optax_extras._numerics.dtypes import cast, is_half, widened
+from optax_extras._sharding.placement import zeros_like, zeros_of
+from optax_extras._tree import paths
+from optax_extras._tree.rows import SparseRows, flatten_rows, sealed
+
+# Equal sets become one object, since `jit` compares this context at every operation.
+_interned = functools.lru_cache(8)(lambda held: held)
+
+
+def node_of(tx: Any, name: str = "`tx`") -> Node:
+    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
+        raise TypeError(f"{name} must be a gradient transformation, such as `adamw(1e-3)`, got {tx!r}.")
+    if isinstance(tx, optax.MultiSteps):  # It takes extra arguments, but its type does not say so.
+        tx = Transformation(tx.init, tx.update)
+    return seen_node(tx) or Opaque(tx)
+
+
+def in_float32(params: PyTree) -> PyTree:
+    """`params` as arrays in at least float32, for a stage that takes its dtypes from them."""
+
+    def real(leaf: Any) -> Any:
+        return zeros_like(leaf, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+
+    return widened(jax.tree.map(real, params))
+
+
+def firmly_typed(state: PyTree) -> PyTree:
+    """`state` with firm dtypes: a weak one would change at the first step, and retrace."""
+    return jax.tree.map(lambda x: cast(x, x.dtype) if getattr(x, "weak_type", False) else x, state)
+
+
+class Opaque(Node):
+    """Does from outside what our stages do from inside. `tx` gets nothing but what the user passed."""
+
+    tx: optax.GradientTransformation
+
+    def start(self, params: PyTree, context: Context) -> PyTree:
+        if not context.wrapped:
+            return self.tx.init(params)
+        with HELD(_interned(context.held)):
+            params = in_float32(params)
+            state = firmly_typed(self.tx.init(params))
+            if context.held and find(state, optax.MaskedState):
+                self._warn_of_labels_by_dtype(context.as_held(params), state)
+        if context.guarded:
+            hidden_scales.require_reachable(state)
+        return state
+
+    def _warn_of_labels_by_dtype(self, held: PyTree, state: PyTree) -> None:
+        unwrapped = state
+        with contextlib.suppress(TypeError, ValueError):  # Some stages refuse half precision.
+            unwrapped = jax.eval_shape(lambda: self.tx.init(held))
+        if not paths.same_structure(unwrapped, state):
+            warnings.warn(
+                "Inside a wrapper, `optax.partition` and `optax.masked` see float32 parameters, so their"
+                " labels now choose other leaves. `optax_extras.partition` sees the true dtypes.",
+                stacklevel=2,
+            )
+
+    def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
+        rows = {entry.path for entry in paths.entries(updates) if isinstance(entry.value, SparseRows)}
+        updates = paths.map_entries(_sealed, updates) if rows else updates
+        if not context.wrapped:
+            return optax.with_extra_args_support(self.tx).update(updates, state, params, **context.extra)
+        step = functools.partial(self._step, updates, _float32_params(params, state, rows), context)
+        if context.gate is None:
+            return step(context.extra, None, state)
+        if not (context.seldom or rows):
+            return step(context.extra, context.gate, state)
+        # A branch: `tx` may be costly or communicate, and a choice afterwards would read whole tables.
+        runs, gate = context.gate, None
+        if context.skipped is not None and hidden_scales.holds_one(state):
+            runs, gate = runs | context.skipped, runs
+        extras, which = [context.extra], jnp.zeros((), int)
+        if context.estimated is not None:
+            extras, which = [{**context.extra, "hessian_diag": None}, *extras], context.estimated.astype(int)
+        branches = [functools.partial(step, extra, gate) for extra in extras]
+        return _one_or_none(jnp.where(runs, which, len(branches)), branches, updates, state)
+
+    def _step(
+        self, updates: PyTree, params: PyTree, context: Context, extra: Any, gate: Any, state: PyTree
+    ) -> tuple[PyTree, PyTree]:
+        """Steps `tx`. The state keeps its types, and its values too if the gate is shut."""
+        if isinstance(updates, optax.LookaheadParams) and find(state, optax.LookaheadState):
+            updates = updates.fast
+        loaded = jax.tree.map(lambda leaf: leaf.load() if is_slot(leaf) else leaf, state, is_leaf=is_slot)
+        updates, loaded = hidden_scales.told(updates, loaded, context.skipped)
+
+        def step() -> tuple[PyTree, PyTree]:
+            with HELD(_interned(context.held)):
+                return optax.with_extra_args_support(self.tx).update(updates, loaded, params, **extra)
+
+        if is_traced(gate) and find(state, tuple(TRAITS)) and not hidden_scales.holds_one(state):
+            (changes, new), chosen = choosing_early(step, state, gate)
+            gates = iter([None if obeys else gate for obeys in chosen])
+        else:
+            changes, new = step()
+            gates = iter(hidden_scales.gates_for(new, gate))
+
+        def keep(new: Any, old: Any) -> Any:
+            return old.store(new, next(gates)) if is_slot(old) else successor(new, old, next(gates))
+
+        return changes, jax.tree.map(keep, new, _arranged_like(new, state))
+
+
+def _sealed(entry: paths.Entry) -> Any:
+    is_rows = isinstance(entry.value, SparseRows)
+    return sealed(flatten_rows(entry.value, None, entry.name)) if is_rows else entry.value
+
+
+def _arranged_like(new: PyTree, old: PyTree) -> PyTree:
+    """`old` in the containers of `new`: a checkpoint may have turned its tuples into lists."""
+    if paths.same_structure(new, old, is_slot):
+        return old
+    found = [paths.entries(tree, is_slot) for tree in (new, old)]
+    if [entry.path for entry in found[0]] != [entry.path for entry in found[1]]:
+        return old
+    return jax.tree.unflatten(jax.tree.structure(new), [entry.value for entry in found[1]])
+
+
+def _float32_params(params: PyTree, state: PyTree, tables: set[Any]) -> PyTree:
+    """The parameters as `start` showed them, but for two kinds that keep their dtype.
+
+    Master weights must see theirs, to round to it; and of a table only a few rows will be read.
+    """
+    if not any(map(is_half, jax.tree.leaves(params))):
+        return params
+    masters = [entry for found in find(state, MasterWeightsState) for entry in paths.entries(found.master)]
+    mastered = {entry.path for entry in masters if paths.is_numeric(entry.value)}
+    if not mastered <= {entry.path for entry in paths.entries(params)}:  # `tx` rearranges the tree.
+        return params
+    kept = mastered | tables
+    return paths.map_entries(
+        lambda entry: entry.value if entry.path in kept else widened(entry.value), params
+    )
+
+
+def _one_or_none(
+    index: jax.Array, branches: Sequence[Callable[[PyTree], Any]], updates: PyTree, state: PyTree
+) -> tuple[PyTree, PyTree]:
+    """The step at `index`, or past the last, zero updates and the state as it was."""
+    if not is_traced(index):  # An eager `switch` would compile on every call.
+        idle = int(index) == len(branches)
+        return (jax.tree.map(jnp.zeros_like, updates), state) if idle else branches[int(index)](state)
+    kinds: list[Any] = []
+
+    def noting_types(branch: Callable[[PyTree], Any], state: PyTree) -> Any:
+        result = branch(state)
+        kinds[:] = jax.tree.map(jax.typeof, result)
+        return result
+
+    def wait(state: PyTree) -> Any:  # Traced last, so that it knows what the others give.
+        def retyped(kind: Any, leaf: Any) -> Any:
+            same = jax.typeof(leaf) == kind
+            return leaf if same else zeros_of(kind) + jnp.asarray(leaf).astype(kind.dtype)
+
+        leaves, structure = jax.tree.flatten(kinds[1])
+        state = jax.tree.unflatten(structure, map(retyped, leaves, jax.tree.leaves(state)))
+        return jax.tree.map(zeros_of, kinds[0]), state
+
+    return lax.switch(index, [*(functools.partial(noting_types, branch) for branch in branches), wait], state)

@@ -1,0 +1,98 @@
+"""Nodes that work on flat lists of leaves: stages, pipelines of them, and wrappers."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_extras._base.types import PyTree
+from optax_extras._engine.context import Context
+from optax_extras._engine.leaves import Leaves
+from optax_extras._engine.node import Node, Transformation
+from optax_extras._engine.states import MasterWeightsState, find
+from optax_extras._engine.step import Step
+from optax_extras._numerics.dtypes import at_least_float32, is_half
+
+
+class Stage(Node):
+    """`advance` rewrites a step's updates, and returns the next state. This one does nothing."""
+
+    takes_rows: ClassVar[bool] = False
+
+    def first_state(self, leaves: Leaves) -> Any:
+        return optax.EmptyState()
+
+    def advance(self, step: Step, state: Any) -> Any:
+        return state
+
+    def result_dtypes(self, step: Step, state: Any) -> Sequence[np.dtype]:
+        return step.result_dtypes
+
+    def start(self, params: PyTree, context: Context) -> PyTree:
+        return self.first_state(Leaves(params))
+
+    def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
+        step = Step(updates, params, context, takes_rows=self.takes_rows)
+        state = self.advance(step, state)
+        return step.result(self.result_dtypes(step, state)), state
+
+
+class Pipeline(Stage):
+    """An optimizer's stages. The trees are checked once, and nothing is rounded between them."""
+
+    stages: tuple[Stage, ...]
+
+    def children(self, params: PyTree, context: Context) -> list[tuple[Node, PyTree]]:
+        return [(stage, params) for stage in self.stages]
+
+    def first_state(self, leaves: Leaves) -> tuple[Any, ...]:
+        return tuple(stage.first_state(leaves) for stage in self.stages)
+
+    def advance(self, step: Step, state: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(stage.advance(step, part) for stage, part in zip(self.stages, state, strict=True))
+
+
+def pipeline(*stages: Stage) -> Transformation:
+    return Pipeline(stages).transformation()
+
+
+class Wrapper(Stage):
+    """A stage that runs another transformation, in float32. It defines `start` itself."""
+
+    inner: Node
+
+    def children(self, params: PyTree, context: Context) -> list[tuple[Node, PyTree]]:
+        return [(self.inner, params)]
+
+    def start_inner(self, leaves: Leaves, context: Context, params: PyTree = None) -> PyTree:
+        return self.inner.start(leaves.tree if params is None else params, _inside(context, leaves))
+
+    def run_inner(self, step: Step, state: PyTree, context: Context, params: PyTree = None) -> PyTree:
+        """Passes the step's updates through `inner`, and returns its next state."""
+        params = step.given_params if params is None else params
+        updates, state = self.inner.run(step.inward(), state, params, _inside(context, step))
+        step.adopt(updates)
+        return state
+
+    def result_dtypes(self, step: Step, state: Any) -> Sequence[np.dtype]:
+        # Updates from master weights must stay in float32, or they miss their target.
+        mastered = find(state, MasterWeightsState)
+        return list(map(at_least_float32, step.result_dtypes)) if mastered else step.result_dtypes
+
+    def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
+        return super().run(for_both_copies(updates, params), state, params, context)
+
+
+def _inside(context: Context, leaves: Leaves) -> Context:
+    halves = {(entry.path, entry.value.dtype) for entry in leaves.found if is_half(entry.value)}
+    return context._replace(wrapped=True, held=context.held | halves)
+
+
+def for_both_copies(gradients: PyTree, params: PyTree) -> PyTree:
+    """`optax.lookahead` takes the gradient of one copy of the parameters, and moves two."""
+    if isinstance(params, optax.LookaheadParams) and not isinstance(gradients, optax.LookaheadParams):
+        return optax.LookaheadParams(gradients, jax.tree.map(jnp.zeros_like, gradients))
+    return gradients

@@ -1,0 +1,85 @@
+"""Our state types, and how to find them in any nesting of chains, partitions and wrappers.
+
+A state shows what it is even where its transformation cannot be seen, so decisions that must not
+depend on that are taken from the state. The wrappers' states are here because the engine takes some.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from optax_extras._base.types import PyTree
+
+T = TypeVar("T", bound=type)
+
+
+class Traits(NamedTuple):
+    """Whether a state's trees are moments, which may be rounded, and whether its stage reads curvature."""
+
+    moments: bool
+    curvature: bool
+
+
+TRAITS: dict[type, Traits] = {}
+
+
+def state_type(*, moments: bool = False, curvature: bool = False) -> Callable[[T], T]:
+    def register(kind: T) -> T:
+        TRAITS[kind] = Traits(moments, curvature)
+        kind.__module__ = "optax_extras"  # A pickled state then outlives the file that defines it.
+        return kind
+
+    return register
+
+
+@state_type()
+class GuardState(NamedTuple):
+    """Skips in all and in a row, the norm of the last accepted gradient, and the inner state."""
+
+    skipped_steps: jax.Array
+    consecutive_skips: jax.Array
+    grad_norm: jax.Array
+    inner_state: PyTree
+
+
+@state_type()
+class DynamicLossScaleState(NamedTuple):
+    """The scale for the next loss, good steps since it last changed, and the guard's state."""
+
+    loss_scale: jax.Array
+    good_steps: jax.Array
+    inner_state: GuardState
+
+
+@state_type()
+class AccumulateState(NamedTuple):
+    """Calls and estimates since the last inner step, their sums, and the inner state."""
+
+    mini_step: jax.Array
+    estimates: jax.Array
+    grad_sum: PyTree
+    hessian_diag_sum: PyTree  # `None` where the inner transformation takes no curvature.
+    inner_state: PyTree
+
+
+@state_type()
+class MasterWeightsState(NamedTuple):
+    """The parameters in at least float32, and the state of the transformation that moves them."""
+
+    master: PyTree
+    inner_state: PyTree
+
+
+def find(state: PyTree, kinds: type | tuple[type, ...]) -> list[Any]:
+    """The states of these kinds in `state`, outermost first."""
+    nodes: list[Any] = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kinds))
+    outermost = filter(lambda node: isinstance(node, kinds), nodes)
+    return [each for found in outermost for each in (found, *find(tuple(found), kinds))]
+
+
+def unboxed(field: Any) -> jax.Array:
+    """The array in a field of a state; `nnx.Optimizer` keeps each in a variable."""
+    (array,) = jax.tree.leaves(field)
+    return jnp.asarray(array[...] if isinstance(array, jax.Ref) else array)

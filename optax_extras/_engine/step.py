@@ -1,0 +1,247 @@
+"""One call of `update`: its trees checked once, as flat lists for stages to work on."""
+
+import functools
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_extras._base.traces import is_traced
+from optax_extras._base.types import Path, PyTree, Scalar
+from optax_extras._engine.context import Context, both
+from optax_extras._engine.leaves import Leaves, require_array
+from optax_extras._engine.storage import is_slot, slot_of, successor
+from optax_extras._numerics.dtypes import (
+    at_least_float32,
+    cast,
+    dtype_of,
+    is_inexact,
+    like,
+    real_dtype,
+    wider,
+)
+from optax_extras._sharding.placement import split_like, varying_axes
+from optax_extras._sharding.splits import Layout, Split, split_of
+from optax_extras._tree import paths
+from optax_extras._tree.paths import Entry
+from optax_extras._tree.rows import SparseRows, flatten_rows, sealed, sum_duplicates
+
+
+def _dense_part(value: Any) -> Any:
+    return value.values if isinstance(value, SparseRows) else value
+
+
+class Step(Leaves):
+    """Stages rewrite `updates`, a list in at least float32.
+
+    `None`, hidden and integer leaves are left out of the lists, and put back by `result`.
+    For a `SparseRows` leaf, `updates` holds its values, without duplicates, and `rows` its indices.
+    """
+
+    def __init__(self, updates: PyTree, params: PyTree, context: Context, *, takes_rows: bool) -> None:
+        self.context, self.given_params = context, params
+        self._structure: Any
+        self._given, self._structure = jax.tree.flatten(updates, is_leaf=paths.is_entry)
+        self.tree = updates if params is None else params
+        self.found = paths.entries(self.tree)
+        places = self.found if params is None else paths.entries(updates)
+        self._weights = self._given if params is None else self._flatten(params, "parameters")
+
+        self.entries = []
+        self.updates: list[jax.Array] = []
+        self.rows: list[jax.Array | None] = []
+        self.gradient_dtypes: list[np.dtype] = []
+        self.result_dtypes: list[np.dtype] = []
+        self._positions: list[int] = []
+        for position, (place, weight) in enumerate(zip(places, self._weights, strict=True)):
+            if isinstance(place.value, SparseRows) and not takes_rows:
+                raise TypeError(
+                    f"cannot take the SparseRows at '{place.name}'. Rows must reach `sparse_adan` through"
+                    " clipping and guards alone: give that leaf a part of its own in a `partition`"
+                    " around this transformation."
+                )
+            if not paths.is_absent(place.value):
+                self._admit(position, place, weight)
+        # Where false, a leaf's update ends as zero.
+        self.moves: list[jax.Array | None] = [None] * len(self)
+        # Rebuilds one of `updates` from scratch, where that is cheaper than to keep it in memory.
+        again = context.again
+        self.recompute = None if again is None else lambda index: again[self.entries[index].path]()
+        reals = {real_dtype(update.dtype) for update in self.updates}
+        self.scalar_dtype = functools.reduce(wider, reals, np.dtype(np.float32))
+
+    def _admit(self, position: int, place: Entry, weight: Any) -> None:
+        gradient, indices = place.value, None
+        require_array(place, _dense_part(gradient), "gradient")
+        require_array(place, _dense_part(weight), "parameter")
+        weight_dtype = dtype_of(_dense_part(weight))
+        if not is_inexact(_dense_part(weight)):
+            unknown = self.given_params is None and jnp.issubdtype(weight_dtype, jnp.integer)
+            if unknown and (is_traced(_dense_part(gradient)) or np.any(_dense_part(gradient))):
+                raise TypeError(
+                    f"the gradient at '{place.name}' is of integers, and only `params` can say whether its"
+                    " leaf trains. Call `update(updates, state, params)`, or pass a floating gradient."
+                )
+            return
+        if isinstance(gradient, SparseRows):
+            shape = None if self.given_params is None else np.shape(weight)
+            indices, gradient = flatten_rows(gradient, shape, place.name)
+        elif np.shape(gradient) != np.shape(weight):
+            raise ValueError(
+                f"the gradient at '{place.name}' has shape {np.shape(gradient)},"
+                f" but its parameter has shape {np.shape(weight)}. They must be equal."
+            )
+        gradient_dtype = dtype_of(gradient) if is_inexact(gradient) else weight_dtype
+        if gradient_dtype.kind == "c" and weight_dtype.kind != "c":
+            raise TypeError(f"the gradient at '{place.name}' is complex, but its parameter is real.")
+        result_dtype = wider(gradient_dtype, weight_dtype)
+        update = cast(gradient, at_least_float32(result_dtype))
+        if indices is not None:
+            indices, update = sum_duplicates(SparseRows(indices, update))
+            gradient_dtype = at_least_float32(gradient_dtype)  # The sums may not fit half precision.
+        self.entries.append(place._replace(value=weight))
+        self.updates.append(update)
+        self.rows.append(indices)
+        self.gradient_dtypes.append(gradient_dtype)
+        self.result_dtypes.append(result_dtype)
+        self._positions.append(position)
+
+    def split(self, index: int, layout: Layout) -> Split:
+        weight = _dense_part(self.entries[index].value)
+        # Shards that were made inside `shard_map` may all start equal, although their spec splits them.
+        looks_whole = isinstance(layout, jax.P) and not varying_axes(weight) and self.rows[index] is None
+        return split_of(self.updates[index] if looks_whole else weight, self.entries[index].name, layout)
+
+    def _flatten(self, tree: PyTree, what: str) -> list[Any]:
+        try:
+            return list(self._structure.flatten_up_to(tree))
+        except ValueError as error:
+            ours = {e.path: e for e in paths.entries(self._structure.unflatten(self._given))}
+            theirs = {e.path: e for e in paths.entries(tree, lambda x: paths.is_entry(x) or is_slot(x))}
+            odd = [(ours | theirs)[path] for path in sorted(ours.keys() ^ theirs.keys())]
+            detail = f"Only one has: {paths.list_names(odd)}." if odd else str(error)[:300]
+            raise ValueError(f"the gradients and the {what} must be the same tree. {detail}") from None
+
+    def require_params(self) -> None:
+        if self.given_params is None and self.entries:
+            raise ValueError("`params` is needed: call `update(updates, state, params)`.")
+
+    @functools.cached_property
+    def params(self) -> list[jax.Array]:
+        """The parameters, or their listed rows, each in the dtype of its update."""
+        self.require_params()
+        leaves = zip(self.entries, self.rows, self.updates, strict=True)
+        return [cast(slot_of(entry.value, rows).load(), update.dtype) for entry, rows, update in leaves]
+
+    def _checked(self, value: Any, entry: Entry, what: str) -> Any:
+        shape = np.shape(value) if paths.is_numeric(value) or is_slot(value) else None
+        if not isinstance(entry.value, SparseRows) and shape != np.shape(entry.value):
+            raise ValueError(
+                f"the gradient at '{entry.name}' has shape {np.shape(entry.value)}, but {what}"
+                f" has {'nothing' if shape is None else f'shape {shape}'} there."
+            )
+        return value
+
+    def take(self, tree: PyTree) -> list[Any]:
+        """The leaves of a moment, or of any tree like the gradients, in step with `updates`."""
+        flat, places = self._flatten(tree, "state"), zip(self._positions, self.entries, strict=True)
+        return [self._checked(flat[position], entry, "the state") for position, entry in places]
+
+    def put(self, tree: PyTree, values: Sequence[Any]) -> PyTree:
+        """`tree` with `values` in place of the leaves that `take` gives."""
+        return self._fill(self._flatten(tree, "state"), values)
+
+    def _fill(self, flat: list[Any], values: Sequence[Any]) -> PyTree:
+        for position, value in zip(self._positions, values, strict=True):
+            flat[position] = value
+        return self._structure.unflatten(flat)
+
+    def curvature(self, optional: Container[Path] = ()) -> list[jax.Array] | None:
+        """The leaves of `hessian_diag`, found by path because a partition does not mask it.
+
+        Where it lacks a leaf that is `optional`, that reads as 0.
+        """
+        if "hessian_diag" not in self.context.extra:
+            raise TypeError(
+                "`update` needs the argument `hessian_diag`: the third result of"
+                " `value_grad_and_hessian_diag`, or None to reuse the running estimate. Flax's"
+                " TrainState does not forward it; `optax_extras.flax.TrainState` does."
+            )
+        if self.context.extra["hessian_diag"] is None:
+            return None
+        table = {entry.path: entry.value for entry in paths.entries(self.context.extra["hessian_diag"])}
+
+        def read(entry: Entry) -> jax.Array:
+            value = table.get(entry.path)
+            if entry.path not in optional:
+                self._checked(value, entry, "`hessian_diag`")
+            value = 0.0 if paths.is_absent(value) else _dense_part(value)
+            return cast(value, at_least_float32(dtype_of(value)))
+
+        return list(map(read, self.entries))
+
+    def commit(self, new: Any, old: Any) -> Any:
+        """What to store in place of `old`. All that a stage stores goes through this, or a slot."""
+        return successor(new, old, self.context.gate)
+
+    def replace(self, updates: list[jax.Array], recompute: Callable[[int], jax.Array] | None = None) -> None:
+        self.updates, self.recompute = updates, recompute
+        self.context = self.context.after_a_change()
+
+    def map(self, change: Callable[[int, jax.Array], jax.Array]) -> None:
+        """Replaces the update of each leaf `i` by `change(i, update)`."""
+        earlier = self.recompute
+        self.replace(
+            [change(index, update) for index, update in enumerate(self.updates)],
+            None if earlier is None else lambda index: change(index, earlier(index)),
+        )
+
+    def scale(self, factor: Scalar) -> None:
+        self.map(lambda _, update: update * like(factor, update))
+
+    def move_only_if(self, condition: jax.Array) -> None:
+        self.moves = [both(moves, condition) for moves in self.moves]
+
+    def adopt(self, updates: PyTree) -> None:
+        """Replaces `updates` by the leaves of the tree that an inner transformation returned."""
+        flat = self._flatten(updates, "inner transformation's updates")
+        found = [
+            flatten_rows(flat[position], None if self.given_params is None else np.shape(e.value), e.name)
+            if isinstance(flat[position], SparseRows)
+            else (None, jnp.asarray(flat[position]))
+            for position, e in zip(self._positions, self.entries, strict=True)
+        ]
+        self.rows = [rows for rows, _ in found]
+        self.replace([values for _, values in found])
+
+    def inward(self) -> PyTree:
+        """`updates` as a tree in at least float32, for the transformation inside a wrapper."""
+        return self._as_tree(self.updates)
+
+    def result(self, dtypes: Sequence[np.dtype]) -> PyTree:
+        """The finished updates as a tree."""
+        values = []
+        for index, (update, moves) in enumerate(zip(self.updates, self.moves, strict=True)):
+            # The cast comes first: for AVX2, LLVM aborts on a select that is then cast to bfloat16.
+            update = cast(update, dtypes[index])
+            update = update if moves is None else jnp.where(moves, update, jnp.zeros_like(update))
+            is_final = not self.context.wrapped and self.rows[index] is None
+            values.append(split_like(update, self.entries[index].value) if is_final else update)
+        return self._as_tree(values)
+
+    def _as_tree(self, values: Sequence[jax.Array]) -> PyTree:
+        # An integer leaf gets zeros of its own dtype: a float update would round a large one.
+        flat = [
+            _no_change(weight) if paths.is_numeric(given) and not is_inexact(weight) else given
+            for given, weight in zip(self._given, self._weights, strict=True)
+        ]
+        pairs = zip(self.rows, values, strict=True)
+        return self._fill(flat, [v if rows is None else sealed(SparseRows(rows, v)) for rows, v in pairs])
+
+
+def _no_change(weight: Any) -> jax.Array:
+    if dtype_of(weight) == jax.dtypes.float0:
+        return jnp.zeros(np.shape(weight), np.int32)
+    return jnp.zeros_like(weight)

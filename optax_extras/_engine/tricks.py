@@ -1,0 +1,247 @@
+"""Every compiler trick. None changes a result, and each says what it avoids.
+
+A trick is chosen for the platform that a step is compiled for, which need not be the one that
+traces it: by `lax.platform_dependent`, or by `Never.on_cpu`.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_extras._base.traces import is_traced
+from optax_extras._numerics.dtypes import abs_squared, cast
+from optax_extras._sharding.placement import explicit_sharding, split_like, vary_over, varying_axes
+
+T = TypeVar("T")
+# Below this size a leaf stays in the cache anyway, and a CPU's trick would only lengthen compilation.
+LARGE = 2**15
+# The terms in a block of a sum, by what it takes to get one. The partial sums need scratch memory,
+# so long blocks are lean; but a long block of long formulas is no longer vectorised.
+STORED, CHEAP, COSTLY = 1, 16, 8
+
+
+def kernel(function: Callable[..., T]) -> Callable[..., T]:
+    """Traces `function` once for each shape, not once for each leaf. All but arrays stay constants."""
+
+    @functools.wraps(function, assigned=("__name__",))
+    def rebuilt(structure: Any, constants: tuple[Any, ...], *arrays: Any) -> T:
+        rest = iter(arrays)
+        return function(*structure.unflatten([next(rest) if leaf is ... else leaf for leaf in constants]))
+
+    del rebuilt.__wrapped__  # `jit` would look for the static arguments in that signature.
+    jitted = jax.jit(rebuilt, static_argnums=(0, 1))
+
+    @functools.wraps(function)
+    def call(*args: Any) -> T:
+        leaves, structure = jax.tree.flatten(args)
+        constants = tuple(... if isinstance(x, jax.Array | np.ndarray | np.generic) else x for x in leaves)
+        result: T = jitted(
+            structure, constants, *(x for x, c in zip(leaves, constants, strict=True) if c is ...)
+        )
+        return result
+
+    return call
+
+
+class Never(NamedTuple):
+    """A false that no compiler can foresee, and one that all but a CPU's fold away with its trick."""
+
+    anywhere: jax.Array
+    on_cpu: jax.Array
+
+    @classmethod
+    def negative(cls, count: jax.Array) -> "Never":
+        is_cpu = lax.platform_dependent(cpu=lambda: np.True_, default=lambda: np.False_)
+        return cls(count < 0, is_cpu & (count < 0))
+
+
+def computed_once(value: jax.Array, never: jax.Array) -> jax.Array:
+    """`value`, divided by a 1.
+
+    XLA copies cheap arithmetic into every loop that reads its result, where it slows compilation
+    and can stop vectorisation. It does not copy a division, so the copying ends here.
+    """
+    # Some versions turn the division of an array by a scalar back into a product.
+    return value / jnp.where(never, value if value.ndim else 2, 1).astype(value.dtype)
+
+
+def stored_once(slot: Any, never: jax.Array) -> Any:
+    """Where a moment's input is small, XLA would advance it again for the update, and keep an old copy."""
+    return dataclasses.replace(slot, array=computed_once(slot.array, never))
+
+
+def after(value: jax.Array, readers: Sequence[jax.Array], never: jax.Array) -> jax.Array:
+    """`value`, made to depend on the results of what reads the array that it overwrites.
+
+    Unless XLA sees that the reads come first, it copies the whole array to be safe. On a GPU this
+    also keeps the write in the readers' kernel.
+    """
+    if not readers:
+        return value
+    return jnp.where(never, split_like(cast(sum(jnp.real(r) for r in readers), value.dtype), value), value)
+
+
+def disguised(factors: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """The same factors, for a second computation of a direction.
+
+    A trust ratio reads the direction twice. On CPU, XLA would merge two equal computations into
+    one parameter-sized temporary, which is slower than both; it cannot see through the barrier.
+    """
+    return lax.platform_dependent(factors, cpu=lax.optimization_barrier, default=lambda same: same)
+
+
+def second_mean(total: jax.Array, term: jax.Array, share: Any) -> jax.Array:
+    """`(total + term) * share` once more, for a norm. XLA would write out a mean that is read twice."""
+    return (lax.optimization_barrier(total) + cast(term, total.dtype)) * share
+
+
+def _is_alone(array: jax.Array) -> bool:
+    """Whether no mesh of several devices is known to hold `array`."""
+    meshes = jax.typeof(array).sharding.mesh, jax.sharding.get_abstract_mesh()
+    return is_traced(array) and all(mesh.size <= 1 for mesh in meshes)
+
+
+class Turns:
+    """Makes the large leaves of a rule with many moments take turns, on a lone CPU.
+
+    There each moment is a loop of its own, and XLA runs one loop of every leaf before the next
+    loop of any, so each reads from memory again. In turns, a leaf's later loops find it in the cache.
+    """
+
+    def __init__(self, never: jax.Array, moments: int) -> None:
+        self._never, self._wanted = never, moments > 2
+        self._last: jax.Array | None = None
+
+    def _applies(self, array: jax.Array) -> bool:
+        return self._wanted and array.size >= LARGE and _is_alone(array) and not varying_axes(array)
+
+    def wait(self, gradient: jax.Array) -> jax.Array:
+        """`gradient` times a 1 that exists only once the last large leaf is `done`."""
+        if self._last is None or not self._applies(gradient):
+            return gradient
+        return gradient * _one_after(self._last, self._never).astype(gradient.dtype)
+
+    def done(self, moment: jax.Array) -> None:
+        if self._applies(moment):
+            self._last = moment
+
+
+@jax.jit
+def _one_after(array: jax.Array, never: jax.Array) -> jax.Array:
+    def from_an_element() -> jax.Array:
+        return 1 / jnp.where(never, array[(0,) * array.ndim].real.astype(np.float32), 1)
+
+    return lax.platform_dependent(cpu=from_an_element, default=lambda: jnp.ones_like(never, np.float32))
+
+
+def _block_axis(array: jax.Array, block: int, layer_axes: int) -> int | None:
+    """An axis of a large leaf that can be cut into blocks without cutting across a shard."""
+    if array.size < LARGE or block == STORED:
+        return None
+    # The split may be chosen after tracing, so allow for eight devices even without a mesh.
+    unit = block << (max(8, jax.typeof(array).sharding.mesh.size) - 1).bit_length()
+    # Blocks of whole rows vectorise best, so the last axis is the last resort.
+    axes = [*reversed(range(layer_axes, array.ndim - 1)), array.ndim - 1]
+    return next((axis for axis in axes if axis >= layer_axes and array.shape[axis] % unit == 0), None)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _sum_fused(squares: jax.Array, axis: int) -> jax.Array:
+    # On CPU a plain sum goes to a library that needs its whole operand in memory. The `abs`
+    # changes no value, but keeps this sum in one loop with whatever computes the operand.
+    zero = vary_over(jnp.zeros((), squares.dtype), varying_axes(squares))
+    return lax.reduce(squares, zero, lambda total, term: total + lax.abs(term), (axis,))
+
+
+@_sum_fused.defjvp
+def _sum_fused_jvp(axis: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _sum_fused(primals[0], axis), tangents[0].sum(axis)
+
+
+@kernel
+def _sum_of_squares(array: jax.Array, layer_axes: int, axis: int | None = None, block: int = 1) -> jax.Array:
+    squares = abs_squared(array)
+    if axis is not None:
+        shape = (*array.shape[:axis], array.shape[axis] // block, block, *array.shape[axis + 1 :])
+        sharding = explicit_sharding(array)
+        if sharding is not None:
+            spec = tuple(sharding.spec)
+            sharding = sharding.update(spec=jax.P(*spec[: axis + 1], None, *spec[axis + 1 :]))
+        squares = _sum_fused(lax.reshape(squares, shape, out_sharding=sharding), axis + 1)
+    return jnp.sum(squares, tuple(range(layer_axes, array.ndim)))
+
+
+def sum_of_squares(
+    array: jax.Array, layer_axes: int, block: int, again: Callable[[], jax.Array] | None = None
+) -> jax.Array:
+    """This device's sum over all axes after `layer_axes`. `again` computes `array` a second time.
+
+    On CPU a large array is summed in blocks, so that one which is computed never has to be written
+    out. A GPU fuses a plain sum with its operand by itself, and blocks would only add kernels.
+    """
+    axis = _block_axis(array, block, layer_axes)
+    if axis is None:
+        return _sum_of_squares(array, layer_axes)
+    return lax.platform_dependent(
+        cpu=lambda: _sum_of_squares(array if again is None else again(), layer_axes, axis, block),
+        default=lambda: _sum_of_squares(array, layer_axes),
+    )
+
+
+def _in_groups(items: Sequence[Any], kinds: Sequence[Any], apart: Any, together: Any) -> Iterator[Any]:
+    """The indices and the result of each group of one kind, which an accelerator works on `together`."""
+    groups = collections.defaultdict(list)
+    for index, kind in enumerate(kinds):
+        groups[kind].append(index)
+    for kind, indices in groups.items():
+        group = [items[index] for index in indices]
+        single = kind is None or len(group) == 1
+        yield indices, apart(group) if single else lax.platform_dependent(group, cpu=apart, default=together)
+
+
+def total_of_squares(arrays: Sequence[jax.Array], dtype: np.dtype) -> jax.Array:
+    """This device's sum over all `arrays`.
+
+    On an accelerator each sum is a kernel, whose launch costs more than a small leaf does. So small
+    leaves of one type are stacked first; but not on a mesh, which may split them in different ways.
+    """
+
+    def apart(group: Sequence[jax.Array]) -> jax.Array:
+        return jnp.stack([cast(sum_of_squares(array, 0, CHEAP), dtype) for array in group])
+
+    def together(group: Sequence[jax.Array]) -> jax.Array:
+        return cast(_sum_of_squares(jnp.stack(group), 1), dtype)
+
+    kinds = [jax.typeof(a) if a.size < LARGE and _is_alone(a) else None for a in arrays]
+    return jnp.concatenate([sums for _, sums in _in_groups(arrays, kinds, apart, together)]).sum()
+
+
+def for_each_leaf(
+    formula: Callable[..., jax.Array], leaves: Sequence[tuple[jax.Array, ...]], *shared: Any
+) -> list[jax.Array]:
+    """`formula(*norms, *shared)` for the norms of each leaf: on an accelerator, in one kernel for all."""
+
+    def apart(group: Sequence[tuple[jax.Array, ...]]) -> list[jax.Array]:
+        return [_once(formula, norms, shared) for norms in group]
+
+    def together(group: Sequence[tuple[jax.Array, ...]]) -> list[jax.Array]:
+        results = formula(*map(jnp.stack, zip(*group, strict=True)), *shared)
+        # A bare slice is a kernel of its own, but slices with a choice after them are merged.
+        return [lax.select(group[0][0] < 0, group[0][0], result) for result in results]
+
+    kinds = [None if norms[0].ndim else tuple(map(jax.typeof, norms)) for norms in leaves]
+    groups = _in_groups(leaves, kinds, apart, together)
+    results = {index: result for group in groups for index, result in zip(*group, strict=True)}
+    return [results[index] for index in range(len(leaves))]
+
+
+@kernel
+def _once(formula: Callable[..., jax.Array], norms: Sequence[jax.Array], shared: Any) -> jax.Array:
+    return computed_once(formula(*norms, *shared), norms[0] < 0)

@@ -1,0 +1,85 @@
+"""The stage that scales each layer's update by a formula of two norms."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from optax_extras._base.types import Scalar
+from optax_extras._engine import tricks
+from optax_extras._engine.leaves import Leaves
+from optax_extras._engine.norms import Layers
+from optax_extras._engine.stage import Stage
+from optax_extras._engine.states import state_type
+from optax_extras._engine.step import Step
+from optax_extras._numerics.dtypes import like
+from optax_extras._tree.options import Option
+
+
+@state_type()
+class TrustRatioState(NamedTuple):
+    """The last ratio of each leaf by path: a scalar, or one for each stacked layer."""
+
+    trust_ratios: Any
+
+
+class TrustRatio(Stage):
+    """`formula` gets the squared norms of a layer's weights and of its update, and then the `bounds`."""
+
+    formula: Callable[..., jax.Array]
+    bounds: tuple[Scalar, Scalar]
+    mask: Option[bool]
+    stacked: Option[int]
+    shard_axes: Option[Any]
+
+    def first_state(self, leaves: Leaves) -> TrustRatioState:
+        if not leaves:
+            # `optax.tree.map_params` calls `init` without leaves to learn the state's structure.
+            # An array here tells it that the ratios are one field, and not like the parameters.
+            return TrustRatioState(leaves.scalar(1))
+        leaves.option(self.mask, self.stacked)
+        ratios = {}
+        options = zip(
+            leaves.names, leaves.layer_axes(self.stacked), leaves.option(self.shard_axes), strict=True
+        )
+        for index, (name, axes, layout) in enumerate(options):
+            leaf = leaves.entries[index].value
+            layers = Layers(index, name, axes, np.ndim(leaf), leaves.split(index, layout)) if axes else None
+            ratios[name] = leaves.scalar(1) if layers is None else layers.ones(leaf)
+        return TrustRatioState(ratios)
+
+    def advance(self, step: Step, state: TrustRatioState) -> TrustRatioState:
+        return self.scale(step, state, lambda layers: layers.update_squares(step))
+
+    def scale(
+        self, step: Step, state: TrustRatioState, measure: Callable[[Layers], jax.Array]
+    ) -> TrustRatioState:
+        if not step:
+            return state
+        options = zip(
+            step.option(self.mask, self.stacked),
+            step.layer_axes(self.stacked),
+            step.splits(self.shard_axes),
+            strict=True,
+        )
+        selected = [
+            Layers(index, step.names[index], axes, step.updates[index].ndim, split)
+            for index, (trusted, axes, split) in enumerate(options)
+            if trusted
+        ]
+        squares = [(layers.weight_squares(step), measure(layers)) for layers in selected]
+        stored, updates = dict(state.trust_ratios), list(step.updates)
+        for layers, ratio in zip(
+            selected, tricks.for_each_leaf(self.formula, squares, *self.bounds), strict=True
+        ):
+            name, update = layers.name, updates[layers.position]
+            if name not in stored:
+                raise ValueError(
+                    f"the state has no trust ratio for '{name}': it was made for other parameters."
+                )
+            updates[layers.position] = update * like(layers.spread(ratio), update)
+            recorded = ratio if ratio.shape == np.shape(stored[name]) else layers.gathered(ratio)
+            stored[name] = step.commit(recorded, stored[name])
+        step.replace(updates)
+        return TrustRatioState(stored)

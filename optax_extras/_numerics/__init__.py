@@ -1,0 +1,1 @@
+"""Arithmetic on one array: dtypes, averages and roots."""

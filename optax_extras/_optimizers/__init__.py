@@ -1,1 +1,0 @@
-"""The optimizers: chains only, no arithmetic. The order of stages is a checkpoint format."""

@@ -1,0 +1,1 @@
+"""Where a leaf lives, and which devices split it."""

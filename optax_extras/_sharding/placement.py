@@ -1,0 +1,82 @@
+"""Makes arrays that live where another does."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from optax_extras._base.traces import is_traced
+from optax_extras._base.types import AxisNames
+
+
+def manual_axes() -> AxisNames:
+    """The axes of the enclosing `shard_map` or `pmap`."""
+    return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def varying_axes(array: Any) -> AxisNames:
+    """The axes over which `shard_map` knows `array` to differ; none with `check_vma=False`."""
+    if not (isinstance(array, jax.Array) and manual_axes()):
+        return ()
+    return tuple(name for name in manual_axes() if name in jax.typeof(array).manual_axis_type.varying)
+
+
+def vary_over(array: jax.Array, axes: AxisNames) -> jax.Array:
+    missing = tuple(name for name in axes if name not in varying_axes(array))
+    return lax.pcast(array, missing, to="varying") if missing else array
+
+
+def explicit_sharding(array: jax.Array) -> NamedSharding | None:
+    """The sharding in the type of `array`, where an Explicit mesh splits it."""
+    sharding = jax.typeof(array).sharding
+    return sharding if any(part is not None for part in sharding.spec) else None
+
+
+def split_like(array: jax.Array, model: Any) -> jax.Array:
+    """On an Explicit mesh, `array` split as `model` is. They differ where only the state is split."""
+    if not isinstance(model, jax.Array) or array.shape != model.shape:
+        return array
+    wanted = jax.typeof(model).sharding
+    if wanted.mesh.empty or explicit_sharding(array) == explicit_sharding(model):
+        return array
+    return jax.sharding.reshard(array, wanted if is_traced(model) else model.sharding)
+
+
+def zeros_of(kind: Any, dtype: np.dtype | None = None) -> jax.Array:
+    """Zeros of a type that `jax.typeof` gave, which outlives the trace of its array."""
+    sharding = kind.sharding if any(part is not None for part in kind.sharding.spec) else None
+    zeros = jnp.zeros(kind.shape, dtype or kind.dtype, out_sharding=sharding)
+    return vary_over(zeros, tuple(axis for axis in manual_axes() if axis in kind.manual_axis_type.varying))
+
+
+def zeros_like(leaf: Any, dtype: np.dtype) -> jax.Array:
+    """Zeros with the shape and the sharding of `leaf`, in a buffer of their own."""
+    if is_traced(leaf):
+        # On an Auto mesh `jit` replicates plain zeros, which depend on nothing. This
+        # dependence hands on the sharding, and is then compiled away.
+        return jnp.where(False, jnp.real(leaf).astype(dtype), jnp.zeros_like(leaf, dtype))
+    return jnp.zeros_like(leaf, dtype)
+
+
+def replicated(value: Any, dtype: Any, beside: Any) -> jax.Array:
+    """A scalar on every device of `beside`, where a step would put it: so step two does not retrace."""
+    if isinstance(value, jax.Array):
+        return value.astype(dtype) + replicated(0, dtype, beside)
+    if not isinstance(beside, jax.Array) or is_traced(beside) or not beside.committed:
+        return jnp.full((), value, dtype)
+    sharding = beside.sharding
+    if isinstance(sharding, NamedSharding):
+        return jnp.full((), value, dtype, device=sharding.update(spec=PartitionSpec()))
+    return jnp.full((), value, dtype, device=sharding if len(sharding.device_set) == 1 else None)
+
+
+def readable(leaf: Any) -> Any:
+    """A parameter as an array to compute with: out of a `Ref`, and out of the host's memory."""
+    if isinstance(leaf, jax.Ref):
+        leaf = leaf[...]
+    if is_traced(leaf) and jax.typeof(leaf).memory_space == jax.memory.Space.Host:
+        return jax.device_put(leaf, jax.memory.Space.Device)
+    return leaf

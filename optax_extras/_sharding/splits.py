@@ -1,0 +1,110 @@
+"""Which axes of a `shard_map` split a leaf, and sums over them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from optax_extras._base.types import AxisNames
+from optax_extras._sharding.placement import manual_axes, varying_axes
+
+Layout = PartitionSpec | AxisNames | None
+
+
+def read_layout(label: str, value: Any) -> Layout:
+    if isinstance(value, NamedSharding):
+        return value.spec
+    if value is None or isinstance(value, PartitionSpec):
+        return value
+    names = (value,) if isinstance(value, str) else value
+    if isinstance(names, tuple) and all(isinstance(name, str) for name in names):
+        return names
+    raise TypeError(f"{label} must be a PartitionSpec, mesh axis names or None, got {value!r}.")
+
+
+def tracks_variation(axis: str) -> bool:
+    return bool(varying_axes(lax.axis_index(axis)))
+
+
+def sum_over_devices(value: jax.Array, axes: AxisNames) -> jax.Array:
+    return lax.psum(value, axes) if axes else value
+
+
+def mean_over_devices(value: jax.Array, axes: AxisNames) -> jax.Array:
+    return lax.pmean(value, axes) if axes else value
+
+
+def max_over_all_devices(value: jax.Array) -> jax.Array:
+    return lax.pmax(value, manual_axes()) if manual_axes() else value
+
+
+def _is_bound(axis: str, leaf_name: str) -> bool:
+    try:
+        lax.axis_size(axis)
+    except NameError:
+        mesh = jax.sharding.get_abstract_mesh()
+        if mesh.manual_axes and axis not in mesh.axis_names:
+            raise ValueError(
+                f"`shard_axes` at '{leaf_name}' names the axis {axis!r}, but the mesh has {mesh.axis_names}."
+            ) from None
+        return False  # Outside `shard_map` the leaf is whole, and the compiler does the rest.
+    return True
+
+
+class Split(NamedTuple):
+    """The manual mesh axes that split one leaf; `by_dimension` is known only from a spec."""
+
+    axes: AxisNames = ()
+    by_dimension: tuple[AxisNames, ...] | None = None
+
+    def over(self, dimensions: Sequence[int], leaf_name: str, purpose: str) -> AxisNames:
+        """The mesh axes that split `dimensions` of the leaf."""
+        if not self.axes:
+            return ()
+        if self.by_dimension is None:
+            raise ValueError(
+                f"{purpose} needs to know which dimensions of '{leaf_name}' are split, and the axis"
+                f" names {self.axes} do not say. Give `shard_axes` the parameters' PartitionSpecs."
+            )
+        return tuple(axis for dimension in dimensions for axis in self.by_dimension[dimension])
+
+
+def split_of(leaf: Any, leaf_name: str, layout: Layout) -> Split:
+    """How `leaf` is split, given its `shard_axes` value."""
+    varying = varying_axes(leaf)
+    if layout is None:
+        if varying:
+            raise ValueError(
+                f"'{leaf_name}' differs between devices over {varying}, so its norm or probe would be"
+                " one shard's. Give `shard_axes` the parameters' PartitionSpecs, or `shard_axes=()`"
+                " if each device holds a whole array of its own."
+            )
+        return Split()
+    if isinstance(layout, PartitionSpec):
+        return _split_by_spec(leaf, leaf_name, layout)
+    bound = [axis for axis in layout if _is_bound(axis, leaf_name)]
+    if not all(map(tracks_variation, bound)):
+        raise ValueError(
+            f"`shard_axes` names {layout}, but with `check_vma=False` or under `pmap` nothing says"
+            f" whether '{leaf_name}' is split or replicated. Give it the parameters' PartitionSpecs."
+        )
+    return Split(tuple(axis for axis in varying if axis in bound))
+
+
+def _split_by_spec(leaf: Any, leaf_name: str, spec: PartitionSpec) -> Split:
+    def splitting(part: Any) -> AxisNames:
+        names = part if isinstance(part, tuple) else (part,) if isinstance(part, str) else ()
+        return tuple(
+            axis
+            for axis in names
+            if _is_bound(axis, leaf_name) and (axis in varying_axes(leaf) or not tracks_variation(axis))
+        )
+
+    parts = [splitting(part) for part in spec]
+    rank = np.ndim(leaf)
+    if any(parts[rank:]):
+        raise ValueError(f"`shard_axes` gives {spec} for '{leaf_name}', which has only {rank} dimensions.")
+    return Split(sum(parts, ()), (*parts, *[()] * rank)[:rank])

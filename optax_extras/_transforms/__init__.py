@@ -1,1 +1,0 @@
-"""The stages that optimizers are chained from, one algorithm a file."""

@@ -1,0 +1,1 @@
+"""Leaves by name: paths, roles, rules, per-leaf options and sparse rows."""

@@ -1,0 +1,118 @@
+"""The one place that turns a per-leaf option, in any of its forms, into a value for each leaf."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import jax
+import numpy as np
+import optax
+
+from optax_extras._base import checks
+from optax_extras._base.types import Frozen, Path, PerLeaf, PyTree
+from optax_extras._tree import paths
+from optax_extras._tree.paths import Entry
+from optax_extras._tree.rules import ByPath, LeafRule
+
+T = TypeVar("T")
+
+
+def is_value(option: Any) -> bool:
+    """Whether `option` is one value, although JAX would take it for a tree."""
+    if type(option) is tuple:
+        return all(isinstance(item, int | np.integer | str) and not isinstance(item, bool) for item in option)
+    return option is None or isinstance(option, optax.MaskedNode)
+
+
+def is_function(option: Any) -> bool:
+    # An Equinox module full of flags is callable too, but is a tree.
+    if isinstance(option, jax.tree_util.Partial):
+        return True
+    return callable(option) and paths.children(option) is None
+
+
+class Option(Generic[T], Frozen):
+    """A per-leaf option, with the name that its errors use and the reader of one value."""
+
+    name: str
+    given: PerLeaf
+    read: Callable[[str, Any], T]
+    default: Any = None
+    is_value: Callable[[Any], bool] = is_value
+
+    def __post_init__(self) -> None:
+        if isinstance(self.given, ByPath):
+            for value in (self.given.default, *(value for _, value in self.given.patterns)):
+                self._read(value)
+        elif isinstance(self.given, LeafRule):
+            self._read(True)
+        elif not is_function(self.given):
+            for entry in paths.entries(self.given, self.is_value):
+                self._read(entry.value, entry if entry.path else None)
+
+    def _read(self, value: Any, entry: Entry | None = None) -> T:
+        if value is ... or isinstance(value, optax.MaskedNode):
+            value = self.default
+        label = f"`{self.name}`" if entry is None else f"`{self.name}` at '{entry.name}'"
+        return self.read(label, checks.static(self.name, value))
+
+    def resolve(
+        self, params: PyTree, found: Sequence[Entry], wanted: Sequence[Entry], stacked: "Option[int] | None"
+    ) -> list[T]:
+        """The value for each of `wanted`, where `found` holds all the entries of `params`."""
+        if not wanted:
+            return []
+        given = self.given(params) if is_function(self.given) else self.given
+        if isinstance(given, LeafRule):
+            try:
+                given.check(found)
+            except ValueError as error:
+                raise ValueError(f"in `{self.name}`, {error}") from None
+            layer_axes = stacked.resolve(params, found, wanted, None) if stacked else [0] * len(wanted)
+            pairs = zip(wanted, layer_axes, strict=True)
+            return [self._read(given.value(entry, axes), entry) for entry, axes in pairs]
+        table = {entry.path: entry.value for entry in paths.entries(given, self.is_value)}
+        if () in table:
+            return [self._read(table[()])] * len(wanted)
+        self._check_used(table, found, is_list=isinstance(given, list))
+        return [self._read(self._look_up(table, entry), entry) for entry in wanted]
+
+    # Trees are matched by path, not by structure: `optax.masked` and NNX both change the latter.
+    def _look_up(self, table: dict[Path, Any], entry: Entry) -> Any:
+        for length in range(len(entry.path), 0, -1):
+            if entry.path[:length] in table:
+                return table[entry.path[:length]]
+        raise ValueError(
+            f"`{self.name}` has no value for the leaf '{entry.name}'."
+            " It must be a tree like the parameters, or a prefix of one."
+        )
+
+    def _check_used(self, table: dict[Path, Any], found: Sequence[Entry], is_list: bool) -> None:
+        prefixes = {entry.path[:end] for entry in found for end in range(len(entry.path) + 1)}
+        absent = {entry.path for entry in found if paths.is_absent(entry.value)}
+        for path, value in table.items():
+            if path in prefixes or value is None or any(path[:end] in absent for end in range(len(path))):
+                continue
+            raise ValueError(
+                f"`{self.name}` has a value at '{'/'.join(path)}', which is not among the"
+                f" parameters: {paths.list_names(found)}."
+                + (" A list is read as a tree: write several axes as a tuple." if is_list else "")
+            )
+
+
+def read_flag(label: str, value: Any) -> bool:
+    if value is None:
+        return True
+    if isinstance(value, int) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"{label} must be True or False for each leaf, got {value!r}.")
+
+
+def read_layer_axes(label: str, value: Any) -> int:
+    if value is None:
+        return 0
+    message = f"{label} must be a number of leading axes (an integer >= 0, or True), got {value!r}."
+    if not isinstance(value, int):
+        raise TypeError(message)
+    if value < 0:
+        raise ValueError(message)
+    return int(value)

@@ -1,0 +1,51 @@
+"""What a parameter is for, as far as its name tells."""
+
+import re
+from typing import Literal
+
+from optax_extras._tree.paths import Entry
+
+Role = Literal["bias", "scale", "kernel", "embedding"]
+
+_WHOLE_NAMES: dict[str, Role] = {"offset": "bias", "gamma": "scale"}
+# Alone, these may be any matrix, as B is in LoRA. Beside their partner they are biases.
+_BIAS_PARTNERS = {"b": "w", "beta": "gamma"}
+# In order: "embedding_scale" is a scale.
+_WORDS: dict[str, Role] = {
+    "bias": "bias",
+    "biases": "bias",
+    "scale": "scale",
+    "kernel": "kernel",
+    "embedding": "embedding",
+    "embeddings": "embedding",
+}
+_NORM_LAYER = re.compile(r"(^|_)((layer|batch|group|rms|instance|pre|post)?norm|ln|bn)\d*($|_)")
+
+
+def role(entry: Entry) -> Role | None:
+    """The role of a leaf, or `None` where its name does not say."""
+    name = entry.path[-1].lower() if entry.path else ""
+    if name in _WHOLE_NAMES:
+        return _WHOLE_NAMES[name]
+    if name in _BIAS_PARTNERS and _BIAS_PARTNERS[name] in map(str.lower, entry.siblings):
+        return "bias"
+    words = re.split(r"[^a-z]+", name)
+    for word, found in _WORDS.items():
+        if word in words:
+            return found
+    # Equinox and torch call everything "weight", so the layer that holds it decides.
+    if name == "weight":
+        holder = entry.holder.__name__ if entry.holder else ""
+        parent = entry.path[-2].lower() if len(entry.path) > 1 else ""
+        if holder == "Embedding":
+            return "embedding"
+        named_as_norm = _NORM_LAYER.search(parent) and not holder.startswith(("Linear", "Conv"))
+        if holder.endswith("Norm") or named_as_norm:
+            return "scale"
+    return None
+
+
+def names_a_parameter(entry: Entry) -> bool:
+    """Whether the last key of the path is a usual name for an array, rather than for a layer."""
+    usual = ("kernel", "bias", "scale", "embedding", "weight", "w", *_WHOLE_NAMES, *_BIAS_PARTNERS)
+    return bool(entry.path) and entry.path[-1] in usual

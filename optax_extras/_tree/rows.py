@@ -1,0 +1,129 @@
+"""The row-sparse leaf, and its normal form."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_extras._base.traces import is_traced
+from optax_extras._numerics.dtypes import dtype_of
+
+_BITS = 32
+
+
+class _Fields(NamedTuple):
+    indices: jax.Array
+    values: jax.Array
+
+
+class SparseRows(_Fields):
+    """A gradient or update that is zero outside some rows of its parameter.
+
+    Duplicate indices are summed. An index that is negative or past the last row is
+    padding: it and its values, even NaN, are ignored. Negative indices never wrap.
+
+    Attributes:
+        indices: Integer row numbers, of any shape.
+        values: One row for each index, of shape `indices.shape + parameter.shape[1:]`.
+
+    Examples:
+        >>> rows = ox.SparseRows(jnp.array([2, 2, -1]), jnp.array([[1.0], [2.0], [9.0]]))
+        >>> ox.apply_updates(jnp.zeros((3, 1)), rows).tolist()
+        [[0.0], [0.0], [3.0]]
+    """
+
+    __slots__ = ()
+
+    @property
+    def indices(self) -> jax.Array:
+        held = super().indices
+        if getattr(held, "dtype", None) != np.bool_ or held.shape[-1:] != (_BITS,):
+            return held
+        return jnp.where(held, _place_values(held.ndim), 0).sum(-1, np.int32)
+
+    def __iter__(self) -> Iterator[jax.Array]:
+        return iter((self.indices, self.values))
+
+    def __getitem__(self, key: Any) -> Any:
+        return (self.indices, self.values)[key]
+
+
+jax.tree_util.register_pytree_with_keys(
+    SparseRows,
+    lambda rows: (zip(map(jax.tree_util.GetAttrKey, rows._fields), tuple.__iter__(rows), strict=True), None),
+    lambda _, leaves: SparseRows(*leaves),
+)
+
+
+def _place_values(rank: int) -> np.ndarray:
+    return (1 << np.arange(_BITS)).astype(np.int32).reshape(*[1] * (rank - 1), _BITS)
+
+
+def sealed(rows: SparseRows) -> SparseRows:
+    """`rows` with its int32 indices held as bits, which `indices` reads back.
+
+    optax's stages do arithmetic on every leaf, and so would move other rows. Bits either
+    come through that unchanged, as from a schedule, or change their dtype, which is noticed.
+    """
+    indices = jnp.asarray(rows.indices)[..., None]
+    return SparseRows(indices & _place_values(indices.ndim) != 0, rows.values)
+
+
+# The index of padding: past the end of every table, so scatters drop it.
+PADDING = 2**31 - 1
+_TAMPERED = "If one of optax's stages came between, it has changed the indices: keep rows away from it."
+
+
+def _as_indices(indices: Any) -> jax.Array:
+    if isinstance(indices, np.ndarray | np.generic) and indices.dtype in (np.int64, np.uint64):
+        # JAX would keep the low 32 bits, and a huge index would wrap into the table.
+        wide: Any = indices
+        indices = np.where((wide >= 0) & (wide < PADDING), wide, PADDING).astype(np.int32)
+    return jnp.asarray(indices)
+
+
+def at_least_int32(indices: Any) -> jax.Array:
+    """Indices that can be compared with any table's length."""
+    ids = jnp.asarray(indices)
+    return ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
+
+
+def _whole_along(leading_axes: int, array: jax.Array) -> jax.Array:
+    """On an Explicit mesh, gives every device all the rows of a batch: duplicates may lie on any."""
+    sharding = jax.typeof(array).sharding
+    if all(part is None for part in sharding.spec[:leading_axes]):
+        return array
+    spec = jax.P(*[None] * leading_axes, *sharding.spec[leading_axes:])
+    mesh = sharding.mesh if is_traced(array) else array.sharding.mesh  # type: ignore[attr-defined]
+    return jax.sharding.reshard(array, jax.NamedSharding(mesh, spec))
+
+
+def flatten_rows(rows: SparseRows, shape: tuple[int, ...] | None, name: str) -> SparseRows:
+    """Checks `rows` against its parameter's shape; gives 1-D indices, with padding marked."""
+    indices, values = _as_indices(rows.indices), jnp.asarray(rows.values)
+    if not jnp.issubdtype(dtype_of(indices), jnp.integer):
+        raise TypeError(f"SparseRows at '{name}' needs integer indices, got {indices.dtype}. {_TAMPERED}")
+    row_shape = values.shape[indices.ndim :] if shape is None else shape[1:]
+    if shape == () or values.shape != indices.shape + row_shape:
+        raise ValueError(
+            f"SparseRows at '{name}' has indices of shape {indices.shape} and values of shape"
+            f" {values.shape}, for a parameter of shape {shape}. Values need one row for each index."
+            f" {_TAMPERED}"
+        )
+    indices, values = _whole_along(indices.ndim, indices).reshape(-1), _whole_along(indices.ndim, values)
+    indices = at_least_int32(indices)
+    real = (indices >= 0) & (indices < (PADDING if shape is None else shape[0]))
+    indices = jnp.where(real, indices.astype(jnp.int32), PADDING)
+    return SparseRows(indices, values.reshape(indices.size, *row_shape))
+
+
+def sum_duplicates(rows: SparseRows) -> SparseRows:
+    """Lists each row once and zeroes the padding. Takes the result of `flatten_rows`."""
+    indices, values = rows
+    if indices.size == 0:
+        return rows
+    unique, slot = jnp.unique(indices, return_inverse=True, size=indices.size, fill_value=PADDING)
+    slot = jnp.where(indices == PADDING, PADDING, slot)
+    return SparseRows(unique, jnp.zeros_like(values).at[slot].add(values, mode="drop"))
