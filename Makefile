@@ -2,21 +2,34 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 STUDIES := mnist1d transformer large_batch pinn rectification precision
+# Workers share a GPU, if there is one, so none may reserve its memory.
+PYTEST := XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
-.PHONY: demo test lint bench studies docs notebooks
+.PHONY: demo test test-all lint format plan bench studies docs notebooks
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m optax_extras $(ARGS)
 	$(BIN)/python -m optax_extras --task digits $(ARGS)
 
-# Workers share a GPU, if there is one, so none may reserve its memory.
 test: $(VENV)/.dev
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.dev
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix --exit-zero .
+	$(BIN)/ruff format .
+
+# In an environment of its own: with CUDA's plugin installed, JAX complains wherever it finds no GPU.
+plan:
+	$(MAKE) VENV="$(VENV)-plan" "$(VENV)-plan/.plan"
+	JAX_PLATFORMS=cpu $(VENV)-plan/bin/python -m benchmarks.plan $(ARGS)
 
 bench: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.speed $(ARGS)

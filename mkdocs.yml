@@ -6,6 +6,7 @@ nav:
   - index.md
   - choosing.md
   - porting.md
+  - composing.md
   - per-leaf-options.md
   - curvature.md
   - devices.md
@@ -15,6 +16,7 @@ nav:
   - diagnostics.md
   - performance.md
   - api.md
+  - design.md
   - contributing.md
 validation:
   anchors: warn

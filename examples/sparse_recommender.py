@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import linen as nn
 
 import optax_extras as ox
@@ -32,11 +31,11 @@ def step(state: TrainState, *batch: jax.Array) -> tuple[TrainState, jax.Array]:
     return state.apply_gradients(grads=grads), value
 
 
-parts = optax.partition(
+parts = ox.partition(
     {"tables": ox.sparse_adan(0.05), "rest": ox.adamw(0.01)},
-    ox.by_path({"*/embedding": "tables"}, default="rest").resolve,
+    ox.by_path({"*/embedding": "tables"}, default="rest"),
 )
-tx = ox.skip_nonfinite(optax.chain(ox.clip_by_global_norm(5.0), parts))
+tx = ox.skip_nonfinite(ox.chain(ox.clip_by_global_norm(5.0), parts))
 params = Recommender().init(jax.random.key(0), np.zeros(1, int), np.zeros(1, int))
 state = TrainState.create(apply_fn=None, params=params, tx=tx)
 

@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import optax_extras as ox
-from support import OPTIMIZERS, first_update
-from support.catalogue import CATALOGUE, build
+from support import first_update
+from support.catalogue import CATALOGUE, OPTIMIZERS, build
 
 NEVER_A_NUMBER = [float("nan"), -0.1, "1e-3", (0.9, 0.999), True, 1j, np.ones(2)]
 BAD = {
@@ -40,11 +40,11 @@ BAD = {
 }
 
 
-@pytest.mark.parametrize("name", CATALOGUE)
+@pytest.mark.parametrize("name", [name for name in CATALOGUE if name not in ("chain", "partition")])
 def test_every_argument_refuses_bad_values_by_name(name):
-    factory, arguments = CATALOGUE[name]
+    factory, arguments, *_ = CATALOGUE[name]
     for argument in inspect.signature(factory).parameters:
-        for value in BAD[argument]:
+        for value in BAD.get(argument, [object()]):
             with pytest.raises((TypeError, ValueError), match=rf"(?s)^{name.split('-')[0]}: .*`{argument}"):
                 factory(**arguments | {argument: value})
 
@@ -129,3 +129,11 @@ def test_a_real_mu_dtype_never_drops_an_imaginary_part():
 def test_the_state_of_another_optimizer_is_named(tx, state):
     with pytest.raises(ValueError, match=r"`state` must be .*State.*other options or wrappers"):
         tx.update(1.0, state(1.0), 1.0)
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("tx", [ox.adamw(1.0), ox.clip_by_global_norm(1.0), ox.accumulate(optax.sgd(1.0), 1)])
+def test_an_integer_gradient_needs_params_to_say_what_it_is(outer, tx):
+    with pytest.raises(TypeError, match=r"'w' is of integers.*`params`"):
+        outer(tx.update)({"w": 2}, tx.init({"w": 1.0}))
+    assert abs(outer(tx.update)({"w": 2}, tx.init({"w": 1.0}), {"w": 1.0})[0]["w"]) > 0.99

@@ -1,11 +1,12 @@
 import jax
 import jax.numpy as jnp
+import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 
 from support import assert_close, assert_identical, cpu_mesh, place, train, types
-from support.fixtures import FOLDER, SAVED, wave
+from support.fixtures import SAVED, path_of, wave
 
 
 def through_orbax(tree, template, folder):
@@ -30,6 +31,7 @@ def test_resumes_bit_for_bit(name, tmp_path):
         assert_identical(train(tx, params, later, state), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAVED)
 def test_four_devices_restore_on_two(name, tmp_path):
     tx = SAVED[name]
@@ -45,8 +47,12 @@ def test_four_devices_restore_on_two(name, tmp_path):
 
 @pytest.mark.parametrize("name", SAVED)
 def test_a_saved_state_opens_whole_and_takes_its_known_step(name):
-    tx, stored = SAVED[name], serialization.msgpack_restore((FOLDER / f"{name}.msgpack").read_bytes())
+    tx, stored = SAVED[name], serialization.msgpack_restore(path_of(name).read_bytes())
     fresh = tx.init(stored["params"])
     assert types(serialization.to_state_dict(fresh)) == types(stored["state"])
     state = serialization.from_state_dict(fresh, stored["state"])
-    assert_close(train(tx, stored["params"], [stored["grads"]], state)[0], stored["next"])
+    # These two records read unrounded moments, and the step now reads them in bfloat16. That moves
+    # each by 2^-7 of itself at most, and so the step by 1.5 times that.
+    moved = optax.tree.max(jax.tree.map(lambda a, b: abs(a - b), stored["next"], stored["params"]))
+    allowed = 1.5 * 2**-7 * moved if name in ("with_bfloat16_state", "all_wrappers") else 1e-6
+    assert_close(train(tx, stored["params"], [stored["grads"]], state)[0], stored["next"], atol=allowed)

@@ -7,9 +7,8 @@ import optax
 import pytest
 
 import optax_extras as ox
-from support import OPTIMIZERS, assert_close, run_python
-
-RATES = {"adamw": 0.1, "adan": 0.1, "lamb": 0.02, "ralars": 0.02, "adahessian": 1.0}
+from support import assert_close, run_python
+from support.catalogue import CATALOGUE, OPTIMIZERS
 
 
 def parabola(dtype):
@@ -30,7 +29,7 @@ def rosenbrock(dtype):
 )
 def test_reaches_the_minimum(name, problem, dtype):
     start, target, loss = problem(dtype)
-    tx = getattr(ox, name)(optax.cosine_decay_schedule(RATES[name], 10_000))
+    tx = getattr(ox, name)(optax.cosine_decay_schedule(CATALOGUE[name].rate, 10_000))
 
     def step(carry, key):
         params, state = carry

@@ -1,8 +1,10 @@
 """What every public transformation promises."""
 
+import functools
 import inspect
 import re
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +23,7 @@ from support import (
     train,
     types,
 )
-from support.catalogue import CATALOGUE, build
+from support.catalogue import CATALOGUE, INNER, OPTIMIZERS, build
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -61,6 +63,7 @@ def test_the_catalogue_is_complete():
     returns = {f.__name__: inspect.signature(f).return_annotation for f in functions}
     factories = {name for name, kind in returns.items() if kind is optax.GradientTransformationExtraArgs}
     assert factories - {"from_config"} == {name.split("-")[0] for name in CATALOGUE}
+    assert all(CATALOGUE[name].formula for name in OPTIMIZERS)
 
 
 def test_eager_steps_ignore_unknown_extras_and_share_no_buffer(name, tx, expected):
@@ -78,16 +81,10 @@ def test_eager_steps_ignore_unknown_extras_and_share_no_buffer(name, tx, expecte
 
 
 def test_donation_and_no_retrace(tx):
-    traces = []
-
-    @lambda function: jax.jit(function, donate_argnums=(0, 1))
-    def step(params, state):
-        traces.append(None)
-        return stepper(tx)(params, state, GRADIENTS[0])
-
+    chex.clear_trace_counter()
+    step = jax.jit(chex.assert_max_traces(stepper(tx), 1), donate_argnums=(0, 1))
     params = jax.tree.map(jnp.copy, PARAMS)
-    step(*step(params, tx.init(params)))
-    assert len(traces) == 1
+    step(*step(params, tx.init(params), GRADIENTS[0]), GRADIENTS[1])
 
 
 def test_no_tracer_leaks(tx):
@@ -110,8 +107,9 @@ def test_inside_optax_combinators(name, tx, expected):
     assert_close(result, expected | {"frozen": np.ones(2)}, **tolerance(name))
 
 
+@pytest.mark.slow
 def test_injected_and_vmapped_hyperparameters(name, expected):
-    factory, arguments = CATALOGUE[name]
+    factory, arguments, *_ = CATALOGUE[name]
     static = {"steps", "growth_interval"} & set(inspect.signature(factory).parameters)
     tx = optax.inject_hyperparams(factory, static_args=static)(**arguments)
     pair = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), (PARAMS, tx.init(PARAMS)))
@@ -136,16 +134,21 @@ def test_map_params_finds_exactly_the_moments(tx):
     )
 
 
+@pytest.mark.slow
 def test_gradient_through_the_steps(name, tx):
-    def outcome(size):
+    def outcome(tx, size):
         gradients = [GRADIENTS[0], jax.tree.map(lambda a, b: a + size * b, *GRADIENTS)]
         return jnp.sum(scanned(tx, gradients=gradients)["dense"]["kernel"] * PARAMS["dense"]["kernel"])
 
-    function = jax.jit(jax.value_and_grad(outcome))
-    slope = (function(0.51)[0] - function(0.49)[0]) / 0.02
-    assert float(function(0.5)[1]) == pytest.approx(float(slope), rel=0.03, abs=1e-3)
+    # Rounding makes stairs, whose derivative is taken to be that of the smooth steps.
+    smooth = jax.jit(functools.partial(outcome, INNER if name == "with_bfloat16_state" else tx))
+    slope = (smooth(0.51) - smooth(0.49)) / 0.02
+    assert float(jax.jit(jax.grad(functools.partial(outcome, tx)))(0.5)) == pytest.approx(
+        float(slope), rel=0.03, abs=1e-3
+    )
 
 
+@pytest.mark.slow
 def test_pmap(name, tx, expected):
     copies = jax.tree.map(lambda leaf: np.stack([leaf] * 2), PARAMS)
     result = jax.pmap(lambda params: scanned(tx, params), devices=jax.devices("cpu")[:2])(copies)
@@ -160,6 +163,7 @@ def test_shard_map(name, tx, expected):
     assert_close(jax.jit(function)(place(PARAMS, mesh, jax.P())), expected, **tolerance(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_moments_are_born_and_stay_sharded(name, tx, expected, kind):
     mesh = cpu_mesh(kind=kind)
@@ -246,7 +250,7 @@ def test_trees_without_leaves_and_none_gradients(tx):
 
 
 def test_state_is_the_same_for_numbers_and_schedules(name, tx):
-    factory, arguments = CATALOGUE[name]
+    factory, arguments, *_ = CATALOGUE[name]
     scheduled = {
         key: optax.constant_schedule(0.1) for key in ("learning_rate", "weight_decay") if key in arguments
     }

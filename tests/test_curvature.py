@@ -1,10 +1,14 @@
 """The estimator, and spatial averaging."""
 
+import inspect
+
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from absl.testing import parameterized
 from jax.flatten_util import ravel_pytree
 
 import optax_extras as ox
@@ -91,13 +95,27 @@ def squared_in_a_loop(x):
     return jax.lax.scan(lambda total, _: (total + jax.checkpoint(cube)(x) ** 2, None), 0.0, length=1)[0]
 
 
-@pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
-@pytest.mark.parametrize(
-    ("loss", "expected"), [(cube, 12), (jax.jit(lambda x: cube(x) ** 2), 480), (squared_in_a_loop, 480)]
-)
-def test_custom_vjp(outer, loss, expected):
-    assert outer(lambda x: estimate(loss, x))(2.0) == expected
-    assert outer(lambda x: estimate(loss, x, num_samples=2))(2.0) == expected
+class CustomDerivatives(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True)
+    @parameterized.named_parameters(
+        ("bare", cube, 12),
+        ("jitted", jax.jit(lambda x: cube(x) ** 2), 480),
+        ("looped", squared_in_a_loop, 480),
+    )
+    def test_custom_vjp(self, loss, expected):
+        assert self.variant(lambda x: estimate(loss, x))(2.0) == expected
+        assert self.variant(lambda x: estimate(loss, x, num_samples=2))(2.0) == expected
+
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_the_newer_kinds_of_custom_vjp(self):
+        if "generic_batching" not in inspect.signature(cube.defvjp).parameters:
+            self.skipTest("This JAX cannot differentiate them twice.")
+        batched = jax.custom_vjp(lambda x: x**3)
+        batched.defvjp(lambda x: (batched(x), x), lambda x, g: (3 * x**2 * g,), generic_batching=True)
+        assert self.variant(lambda x: estimate(lambda x: batched(x) ** 2, x))(2.0) == 480
+        self.addCleanup(jax.config.update, "jax_custom_vjp3", jax.config.jax_custom_vjp3)
+        jax.config.update("jax_custom_vjp3", True)
+        assert self.variant(lambda x: estimate(lambda x: cube(x) ** 2, x))(2.0) == 480
 
 
 def test_forward_mode_says_what_forbids_it():

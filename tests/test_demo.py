@@ -6,7 +6,10 @@ import optax
 import pytest
 
 from optax_extras._demo import cli, tasks
-from support import OPTIMIZERS, run_python
+from optax_extras._demo.settings import OPTIMIZERS
+from support import run_python
+
+pytestmark = pytest.mark.slow
 
 
 def accuracies(output):

@@ -3,6 +3,7 @@
 import functools
 import socket
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +13,6 @@ from jax import P
 
 import optax_extras as ox
 from support import (
-    OPTIMIZERS,
     assert_close,
     cpu_mesh,
     finish,
@@ -26,8 +26,9 @@ from support import (
     stepper,
     train,
 )
+from support.catalogue import OPTIMIZERS, takes
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compilation")]
 
 KEY = jax.random.key(0)
 # "wide" is large enough for its norms to be summed in blocks.
@@ -47,7 +48,7 @@ BATCH = random_tree(1, (16, 8))
 
 
 def optimizer(name, **options):
-    if name in ("lamb", "ralars", "adahessian"):
+    if takes(name, "stacked"):
         options["stacked"] = ox.by_path({"layers": 1})
     return getattr(ox, name)(0.1, weight_decay=0.1, max_grad_norm=1.0, **options)
 
@@ -255,13 +256,9 @@ def test_what_cannot_be_known_is_asked_for(tx, check_vma, message):
 def test_blocks_and_wrappers_on_a_mesh_without_a_retrace(kind, spec):
     tx, mesh = mixed_precision(ox.adahessian(0.1, block_size=2)), cpu_mesh(kind=kind)
     params, *gradients = (random_tree(seed, (8, 8)) for seed in range(3))
-    expected, traces = train(tx, params, gradients)[0], []
-
-    @jax.jit
-    def step(*arguments):
-        traces.append(stepper(tx)(*arguments))
-        return traces[-1]
-
+    expected = train(tx, params, gradients)[0]
+    chex.clear_trace_counter()
+    step = jax.jit(chex.assert_max_traces(stepper(tx), 1))
     params = place(params, mesh, spec)
     state = tx.init(params)
     with jax.set_mesh(mesh):
@@ -269,7 +266,7 @@ def test_blocks_and_wrappers_on_a_mesh_without_a_retrace(kind, spec):
         for grads in gradients:
             params, state = step(params, state, place(grads, mesh, spec))
     assert_close(params, expected)
-    assert len(traces) == 1 and "all-gather" not in compiled.as_text()
+    assert "all-gather" not in compiled.as_text()
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -6,6 +6,7 @@ import pytest
 from support import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["linen_adahessian", "nnx_adahessian", "equinox_adahessian", "sparse_recommender"]
 )

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,6 +35,30 @@ def test_train_state_overwrites_float8_scales_as_flax_does():
     grads = {"params": {"w": 1.0}, "_overwrite_with_gradient": {"scale": 7.0}}
     state = TrainState.create(apply_fn=None, params=params, tx=optax.sgd(0.5)).apply_gradients(grads=grads)
     assert state.params == {"params": {"w": 0.5}, "_overwrite_with_gradient": {"scale": 7.0}}
+
+
+@pytest.mark.parametrize(
+    "guard",
+    [
+        ox.skip_nonfinite,
+        lambda tx: optax.apply_if_finite(tx, 9),
+        lambda tx: ox.skip_nonfinite(ox.accumulate(tx, 2)),
+    ],
+)
+def test_a_skipped_batch_leaves_float8_scales_alone(guard):
+    model, x = linen.Dense(4, dot_general_cls=linen.Fp8DirectDotGeneralOp), random_tree(0, (8, 4))
+
+    @jax.jit
+    def step(state, x):
+        return state.apply_gradients(grads=jax.grad(lambda v: jnp.mean(model.apply(v, x) ** 2))(state.params))
+
+    def after(*batches):
+        first = TrainState.create(apply_fn=None, params=model.init(KEY, x), tx=guard(ox.adamw(0.01)))
+        return functools.reduce(step, batches, first).params
+
+    clean = after(x, x, 10 * x, 10 * x)
+    assert_close(after(x, x, x * jnp.nan, 10 * x, 10 * x), clean)
+    assert optax.tree.get(clean, "input_amax_history").max() == pytest.approx(10 * abs(x).max())
 
 
 class Noisy(nnx.Module):
@@ -236,6 +262,7 @@ def test_a_parameter_that_the_nnx_loss_sets_keeps_that_value():
     assert model.bias[...].tolist() == [7, 7]
 
 
+@pytest.mark.slow
 def test_partition_of_adahessian_and_adamw_learns_digits():
     steps, tuned = settings.TASKS["digits"]
     parts = {name: training.make_optimizer(name, tuned[name], steps) for name in ("adahessian", "adamw")}

@@ -9,7 +9,8 @@ import optax
 import pytest
 
 import optax_extras as ox
-from support import OPTIMIZERS, assert_close, first_update, formulas, random_tree, train
+from support import assert_close, first_update, formulas, random_tree, train
+from support.catalogue import OPTIMIZERS
 
 
 def test_adan_weights_the_gradient_difference_by_b2():

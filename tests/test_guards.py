@@ -11,7 +11,6 @@ import pytest
 
 import optax_extras as ox
 from support import (
-    OPTIMIZERS,
     assert_close,
     assert_identical,
     cpu_mesh,
@@ -21,6 +20,7 @@ from support import (
     random_tree,
     train,
 )
+from support.catalogue import OPTIMIZERS
 
 WRAPPERS = {
     "skip": ox.skip_nonfinite,

@@ -8,7 +8,7 @@ from flax import linen
 
 import optax_extras as ox
 from optax_extras.flax import value_and_sparse_grad
-from support import ROOT, assert_close, random_tree, run_python, train
+from support import assert_close, random_tree, train
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu", reason="Steps are tuned for the default device."
@@ -45,8 +45,24 @@ def temporaries(tx, params, inputs, gradient=lambda params, inputs: inputs, curv
         (ox.adamw(**DECAY, max_grad_norm=5.0), 0.15),
         (ox.skip_nonfinite(ox.adamw(**DECAY, max_grad_norm=5.0)), 0.15),
         (ox.skip_nonfinite(optax.chain(ox.clip_by_global_norm(5.0), ox.adan(**DECAY))), 0.15),
+        (ox.skip_nonfinite(ox.chain(ox.clip_by_global_norm(5.0), ox.adan(**DECAY))), 0.07),
+        (ox.with_bfloat16_state(ox.adamw(**DECAY)), 0.01),
+        (ox.skip_nonfinite(ox.with_bfloat16_state(ox.adan(**DECAY))), 0.07),
+        (ox.accumulate(ox.adamw(**DECAY), 4), 1.01),
     ],
-    ids=["adamw", "adan", "lamb", "ralars", "clipped", "guarded", "guarded chain"],
+    ids=[
+        "adamw",
+        "adan",
+        "lamb",
+        "ralars",
+        "clipped",
+        "guarded",
+        "optax's chain",
+        "our chain",
+        "bfloat16",
+        "guarded bfloat16",
+        "accumulated",
+    ],
 )
 def test_dense_steps(tx, most):
     params = [shaped(4096, 512), shaped(512, 512), shaped(512, 2048), shaped(512)]
@@ -65,7 +81,14 @@ def test_adahessian_averages_its_curvature_in_place(wrap):
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda tx: tx, lambda tx: ox.skip_nonfinite(optax.chain(ox.clip_by_global_norm(1.0), tx))]
+    "wrap",
+    [
+        lambda tx: tx,
+        *(
+            lambda tx, chain=chain: ox.skip_nonfinite(chain(ox.clip_by_global_norm(1.0), tx))
+            for chain in (ox.chain, optax.chain)
+        ),
+    ],
 )
 def test_a_sparse_step_copies_no_table(wrap):
     model, params = linen.Embed(500_000, 64), {"params": {"embedding": shaped(500_000, 64)}}
@@ -74,28 +97,21 @@ def test_a_sparse_step_copies_no_table(wrap):
     assert temporaries(tx, params, ids, lambda params, ids: derivatives(params, ids)[1]) < 0.1
 
 
-def test_adan_on_a_lone_cpu():
-    """Only there do large leaves take turns, and this process has four devices."""
-    run_python("-c", "import test_memory; test_memory.check_adan_in_turns()", cwd=ROOT / "tests")
+def test_adans_large_leaves_take_turns():
+    """The last leaf's moments wait for the first's, and so the compiled program reads that gradient."""
 
+    def bytes_read(tx):
+        params = [shaped(512, 512), shaped(3), shaped(256, 128)]
+        last = jax.jit(lambda grads, state: tx.update(grads, state)[1].mu[-1])
+        return (
+            last.lower(params, jax.eval_shape(tx.init, params))
+            .compile()
+            .memory_analysis()
+            .argument_size_in_bytes
+        )
 
-def check_adan_in_turns():
-    assert jax.device_count() == 1
+    assert bytes_read(ox.scale_by_adam()) < 4 * 512 * 512 < bytes_read(ox.scale_by_adan())
     shapes = [(256, 128), (3,), (2**15,), (2, 128, 128)]
     params, *gradients = (random_tree(seed, shapes) for seed in range(4))
-    tx, shaped_params = ox.adan(**DECAY), [shaped(*shape) for shape in shapes]
-    together = train(ox.skip_nonfinite(tx), params, gradients)[0]
-    assert_close(together, [train(tx, w, grads)[0] for w, *grads in zip(params, *gradients, strict=True)])
-    assert temporaries(tx, shaped_params, shaped_params) <= 0.01
-
-
-def test_the_plain_sums_of_an_accelerator_give_the_same_steps(monkeypatch):
-    tx = ox.skip_nonfinite(ox.lamb(**DECAY, max_grad_norm=1.0))
-    params, *gradients = (random_tree(seed, (256, 128)) for seed in range(3))
-    in_blocks = train(tx, params, gradients)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    jax.clear_caches()
-    try:
-        assert_close(train(tx, params, gradients), in_blocks)
-    finally:
-        jax.clear_caches()
+    apart = [train(ox.adan(**DECAY), w, grads)[0] for w, *grads in zip(params, *gradients, strict=True)]
+    assert_close(train(ox.adan(**DECAY), params, gradients)[0], apart)

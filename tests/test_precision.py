@@ -8,22 +8,16 @@ import pytest
 
 import optax_extras as ox
 from support import (
-    OPTIMIZERS,
     assert_close,
     assert_identical,
     cpu_mesh,
     first_update,
     place,
     random_tree,
-    stepper,
+    repeat,
     train,
 )
-
-
-def repeat(tx, params, grads, steps):
-    return jax.lax.scan(
-        lambda carry, _: (stepper(tx)(*carry, grads), None), (params, tx.init(params)), length=steps
-    )[0]
+from support.catalogue import OPTIMIZERS
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Random trees and hyperparameters, against the formulas in float64 NumPy."""
 
+import inspect
+
 import jax
 import numpy as np
 import pytest
@@ -7,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import optax_extras as ox
-from support import OPTIMIZERS, assert_close, formulas, train
+from support import assert_close, formulas, train
+from support.catalogue import CATALOGUE, OPTIMIZERS, takes
 
 DECAYS = st.sampled_from([0.0, 0.5, 0.9, 0.999]) | st.floats(0.05, 0.99)
-SHARED = {
+ARGUMENTS = {
     "learning_rate": st.floats(1e-3, 0.3),
     "weight_decay": st.sampled_from([0.0, 0.01, 0.5]),
     "max_grad_norm": st.none() | st.floats(0.1, 10),
@@ -18,25 +21,20 @@ SHARED = {
     "b2": DECAYS,
     "eps": st.sampled_from([1e-8, 1e-3]),
     "eps_root": st.sampled_from([0.0, 1e-4]),
-}
-OWN = {
-    "adamw": {},
-    "adan": {"b3": DECAYS, "proximal": st.booleans()},
-    "lamb": {
-        "min_ratio": st.sampled_from([0.0, 0.5, 1.5]),
-        "max_ratio": st.sampled_from([None, 2.0, 10.0]),
-        "convention": st.sampled_from(["paper", "mindspore"]),
-    },
-    "ralars": {
-        "force_adaptive_momentum": st.booleans(),
-        "scale_clip": st.sampled_from([(0.0, 10.0), (0.5, 1.0)]),
-    },
-    "adahessian": {"hessian_power": st.sampled_from([0.0, 0.5, 1.0])},
+    "b3": DECAYS,
+    "proximal": st.booleans(),
+    "min_ratio": st.sampled_from([0.0, 0.5, 1.5]),
+    "max_ratio": st.sampled_from([None, 2.0, 10.0]),
+    "force_adaptive_momentum": st.booleans(),
+    "scale_clip": st.sampled_from([(0.0, 10.0), (0.5, 1.0)]),
+    "hessian_power": st.sampled_from([0.0, 0.5, 1.0]),
+    "convention": st.sampled_from(["paper", "mindspore"]),
 }
 # Shape, and the sizes of the parameter and of its gradients.
 LEAF = st.tuples(st.lists(st.integers(0, 3), max_size=4), *[st.sampled_from([1.0, 0.0, 1e-3, 50.0])] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @given(
     data=st.data(),
@@ -45,7 +43,11 @@ LEAF = st.tuples(st.lists(st.integers(0, 3), max_size=4), *[st.sampled_from([1.0
     imaginary=st.booleans(),
 )
 def test_optimizer_follows_its_formula(name, data, leaves, seed, imaginary):
-    options = data.draw(st.fixed_dictionaries(SHARED | OWN[name]))
+    formula = CATALOGUE[name].formula
+    drawn = {key: values for key, values in ARGUMENTS.items() if takes(name, key)}
+    if "convention" not in inspect.signature(formula).parameters:
+        drawn.pop("convention", None)
+    options = data.draw(st.fixed_dictionaries(drawn))
     generator = np.random.default_rng(seed)
 
     def draw(shape, size):
@@ -56,7 +58,7 @@ def test_optimizer_follows_its_formula(name, data, leaves, seed, imaginary):
     gradients = [[draw(shape, size) for shape, _, size in leaves] for _ in range(7)]
     with jax.enable_x64():
         actual, _ = train(getattr(ox, name)(**options), params, gradients)
-    assert_close(actual, formulas.run(getattr(formulas, name), params, gradients, **options), 1e-8, 1e-10)
+    assert_close(actual, formulas.run(formula, params, gradients, **options), 1e-8, 1e-10)
 
 
 @pytest.mark.parametrize("shape", [(256, 128), (257, 128), (3, 64, 256), (2**15,), (255, 129)])

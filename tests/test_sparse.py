@@ -59,6 +59,7 @@ def test_lazy_steps_touch_only_listed_rows_even_with_zero_gradient():
     assert not state.delta[5].any()  # and row 5 has none.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lazy", [True, False])
 @pytest.mark.parametrize("padding", [-1, -100, 8, 2**31 - 1])
 def test_padding_changes_nothing(lazy, padding):
@@ -168,3 +169,44 @@ def test_rows_split_by_batch(kind):
     expected = run(tx, [grads])[0]
     with jax.set_mesh(mesh):
         assert_close(run(tx, [place(grads, mesh, jax.P("x"))], place(TABLE, mesh, jax.P()))[0], expected)
+
+
+@pytest.mark.parametrize("chain", [ox.chain, optax.chain])
+@pytest.mark.parametrize(
+    "stage", [optax.scale(2), optax.scale(-1), optax.scale(0.5), optax.clip(1), optax.ema(0.5)]
+)
+def test_a_stage_that_changes_the_indices_is_an_error(chain, stage):
+    with pytest.raises((TypeError, ValueError)):
+        run(chain(ox.sparse_adan(0.1), stage), [rows([2, 3])])
+
+
+@pytest.mark.parametrize("factor", [0.0, 0.5, 2.0, -1.0])
+def test_a_schedule_moves_the_listed_rows(factor):
+    schedule, grads = optax.scale_by_schedule(lambda _: factor), rows([2, 3, -1])
+    expected = TABLE + factor * (run(ox.sparse_adan(0.1), [grads])[0] - TABLE)
+    assert_close(run(optax.chain(ox.sparse_adan(0.1), schedule), [grads])[0], expected)
+
+
+def test_our_chain_protects_the_rows_of_a_gradient_too():
+    with pytest.raises(ValueError, match="changed the indices"):
+        run(ox.chain(optax.scale(2), ox.sparse_adan(0.1)), [rows([2, 3])])
+
+
+def test_updates_read_as_indices_and_values():
+    tx = ox.sparse_adan(0.1)
+    updates = jax.device_get(jax.jit(tx.update)(rows([5, 2]), tx.init(TABLE), TABLE)[0])
+    indices, values = updates
+    assert indices.tolist() == updates.indices.tolist() == updates[0].tolist() == [2, 5]
+    doubled = ox.apply_updates(jnp.zeros_like(TABLE), updates._replace(values=2 * values))
+    assert_close(doubled[indices], 2 * values)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda tx: ox.accumulate(tx, 2), ox.with_master_weights, ox.with_bfloat16_state]
+)
+def test_the_mend_that_a_wrapper_names_for_rows_works(wrap):
+    params, grads = {"table": TABLE, "bias": 1.0}, {"table": rows([1]), "bias": 1.0}
+    with pytest.raises(TypeError, match="a `partition` around this transformation"):
+        first_update(wrap(ox.sparse_adan(0.1)), params, grads)
+    tx = ox.partition({0: ox.sparse_adan(0.1), 1: wrap(ox.adan(0.1))}, {"table": 0, "bias": 1})
+    assert_close(run(tx, [grads], params)[0]["table"], run(ox.sparse_adan(0.1), [rows([1])])[0])

@@ -97,6 +97,7 @@ def test_float64_replay(name):
     assert error <= tolerance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_float32_replay(name):
     assert replay(name, jnp.float32)[0] <= 1e-4

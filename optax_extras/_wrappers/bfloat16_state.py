@@ -60,7 +60,8 @@ class Bfloat16Moments(Wrapper):
 def with_bfloat16_state(tx: optax.GradientTransformation) -> Transformation:
     """Stores the moments of `tx` in bfloat16, which halves their memory.
 
-    Arithmetic stays in float32. Rounding is stochastic, so a slow average keeps moving where
+    Arithmetic stays in float32, and our stages read the rounded moments.
+    Rounding is stochastic, so a slow average keeps moving where
     rounding to nearest would stall it. The noise depends only on the step, the leaf and the
     position, so replicas agree and a checkpoint resumes exactly. Counters, scalars, master
     weights and other copies of the parameters, accumulated sums, arrays of another shape than the

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,6 @@ import optax_extras as ox
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
-OPTIMIZERS = ("adamw", "adan", "lamb", "ralars", "adahessian")
 
 
 def random_tree(seed, shapes=None, dtype=jnp.float32):
@@ -50,22 +50,24 @@ def first_update(tx, params, grads, **extra):
     return tx.update(grads, tx.init(params), params, **extra)[0]
 
 
-def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
-    def compare(a, b):
-        np.testing.assert_allclose(
-            np.asarray(a, complex), np.asarray(b, complex), rtol, atol, equal_nan=False
-        )
+def repeat(tx, params, grads, steps):
+    start = params, tx.init(params)
+    return jax.lax.scan(lambda carry, _: (stepper(tx)(*carry, grads), None), start, length=steps)[0]
 
-    jax.tree.map(compare, actual, expected)
+
+def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
+    """In double precision whatever the dtypes, and with NaN unequal to itself."""
+    actual, expected = jax.tree.map(lambda leaf: np.asarray(leaf, complex), (actual, expected))
+    assert not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(actual)), actual
+    chex.assert_trees_all_close(actual, expected, rtol=rtol, atol=atol)
 
 
 def assert_identical(actual, expected):
-    def compare(a, b):
-        a, b = np.asarray(a), np.asarray(b)
-        assert (a.dtype, a.shape) == (b.dtype, b.shape)
-        assert a.tobytes() == b.tobytes(), (a, b)
-
-    jax.tree.map(compare, actual, expected)
+    actual, expected = jax.tree.map(np.asarray, (actual, expected))
+    chex.assert_trees_all_equal_shapes_and_dtypes(actual, expected)
+    chex.assert_trees_all_equal(
+        *jax.tree.map(lambda x: np.frombuffer(x.tobytes(), np.uint8), (actual, expected))
+    )
 
 
 def types(tree):

@@ -1,41 +1,71 @@
-"""Every public transformation. A line here puts a new one under the contract and config tests."""
+"""Every public transformation. A line here puts a new one under all the tests that apply to it."""
 
 import functools
+import inspect
+from collections.abc import Callable
+from typing import NamedTuple
 
 import optax_extras as ox
+from support import formulas
+
+
+class Entry(NamedTuple):
+    factory: Callable
+    arguments: dict
+    # For an optimizer: its step in float64, and a rate at which it solves small problems.
+    formula: Callable | None = None
+    rate: float = 0.1
+
+
+def _chain(learning_rate):
+    return ox.chain(ox.clip_by_global_norm(2.0), ox.adahessian(learning_rate))
+
+
+def _partition(learning_rate):
+    return ox.partition({True: ox.adahessian(learning_rate), False: ox.adan(learning_rate)}, ox.weights_only)
+
 
 STEP = {"learning_rate": 0.01, "weight_decay": 0.1}
 CLIPPED = {**STEP, "max_grad_norm": 2.0}
 INNER = ox.adahessian(**STEP)
 
-# name: (factory, arguments)
 CATALOGUE = {
-    "adamw": (ox.adamw, {**CLIPPED, "loss_scale": 2.0}),
-    "adan": (ox.adan, CLIPPED),
-    "adan-plain": (ox.adan, {**STEP, "proximal": False}),
-    "lamb": (ox.lamb, CLIPPED),
-    "lamb-mindspore": (ox.lamb, {**STEP, "convention": "mindspore"}),
-    "ralars": (ox.ralars, CLIPPED),
-    "adahessian": (ox.adahessian, CLIPPED),
-    "adahessian-mindspore": (ox.adahessian, {**STEP, "convention": "mindspore", "hessian_power": 0.5}),
-    "sparse_adan": (ox.sparse_adan, STEP),
-    "scale_by_adam": (ox.scale_by_adam, {}),
-    "scale_by_rectified_adam": (ox.scale_by_rectified_adam, {}),
-    "scale_by_adan": (ox.scale_by_adan, {}),
-    "hutchinson_precondition": (ox.hutchinson_precondition, {}),
-    "scale_by_lamb_trust_ratio": (ox.scale_by_lamb_trust_ratio, {}),
-    "scale_by_lars_trust_ratio": (ox.scale_by_lars_trust_ratio, {}),
-    "add_decayed_weights": (ox.add_decayed_weights, {"weight_decay": 0.1}),
-    "scale_by_proximal_step": (ox.scale_by_proximal_step, STEP),
-    "clip_by_global_norm": (ox.clip_by_global_norm, {"max_norm": 2.0}),
-    "skip_nonfinite": (functools.partial(ox.skip_nonfinite, INNER), {}),
-    "with_dynamic_loss_scale": (functools.partial(ox.with_dynamic_loss_scale, INNER), {"initial_scale": 2.0}),
-    "with_master_weights": (functools.partial(ox.with_master_weights, INNER), {}),
-    "with_bfloat16_state": (functools.partial(ox.with_bfloat16_state, INNER), {}),
-    "accumulate": (functools.partial(ox.accumulate, INNER), {"steps": 2}),
+    "adamw": Entry(ox.adamw, {**CLIPPED, "loss_scale": 2.0}, formulas.adamw),
+    "adan": Entry(ox.adan, CLIPPED, formulas.adan),
+    "adan-plain": Entry(ox.adan, {**STEP, "proximal": False}),
+    "lamb": Entry(ox.lamb, CLIPPED, formulas.lamb, rate=0.02),
+    "lamb-mindspore": Entry(ox.lamb, {**STEP, "convention": "mindspore"}),
+    "ralars": Entry(ox.ralars, CLIPPED, formulas.ralars, rate=0.02),
+    "adahessian": Entry(ox.adahessian, CLIPPED, formulas.adahessian, rate=1.0),
+    "adahessian-mindspore": Entry(ox.adahessian, {**STEP, "convention": "mindspore", "hessian_power": 0.5}),
+    "sparse_adan": Entry(ox.sparse_adan, STEP),
+    "scale_by_adam": Entry(ox.scale_by_adam, {}),
+    "scale_by_rectified_adam": Entry(ox.scale_by_rectified_adam, {}),
+    "scale_by_adan": Entry(ox.scale_by_adan, {}),
+    "hutchinson_precondition": Entry(ox.hutchinson_precondition, {}),
+    "scale_by_lamb_trust_ratio": Entry(ox.scale_by_lamb_trust_ratio, {}),
+    "scale_by_lars_trust_ratio": Entry(ox.scale_by_lars_trust_ratio, {}),
+    "add_decayed_weights": Entry(ox.add_decayed_weights, {"weight_decay": 0.1}),
+    "scale_by_proximal_step": Entry(ox.scale_by_proximal_step, STEP),
+    "clip_by_global_norm": Entry(ox.clip_by_global_norm, {"max_norm": 2.0}),
+    "chain": Entry(_chain, {"learning_rate": 0.01}),
+    "partition": Entry(_partition, {"learning_rate": 0.01}),
+    "skip_nonfinite": Entry(functools.partial(ox.skip_nonfinite, INNER), {}),
+    "with_dynamic_loss_scale": Entry(
+        functools.partial(ox.with_dynamic_loss_scale, INNER), {"initial_scale": 2.0}
+    ),
+    "with_master_weights": Entry(functools.partial(ox.with_master_weights, INNER), {}),
+    "with_bfloat16_state": Entry(functools.partial(ox.with_bfloat16_state, INNER), {}),
+    "accumulate": Entry(functools.partial(ox.accumulate, INNER), {"steps": 2}),
 }
 
 
+def takes(name, argument):
+    return argument in inspect.signature(CATALOGUE[name].factory).parameters
+
+
 def build(name):
-    factory, arguments = CATALOGUE[name]
-    return factory(**arguments)
+    return CATALOGUE[name].factory(**CATALOGUE[name].arguments)
+
+
+OPTIMIZERS = tuple(name for name in CATALOGUE if "-" not in name and takes(name, "max_grad_norm"))

@@ -10,11 +10,11 @@ from flax import serialization
 
 import optax_extras as ox
 from support import DATA, mixed_precision, train
+from support.catalogue import CATALOGUE, build
 
-FOLDER = DATA / "states_v1"
 OPTIONS = {"learning_rate": optax.linear_schedule(0.1, 0.01, 10), "weight_decay": 0.1}
 CLIPPED = OPTIONS | {"max_grad_norm": 1.0}
-SAVED = {
+RELEASED = {
     "adamw": ox.adamw(**CLIPPED),
     "adamw_unclipped": ox.adamw(**OPTIONS),
     "adan": ox.adan(**CLIPPED),
@@ -32,6 +32,12 @@ SAVED = {
     "accumulate": ox.accumulate(ox.adahessian(**OPTIONS), 2),
     "all_wrappers": mixed_precision(ox.lamb(**OPTIONS)),
 }
+_RELEASED_NAMES = {*RELEASED, *(name for name in CATALOGUE if "-" in name)}
+SAVED = RELEASED | {name: build(name) for name in CATALOGUE if name not in _RELEASED_NAMES}
+
+
+def path_of(name):
+    return DATA / ("states_v1" if name in RELEASED else "states_v1_catalogue") / f"{name}.msgpack"
 
 
 def wave(phase):
@@ -40,9 +46,8 @@ def wave(phase):
 
 
 def main():
-    FOLDER.mkdir(exist_ok=True)
     for name, tx in SAVED.items():
-        path = FOLDER / f"{name}.msgpack"
+        path = path_of(name)
         if not path.exists():
             params, state = train(tx, wave(0), map(wave, (1, 2, 3)))
             record = {

@@ -1,5 +1,7 @@
 """Each optimizer as its formula, in float64 NumPy, for one leaf at a time."""
 
+import inspect
+
 import numpy as np
 
 norm = np.linalg.norm
@@ -64,15 +66,17 @@ def adahessian(w, grads, rate, decay, b1, b2, eps, eps_root, hessian_power, esti
     )
 
 
+def clipped(grads, max_norm):
+    total = np.sqrt(sum(norm(g) ** 2 for g in grads))
+    return [g * (max_norm / max(total, max_norm) if max_norm else 1) for g in grads]
+
+
 def run(formula, params, gradients, learning_rate, weight_decay, max_grad_norm, **options):
     history, params = [], list(params)
     for grads in gradients:
-        total = np.sqrt(sum(norm(g) ** 2 for g in grads))
-        history.append(
-            [g * (max_grad_norm / max(total, max_grad_norm) if max_grad_norm else 1) for g in grads]
-        )
+        history.append(clipped(grads, max_grad_norm))
         for i, w in enumerate(params):
-            if formula is adahessian:  # The tests' stand-in curvature, which is not clipped.
+            if "estimates" in inspect.signature(formula).parameters:  # The stand-in, which is not clipped.
                 options["estimates"] = np.array([np.abs(past[i]) + 1 for past in gradients[: len(history)]])
             params[i] = formula(
                 w, np.array([past[i] for past in history]), learning_rate, weight_decay, **options

@@ -1,0 +1,1 @@
+"""The compiled plan for an H100: `python -m benchmarks.plan`."""

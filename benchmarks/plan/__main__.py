@@ -1,0 +1,109 @@
+"""Compiles our steps and optax's for one H100 and for eight, and fails if a count is over its limit."""
+
+import argparse
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+import optax_extras as ox
+from benchmarks import reporting
+from benchmarks.plan import h100
+from benchmarks.speed.optimizers import MATCHES, OPTIONS
+from benchmarks.speed.trees import TREES
+
+SHAPES = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in TREES["168M-wide"].items()}
+MOST_SCRATCH, MOST_ALL_REDUCES = 0.1, 2
+
+
+class Case(NamedTuple):
+    """Two steps, and our limits on one card: bytes moved for each parameter, and kernels."""
+
+    ours: optax.GradientTransformation
+    peer: Any
+    most_bytes: float
+    most_kernels: float = math.inf
+
+
+_CLIPPED = ox.adamw(**OPTIONS, max_grad_norm=5.0)
+_PEER_CLIPPED = optax.chain(optax.clip_by_global_norm(5.0), optax.adamw(**OPTIONS))
+
+
+def _matched(name: str, *limits: float) -> Case:
+    return Case(MATCHES[name].ours, MATCHES[name].peer, *limits)
+
+
+CASES = {
+    "adamw": _matched("adamw", 28),
+    "adan": _matched("adan", 44),
+    "lamb": _matched("lamb", 40, 100),
+    "ralars": _matched("ralars", 40),
+    "adahessian": _matched("adahessian", 32),
+    "adamw, clipped": Case(_CLIPPED, _PEER_CLIPPED, 32, 81),
+    "adamw, clipped and guarded": _matched("guarded adamw", 32),
+    "adamw, accumulated": Case(
+        ox.accumulate(ox.adamw(**OPTIONS), 4), optax.MultiSteps(optax.adamw(**OPTIONS), 4), 36.5
+    ),
+    "adamw, clipped, accumulated and guarded": Case(
+        ox.skip_nonfinite(ox.accumulate(_CLIPPED, 4)),
+        optax.apply_if_finite(optax.MultiSteps(_PEER_CLIPPED, 4).gradient_transformation(), 10),
+        48.5,
+    ),
+}
+
+
+class Counts(NamedTuple):
+    """What one card does in a step. Bytes are for each parameter that it holds."""
+
+    moved: float
+    scratch: float
+    kernels: int
+    all_reduces: int
+    other_collectives: int
+
+
+def count(tx: Any, cards: int, curvature: bool = False) -> Counts:
+    def step(params: Any, state: Any, grads: Any, diag: Any) -> Any:
+        updates, state = tx.update(grads, state, params, **({"hessian_diag": diag} if curvature else {}))
+        return optax.apply_updates(params, updates), state
+
+    inputs = h100.placed((SHAPES, jax.eval_shape(tx.init, SHAPES), SHAPES, SHAPES), h100.mesh(cards))
+    plan = h100.plan(step, *inputs, donate_argnums=(0, 1))
+    held = sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in inputs[0].values())
+    reduces = plan.collectives["all-reduce"]
+    others = plan.collectives.total() - reduces
+    return Counts(
+        round(plan.traffic / held, 1), round(plan.temporaries / held, 1), plan.kernels, reduces, others
+    )
+
+
+def misses(case: Case, counts: Counts, cards: int) -> Iterator[str]:
+    limits = Counts(case.most_bytes, MOST_SCRATCH, case.most_kernels, 0, 0)
+    if cards > 1:
+        limits = limits._replace(moved=math.inf, kernels=math.inf, all_reduces=MOST_ALL_REDUCES)
+    for field, found, most in zip(Counts._fields, counts, limits, strict=True):
+        if found > most:
+            yield f"{field} is {found}, over the limit of {most}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.plan", description=__doc__)
+    parser.add_argument("--cards", nargs="+", type=int, choices=[1, 8], default=[1, 8])
+    failures = []
+    print(f"A compiled plan, not a timing. JAX {jax.__version__}, optax {optax.__version__}; ours / optax's.")
+    for cards in parser.parse_args().cards:
+        rows = []
+        for name, case in CASES.items():
+            ours, peer = count(case.ours, cards, curvature=name == "adahessian"), count(case.peer, cards)
+            rows.append([name, *(f"{a} / {b}" for a, b in zip(ours, peer, strict=True))])
+            failures += [f"{name}, on {cards} H100: {miss}" for miss in misses(case, ours, cards)]
+        header = ["Step", "Bytes moved", "Scratch bytes", "Kernels", "All-reduces", "Other collectives"]
+        reporting.print_table(f"{cards} H100, for each float32 parameter of 168M-wide", header, rows)
+    sys.exit("\n".join(failures) or None)
+
+
+if __name__ == "__main__":
+    main()

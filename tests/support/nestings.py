@@ -1,0 +1,137 @@
+"""Each wrapper and combinator beside a float64 model of it. A line in `LAYERS` joins the property test.
+
+A model's `step` takes the weights, the unscaled gradients and the curvature, as lists, and gives the
+next weights. `hears_of_a_skip` is how a guard further out reaches a loss scale.
+"""
+
+import functools
+import inspect
+
+import jax
+import numpy as np
+import optax
+
+import optax_extras as ox
+from support import formulas
+from support.catalogue import CATALOGUE
+
+FIRST_SCALE = 64.0
+
+
+class Optimizer:
+    def __init__(self, name, **options):
+        self.formula, self.options = CATALOGUE[name].formula, options
+        self.gradients, self.estimates = [], []
+
+    def hears_of_a_skip(self):
+        return False
+
+    def step(self, weights, grads, diag):
+        options = dict(self.options)
+        rate, decay = options.pop("learning_rate"), options.pop("weight_decay")
+        self.gradients.append(formulas.clipped(grads, options.pop("max_grad_norm")))
+        self.estimates += [] if diag is None else [diag]
+        curved = "estimates" in inspect.signature(self.formula).parameters
+        if curved and not self.estimates:
+            return weights
+
+        def leaf(i, w):
+            estimates = {"estimates": np.array([past[i] for past in self.estimates])} if curved else {}
+            history = np.array([past[i] for past in self.gradients])
+            return self.formula(w, history, rate, decay, **options, **estimates)
+
+        return [leaf(i, w) for i, w in enumerate(weights)]
+
+
+class Transparent:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def hears_of_a_skip(self):
+        return self.inner.hears_of_a_skip()
+
+    def step(self, weights, grads, diag):
+        return self.inner.step(weights, grads, diag)
+
+
+def _finite(arrays):
+    return all((np.abs(array) < 1e18).all() for array in arrays or ())
+
+
+class IfFinite(Transparent):
+    def step(self, weights, grads, diag):
+        return self.inner.step(weights, grads, diag) if _finite(grads) else weights
+
+
+class Guard(Transparent):
+    def step(self, weights, grads, diag):
+        if _finite(grads) and _finite(diag):
+            return self.inner.step(weights, grads, diag)
+        self.hears_of_a_skip()
+        return weights
+
+
+class Scale(Guard):
+    scale = FIRST_SCALE
+
+    def hears_of_a_skip(self):
+        self.scale /= 2
+        return True
+
+
+class Master(Transparent):
+    weights = None
+
+    def step(self, weights, grads, diag):
+        self.weights = self.inner.step(self.weights or weights, grads, diag)
+        return self.weights
+
+
+class Window(Transparent):
+    def __init__(self, inner, steps, averages_curvature=True):
+        super().__init__(inner)
+        self.steps, self.averages_curvature, self.calls = steps, averages_curvature, []
+
+    def hears_of_a_skip(self):
+        if backs_off := self.inner.hears_of_a_skip():
+            self.calls = []
+        return backs_off
+
+    def step(self, weights, grads, diag):
+        def mean(trees):
+            return [np.mean(leaf, 0) for leaf in zip(*trees, strict=True)] if trees else None
+
+        self.calls.append((grads, diag))
+        if len(self.calls) < self.steps:
+            return weights
+        calls, self.calls = self.calls, []
+        if self.averages_curvature:
+            diag = mean([diag for _, diag in calls if diag is not None])
+        return self.inner.step(weights, mean([grads for grads, _ in calls]), diag)
+
+
+def _part_of(partition):
+    labels = ox.by_path({"frozen": "rest"}, default="ours")
+    labels = labels if partition is ox.partition else labels.resolve
+    return lambda tx: partition({"ours": tx, "rest": optax.set_to_zero()}, labels)
+
+
+def _multi_steps(tx):
+    stepped = optax.MultiSteps(tx, 2)
+    return optax.GradientTransformationExtraArgs(stepped.init, stepped.update)
+
+
+LAYERS = {
+    "skip_nonfinite": (ox.skip_nonfinite, Guard),
+    "with_dynamic_loss_scale": (lambda tx: ox.with_dynamic_loss_scale(tx, FIRST_SCALE), Scale),
+    "with_master_weights": (ox.with_master_weights, Master),
+    "with_bfloat16_state": (ox.with_bfloat16_state, Transparent),
+    "accumulate": (lambda tx: ox.accumulate(tx, 2), functools.partial(Window, steps=2)),
+    "chain": (lambda tx: ox.chain(optax.identity(), tx), Transparent),
+    "partition": (_part_of(ox.partition), Transparent),
+    "optax.chain": (lambda tx: optax.chain(optax.identity(), tx), Transparent),
+    "optax.partition": (_part_of(optax.partition), Transparent),
+    "optax.apply_if_finite": (lambda tx: optax.apply_if_finite(tx, 99), IfFinite),
+    "optax.MultiSteps": (_multi_steps, functools.partial(Window, steps=2, averages_curvature=False)),
+    "jit": (lambda tx: optax.GradientTransformationExtraArgs(tx.init, jax.jit(tx.update)), Transparent),
+}

@@ -1,0 +1,142 @@
+"""Compiler tricks follow the target, and JAX's less usual arrays and settings work."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import optax_extras as ox
+from optax_extras._base.traces import is_traced
+from support import (
+    assert_close,
+    cpu_mesh,
+    mixed_precision,
+    place,
+    random_tree,
+    run_python,
+    stepper,
+    train,
+    types,
+)
+from support.catalogue import CATALOGUE, OPTIMIZERS, build
+
+LEAVES = [jnp.ones((48, 1024)), jnp.ones((48, 1024)), jnp.ones(8), jnp.ones(8)]
+
+
+def exported(tx, platform):
+    return jax.export.export(jax.jit(stepper(tx)), platforms=[platform])(LEAVES, tx.init(LEAVES), LEAVES)
+
+
+@pytest.mark.parametrize(
+    ("name", "trick"),
+    [("lamb", "optimization_barrier"), ("lamb", "reshape.*48x128x8"), ("adan", r"slice.*48x1024")],
+)
+def test_a_cpus_tricks_stay_out_of_other_targets(name, trick):
+    found = {
+        p: bool(re.search(trick, exported(build(name), p).mlir_module())) for p in ("cpu", "cuda", "tpu")
+    }
+    assert found == {"cpu": True, "cuda": False, "tpu": False}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("spec", [jax.P("x"), jax.P(None, "x")])
+def test_a_step_exported_without_a_mesh_gathers_nothing_on_one(name, spec):
+    tx, mesh = build(name), cpu_mesh()
+    specs = jax.tree.map(lambda leaf: spec if leaf.ndim == 2 else jax.P(), (LEAVES, tx.init(LEAVES), LEAVES))
+    inputs = place((LEAVES, tx.init(LEAVES), LEAVES), mesh, specs)
+    text = jax.jit(exported(tx, "cpu").call).lower(*inputs).compile().as_text()
+    assert not re.search("all-gather|all-to-all", text)
+
+
+@pytest.mark.parametrize("name", ["lamb", "ralars", "adan"])
+def test_an_accelerators_branches_give_the_same_steps(name, monkeypatch):
+    shapes = [(256, 128), (256, 128), (8,), (8,), (3,)]
+    params, *gradients = (random_tree(seed, shapes) for seed in range(3))
+    on_cpu = train(build(name), params, gradients)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+    jax.clear_caches()
+    try:
+        assert_close(train(build(name), params, gradients), on_cpu)
+    finally:
+        jax.clear_caches()
+
+
+@pytest.mark.slow
+def test_skips_and_waits_in_bfloat16_compile_for_avx2(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_max_isa=AVX2")
+    run_python(
+        "-c",
+        "import jax, jax.numpy as jnp, optax_extras as ox\n"
+        "w = jnp.ones((8, 5), jnp.bfloat16)\n"
+        "for tx in ox.skip_nonfinite(ox.adamw(0.1)), ox.accumulate(ox.adamw(0.1), 2), ox.adahessian(0.1):\n"
+        "    assert jax.jit(tx.update)(w, tx.init(w), w, hessian_diag=None)[0].dtype == w.dtype",
+    )
+
+
+@pytest.mark.slow
+def test_a_step_needs_nothing_that_jax_calls_legacy():
+    run_python(
+        "-c",
+        "import sys, jax, optax\n"
+        "del jax.core.Tracer, jax.interpreters.partial_eval\n"
+        "sys.modules['jax.interpreters.partial_eval'] = None\n"
+        "import optax_extras as ox\n"
+        "tx = ox.skip_nonfinite(ox.lamb(1.0))\n"
+        "assert jax.jit(tx.update)(1.0, tx.init(2.0), 2.0)[0] == -2",
+    )
+
+
+def test_tracers_are_told_from_arrays():
+    assert not any(map(is_traced, [1.0, np.ones(1), jnp.ones(1), jax.random.key(0)]))
+    for transform in (jax.jit, jax.grad, lambda f: lambda x: jax.vmap(f)(x[None])):
+        seen = []
+        transform(lambda x, seen=seen: seen.append(is_traced(x)) or x)(jnp.ones(()))
+        assert seen == [True]
+
+
+@pytest.mark.parametrize(
+    "tx", [ox.lamb(0.1), mixed_precision(ox.adan(0.1)), ox.skip_nonfinite(optax.adam(0.1))]
+)
+def test_nnx_variables_that_hold_refs(tx):
+    def trained():
+        model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        for _ in range(2):
+            optimizer.update(model, jax.tree.map(lambda leaf: jnp.ones(leaf.shape), nnx.state(model)))
+        return model.kernel[...], ox.diagnostics(optimizer)
+
+    expected = trained()
+    with nnx.var_defaults(ref=True):
+        assert_close(trained(), expected)
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_init_from_parameters_in_the_hosts_memory(name):
+    tx, params = build(name), place(jnp.ones((4, 2), jnp.bfloat16), cpu_mesh(), jax.P("x"))
+    offloaded = jax.device_put(params, params.sharding.with_memory_kind("pinned_host"))
+    assert types(jax.jit(tx.init)(offloaded)) == types(jax.jit(tx.init)(params))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        *map(build, OPTIMIZERS),
+        ox.with_master_weights(ox.adamw(0.1)),
+        ox.skip_nonfinite(optax.adam(0.1)),
+        mixed_precision(ox.adan(0.1)),
+        ox.accumulate(optax.chain(ox.adan(0.1)), 2),
+    ],
+)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_split_state_beside_replicated_parameters(tx, dtype):
+    params, *gradients = (random_tree(seed, (8, 4), dtype) for seed in range(3))
+    mesh, expected = cpu_mesh(kind="Explicit"), train(tx, params, gradients)[0]
+    with jax.set_mesh(mesh):
+        first = place(params, mesh, jax.P()), tx.init(place(params, mesh, jax.P("x")))
+        last = train(tx, first[0], place(gradients, mesh, jax.P()), first[1])
+    assert types(last) == types(first)
+    assert_close(last[0], expected)
