@@ -56,6 +56,33 @@ class Windows(chex.TestCase):
             assert_close(state.inner_state, inner_state)
 
 
+def test_a_leaf_that_is_always_none_counts_in_no_norm():
+    inner = ox.chain(ox.add_decayed_weights(0.1), ox.clip_by_global_norm(1.0))
+    tx, params, grads = ox.accumulate(inner, 1), {"w": 1.0, "frozen": 100.0}, {"w": 0.5, "frozen": None}
+    assert_close(jax.jit(tx.update)(grads, tx.init(params), params)[0], {"w": 0.6, "frozen": 0})
+
+
+def test_an_idle_leaf_stays_put_while_another_has_a_sum():
+    tx, params = ox.accumulate(ox.adamw(1.0, weight_decay=0.5), 2), {"some": 0.0, "frozen": 1.0, "w": 0.0}
+    _, state = tx.update({"some": 1.0, "frozen": None, "w": 1.0}, tx.init(params), params)
+    updates, _ = jax.jit(tx.update)({"some": None, "frozen": None, "w": 1.0}, state, params)
+    assert_close(updates, {"some": -1, "frozen": 0, "w": -1})
+
+
+def test_without_params_a_none_stays_none_and_its_sum_waits():
+    tx = ox.accumulate(optax.sgd(1.0), 2)
+    update, state, found = jax.jit(tx.update), tx.init([0.0, 0.0]), []
+    for gradient in (1.0, None, 1.0, 1.0):
+        updates, state = update([gradient, 1.0], state)
+        found.append(updates[0])
+    assert found == [0, None, 0, -1.5]
+
+
+def test_an_eager_wait_needs_no_params():
+    tx = ox.accumulate(ox.adamw(1.0, weight_decay=0.5), 2)
+    assert tx.update(1.0, tx.update(1.0, tx.init(1.0))[1], 1.0)[0] == pytest.approx(-1.5)
+
+
 def test_sums_in_float32():
     tx, grads = ox.accumulate(optax.sgd(1.0), 1000), jnp.array([1.0, 60000.0], jnp.float16)
     _, updates = jax.lax.scan(lambda state, _: tx.update(grads, state)[::-1], tx.init(grads), length=1000)

@@ -227,6 +227,32 @@ def test_lookahead_inside_master_weights(wrap):
     assert_close(params, optax.LookaheadParams.init_synced(np.full(2, 0.8984375)))
 
 
+def test_labels_see_the_true_dtypes_inside_lookahead():
+    parts = ox.partition({"half": optax.sgd(1.0), "full": optax.sgd(0.25)}, by_dtype)
+    tx, ones = ox.with_master_weights(optax.lookahead(parts, 5, 0.5)), {"w": jnp.ones((), jnp.bfloat16)}
+    assert first_update(tx, optax.LookaheadParams.init_synced(ones), ones).fast == {"w": -1}
+
+
+@pytest.mark.parametrize("chain", [ox.chain, optax.chain])
+def test_optaxs_stages_beside_master_weights_get_float32_parameters(chain):
+    """In float16 this norm overflows. The steps are too small for the weights without their copy."""
+    tx = ox.skip_nonfinite(chain(optax.adaptive_grad_clip(1e-4), ox.with_master_weights(optax.sgd(1.0))))
+    params = jnp.full(2, 300, jnp.float16)
+    assert repeat(tx, params, params, 100)[0].tolist() == [297, 297]
+
+
+def test_a_label_may_stand_for_an_empty_layer():
+    tx = ox.partition({"a": optax.sgd(1.0)}, {"w": "a", "empty": "a"})
+    assert first_update(tx, {"w": 1.0, "empty": {}}, {"w": 1.0, "empty": {}}) == {"w": -1, "empty": {}}
+
+
+def test_a_stage_may_branch_in_python_under_an_eager_vmap():
+    warm_up = optax.GradientTransformation(lambda _: 0, lambda u, n, _=None: (u if n else 0 * u, n + 1))
+    tx = ox.skip_nonfinite(optax.chain(ox.adamw(1.0), warm_up))
+    state = jax.tree.map(jnp.asarray, tx.init(1.0))
+    assert jax.vmap(lambda grads: tx.update(grads, state)[0])(jnp.ones(2)).tolist() == [0, 0]
+
+
 @pytest.mark.parametrize("x64", [True, False])
 @pytest.mark.parametrize("limit", [2**31, sys.maxsize])
 def test_a_count_too_large_to_reach_never_comes(x64, limit):

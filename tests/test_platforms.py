@@ -11,8 +11,10 @@ from flax import nnx
 
 import optax_extras as ox
 from optax_extras._base.traces import is_traced
+from optax_extras._engine.tricks import cast_after_select
 from support import (
     assert_close,
+    assert_identical,
     cpu_mesh,
     mixed_precision,
     place,
@@ -70,10 +72,12 @@ def test_skips_and_waits_in_bfloat16_compile_for_avx2(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_max_isa=AVX2")
     run_python(
         "-c",
-        "import jax, jax.numpy as jnp, optax_extras as ox\n"
-        "w = jnp.ones((8, 5), jnp.bfloat16)\n"
-        "for tx in ox.skip_nonfinite(ox.adamw(0.1)), ox.accumulate(ox.adamw(0.1), 2), ox.adahessian(0.1):\n"
-        "    assert jax.jit(tx.update)(w, tx.init(w), w, hessian_diag=None)[0].dtype == w.dtype",
+        "import jax, jax.numpy as jnp, optax, optax_extras as ox\n"
+        "w, guarded = jnp.ones((8, 5), jnp.bfloat16), ox.skip_nonfinite(ox.adamw(0.1))\n"
+        "for tx in guarded, ox.with_bfloat16_state(guarded), ox.accumulate(guarded, 2), ox.adahessian(0.1):\n"
+        "    update = lambda w, state: tx.update(w, state, w, hessian_diag=None)[0]\n"
+        "    both = lambda w, state: (update(w, state), optax.apply_updates(w, update(w, state)))\n"
+        "    assert jax.jit(update)(w, tx.init(w)).dtype == jax.jit(both)(w, tx.init(w))[1].dtype == w.dtype",
     )
 
 
@@ -88,6 +92,13 @@ def test_a_step_needs_nothing_that_jax_calls_legacy():
         "tx = ox.skip_nonfinite(ox.lamb(1.0))\n"
         "assert jax.jit(tx.update)(1.0, tx.init(2.0), 2.0)[0] == -2",
     )
+
+
+def test_a_wrappers_way_to_bfloat16_rounds_as_a_cast_does():
+    ties = 1 + np.arange(8) * 2.0**-8
+    values = np.float32([*ties, *random_tree(0, (999,)), 3.4e38, -np.inf, -0.0, 1e-37])
+    assert_identical(cast_after_select(jnp.asarray(values), jnp.bfloat16), values.astype(jnp.bfloat16))
+    assert np.isnan(cast_after_select(jnp.array(np.nan), jnp.bfloat16))
 
 
 def test_tracers_are_told_from_arrays():

@@ -1,13 +1,11 @@
 """Clipping by the global norm."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from optax_extras._base.types import Scalar
+from optax_extras._base.types import PyTree, Scalar
 from optax_extras._engine.arguments import Limit, ShardAxes
 from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.node import Transformation, public
@@ -42,8 +40,8 @@ class Clip(Stage):
         step.scale(jnp.where(norm <= limit, 1, limit) / jnp.where(norm <= limit, 1, norm))
         return ClipByGlobalNormState(step.commit(norm, state.grad_norm))
 
-    def result_dtypes(self, step: Step, state: Any) -> Sequence[np.dtype]:
-        return step.gradient_dtypes
+    def finish(self, step: Step, state: Any) -> PyTree:
+        return step.result(step.gradient_dtypes)
 
 
 def clipping(max_norm: Scalar | None, shard_axes: Option[Any]) -> Stage:

@@ -22,7 +22,7 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
         >>> new["table"].tolist(), float(new["bias"])
         ([3.0, 1.0], 2.0)
     """
-    step = Step(updates, params, Context({}, frozenset()), takes_rows=True)
+    step = Step(updates, params, Context({}), takes_rows=True)
     moved = []
     for entry, weight, update, rows in zip(step.entries, step.params, step.updates, step.rows, strict=True):
         total = cast(weight + update, dtype_of(entry.value))

@@ -49,7 +49,7 @@ class Partition(Node):
     labels: Labels
 
     def children(self, params: PyTree, context: Context) -> list[tuple[Node, PyTree]]:
-        labels = self.labels.for_tree(params, context.as_held(params))
+        labels = self.labels.for_tree(params, context.held.narrowed(params))
         return [(part, _shown_to(group, labels, params)) for group, part in self.parts]
 
     def start(self, params: PyTree, context: Context) -> PyTree:
@@ -60,7 +60,7 @@ class Partition(Node):
 
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
         labels, states = (
-            self.labels.for_tree(updates, context.as_held(updates if params is None else params)),
+            self.labels.for_tree(updates, context.held.narrowed(updates if params is None else params)),
             {},
         )
         for group, part in self.parts:

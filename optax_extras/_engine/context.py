@@ -10,8 +10,27 @@ from optax_extras._base.types import Path, PyTree
 from optax_extras._numerics.dtypes import cast
 from optax_extras._tree import paths
 
+
+class Held(NamedTuple):
+    """The parameters that the user holds in half precision, which a wrapper may have widened."""
+
+    dtypes: frozenset[tuple[Path, np.dtype]] = frozenset()
+    # Whether master weights further out keep a copy of them.
+    copied: bool = False
+
+    def narrowed(self, params: PyTree) -> PyTree:
+        """`params` in the dtypes that the user holds them in."""
+        dtypes = dict(self.dtypes)
+
+        def narrow(entry: paths.Entry) -> Any:
+            is_widened = entry.path in dtypes and isinstance(entry.value, jax.Array)
+            return cast(entry.value, dtypes[entry.path]) if is_widened else entry.value
+
+        return paths.map_entries(narrow, params) if dtypes else params
+
+
 # Carries `Context.held` across an opaque stage. Unlike a global, it is part of `jit`'s cache key.
-HELD = jax.make_user_context(frozenset())
+HELD = jax.make_user_context(Held())
 
 
 class Context(NamedTuple):
@@ -19,8 +38,7 @@ class Context(NamedTuple):
 
     # The extra arguments of `update`.
     extra: Mapping[str, Any]
-    # The paths and dtypes of the parameters that the user holds in half precision.
-    held: frozenset[tuple[Path, np.dtype]]
+    held: Held = Held()
     # Inside a wrapper, opaque stages work in float32. `guarded` is set for `init` alone.
     wrapped: bool = False
     guarded: bool = False
@@ -46,16 +64,6 @@ class Context(NamedTuple):
         skipped = both(self.gate, bad)
         skipped = skipped if self.skipped is None else skipped | self.skipped
         return self._replace(gate=both(self.gate, ~bad), skipped=skipped)
-
-    def as_held(self, params: PyTree) -> PyTree:
-        """`params` in the dtypes that the user holds them in."""
-        dtypes = dict(self.held)
-
-        def narrow(entry: paths.Entry) -> Any:
-            is_widened = entry.path in dtypes and isinstance(entry.value, jax.Array)
-            return cast(entry.value, dtypes[entry.path]) if is_widened else entry.value
-
-        return paths.map_entries(narrow, params) if dtypes else params
 
 
 def both(gate: jax.Array | None, condition: jax.Array) -> jax.Array:

@@ -61,8 +61,8 @@ class Opaque(Node):
         with HELD(_interned(context.held)):
             params = in_float32(params)
             state = firmly_typed(self.tx.init(params))
-            if context.held and find(state, optax.MaskedState):
-                self._warn_of_labels_by_dtype(context.as_held(params), state)
+            if context.held.dtypes and find(state, optax.MaskedState):
+                self._warn_of_labels_by_dtype(context.held.narrowed(params), state)
         if context.guarded:
             hidden_scales.require_reachable(state)
         return state
@@ -111,7 +111,8 @@ class Opaque(Node):
             with HELD(_interned(context.held)):
                 return optax.with_extra_args_support(self.tx).update(updates, loaded, params, **extra)
 
-        if is_traced(gate) and find(state, tuple(TRAITS)) and not hidden_scales.holds_one(state):
+        staged = is_traced(gate) and all(map(is_traced, jax.tree.leaves(state)))
+        if staged and find(state, tuple(TRAITS)) and not hidden_scales.holds_one(state):
             (changes, new), chosen = choosing_early(step, state, gate)
             gates = iter([None if obeys else gate for obeys in chosen])
         else:
@@ -140,20 +141,14 @@ def _arranged_like(new: PyTree, old: PyTree) -> PyTree:
 
 
 def _float32_params(params: PyTree, state: PyTree, tables: set[Any]) -> PyTree:
-    """The parameters as `start` showed them, but for two kinds that keep their dtype.
-
-    Master weights must see theirs, to round to it; and of a table only a few rows will be read.
-    """
+    """The parameters as `start` showed them, but for tables, of which only a few rows will be read."""
     if not any(map(is_half, jax.tree.leaves(params))):
         return params
     masters = [entry for found in find(state, MasterWeightsState) for entry in paths.entries(found.master)]
     mastered = {entry.path for entry in masters if paths.is_numeric(entry.value)}
-    if not mastered <= {entry.path for entry in paths.entries(params)}:  # `tx` rearranges the tree.
-        return params
-    kept = mastered | tables
-    return paths.map_entries(
-        lambda entry: entry.value if entry.path in kept else widened(entry.value), params
-    )
+    if not mastered <= {entry.path for entry in paths.entries(params)}:
+        return params  # `tx` rearranges the tree, so its master weights cannot look up their dtypes.
+    return paths.map_entries(lambda e: e.value if e.path in tables else widened(e.value), params)
 
 
 def _one_or_none(

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from optax_extras._base.types import PyTree
@@ -14,6 +13,7 @@ from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.node import Node, Transformation
 from optax_extras._engine.states import MasterWeightsState, find
 from optax_extras._engine.step import Step
+from optax_extras._engine.tricks import cast_after_select
 from optax_extras._numerics.dtypes import at_least_float32, is_half
 
 
@@ -28,8 +28,8 @@ class Stage(Node):
     def advance(self, step: Step, state: Any) -> Any:
         return state
 
-    def result_dtypes(self, step: Step, state: Any) -> Sequence[np.dtype]:
-        return step.result_dtypes
+    def finish(self, step: Step, state: Any) -> PyTree:
+        return step.result(step.result_dtypes)
 
     def start(self, params: PyTree, context: Context) -> PyTree:
         return self.first_state(Leaves(params))
@@ -37,7 +37,7 @@ class Stage(Node):
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
         step = Step(updates, params, context, takes_rows=self.takes_rows)
         state = self.advance(step, state)
-        return step.result(self.result_dtypes(step, state)), state
+        return self.finish(step, state), state
 
 
 class Pipeline(Stage):
@@ -77,10 +77,10 @@ class Wrapper(Stage):
         step.adopt(updates)
         return state
 
-    def result_dtypes(self, step: Step, state: Any) -> Sequence[np.dtype]:
+    def finish(self, step: Step, state: Any) -> PyTree:
         # Updates from master weights must stay in float32, or they miss their target.
-        mastered = find(state, MasterWeightsState)
-        return list(map(at_least_float32, step.result_dtypes)) if mastered else step.result_dtypes
+        mastered, dtypes = find(state, MasterWeightsState), step.result_dtypes
+        return step.result(list(map(at_least_float32, dtypes)) if mastered else dtypes, cast_after_select)
 
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
         return super().run(for_both_copies(updates, params), state, params, context)
@@ -88,7 +88,9 @@ class Wrapper(Stage):
 
 def _inside(context: Context, leaves: Leaves) -> Context:
     halves = {(entry.path, entry.value.dtype) for entry in leaves.found if is_half(entry.value)}
-    return context._replace(wrapped=True, held=context.held | halves)
+    if isinstance(leaves.tree, optax.LookaheadParams):  # What is inside lookahead sees one copy.
+        halves |= {(path[1:], dtype) for path, dtype in halves}
+    return context._replace(wrapped=True, held=context.held._replace(dtypes=context.held.dtypes | halves))
 
 
 def for_both_copies(gradients: PyTree, params: PyTree) -> PyTree:

@@ -220,12 +220,11 @@ class Step(Leaves):
         """`updates` as a tree in at least float32, for the transformation inside a wrapper."""
         return self._as_tree(self.updates)
 
-    def result(self, dtypes: Sequence[np.dtype]) -> PyTree:
+    def result(self, dtypes: Sequence[np.dtype], narrow: Callable[..., jax.Array] = cast) -> PyTree:
         """The finished updates as a tree."""
         values = []
         for index, (update, moves) in enumerate(zip(self.updates, self.moves, strict=True)):
-            # The cast comes first: for AVX2, LLVM aborts on a select that is then cast to bfloat16.
-            update = cast(update, dtypes[index])
+            update = narrow(update, dtypes[index])  # First, for the reason that `cast_after_select` gives.
             update = update if moves is None else jnp.where(moves, update, jnp.zeros_like(update))
             is_final = not self.context.wrapped and self.rows[index] is None
             values.append(split_like(update, self.entries[index].value) if is_final else update)

@@ -102,6 +102,24 @@ def second_mean(total: jax.Array, term: jax.Array, share: Any) -> jax.Array:
     return (lax.optimization_barrier(total) + cast(term, total.dtype)) * share
 
 
+def cast_after_select(array: jax.Array, dtype: np.dtype) -> jax.Array:
+    """A cast. For AVX2, LLVM aborts the process on a select that is then converted to bfloat16."""
+    return _to_bfloat16(array) if dtype == jnp.bfloat16 and array.dtype == np.float32 else cast(array, dtype)
+
+
+@jax.custom_jvp
+@jax.jit
+def _to_bfloat16(array: jax.Array) -> jax.Array:
+    def upper_half(array: jax.Array) -> jax.Array:
+        bits = lax.bitcast_convert_type(lax.reduce_precision(array, 8, 7), np.uint32)
+        return lax.bitcast_convert_type((bits >> 16).astype(np.uint16), jnp.bfloat16)
+
+    return lax.platform_dependent(array, cpu=upper_half, default=lambda array: array.astype(jnp.bfloat16))
+
+
+_to_bfloat16.defjvps(lambda tangent, *_: tangent.astype(jnp.bfloat16))
+
+
 def _is_alone(array: jax.Array) -> bool:
     """Whether no mesh of several devices is known to hold `array`."""
     meshes = jax.typeof(array).sharding.mesh, jax.sharding.get_abstract_mesh()

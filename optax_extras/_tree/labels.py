@@ -47,7 +47,7 @@ class Labels(Frozen):
         """
         wanted = [entry for entry in paths.entries(tree) if not paths.is_absent(entry.value)]
         given = self.given(params) if is_function(self.given) and wanted else self.given
-        found = paths.entries(params)
+        found = paths.entries(params, lambda node: paths.is_entry(node) or paths.children(node) == [])
         weights = {entry.path: entry for entry in found}
         values = self._option(given).resolve(params, found, [weights.get(e.path, e) for e in wanted], None)
         if unset := [entry for entry, value in zip(wanted, values, strict=True) if value is ...]:

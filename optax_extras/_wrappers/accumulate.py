@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+from collections.abc import Container
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from optax_extras._base.traces import is_traced
 from optax_extras._base.types import Frozen, Path, PyTree
 from optax_extras._engine import hidden_scales, tricks
 from optax_extras._engine.arguments import Count
@@ -20,7 +22,7 @@ from optax_extras._engine.states import TRAITS, AccumulateState, find
 from optax_extras._engine.step import Step
 from optax_extras._numerics.averages import reached
 from optax_extras._numerics.dtypes import cast, real_dtype
-from optax_extras._wrappers.gaps import filled, rest_idle_leaves
+from optax_extras._wrappers.gaps import across_gaps
 
 
 @jax.tree_util.register_static
@@ -62,12 +64,15 @@ class Accumulate(Wrapper):
         return AccumulateState(leaves.counter(), leaves.counter(), leaves.zeros(), curvature, inner_state)
 
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
-        updates, gaps = filled(for_both_copies(updates, params), state.grad_sum, params)
-        step = Step(updates, params, hidden_scales.heeding(context, state), takes_rows=False)
-        state = self._advance(step, state, gaps)
-        return step.result(self.result_dtypes(step, state)), state
+        def run(gradients: PyTree, gaps: dict[Path, jax.Array]) -> tuple[PyTree, PyTree]:
+            step = Step(gradients, params, hidden_scales.heeding(context, state), takes_rows=False)
+            step.moves = [gaps.get(entry.path) for entry in step.entries]
+            new = self._advance(step, state, gaps)
+            return self.finish(step, new), new
 
-    def _advance(self, step: Step, state: AccumulateState, gaps: set[Path]) -> AccumulateState:
+        return across_gaps(run, for_both_copies(updates, params), state.grad_sum, params)
+
+    def _advance(self, step: Step, state: AccumulateState, gaps: Container[Path]) -> AccumulateState:
         outer, calls, estimates = step.context, jnp.asarray(state.mini_step) + 1, jnp.asarray(state.estimates)
         due = reached(calls, self.steps)
         ends = both(outer.gate, due)
@@ -96,9 +101,8 @@ class Accumulate(Wrapper):
         again = {entry.path: functools.partial(tricks.second_mean, *leaf) for entry, *leaf in leaves}
         context = context._replace(again=again)
         step.replace(_means(sums, calls))
-        inner_state = self._run_inner(step, state, context)
+        inner_state = self._run_inner(step, state, context) if is_traced(ends) or ends else state.inner_state
         step.move_only_if(due)
-        inner_state = rest_idle_leaves(step, gaps, olds, inner_state, state.inner_state)
         grad_sum = step.put(state.grad_sum, list(map(keep, sums)))
         return AccumulateState(
             keep(step.commit(calls, state.mini_step)),

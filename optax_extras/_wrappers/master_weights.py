@@ -41,9 +41,13 @@ class MasterWeights(Wrapper):
         return MasterWeightsState(master, self.start_inner(leaves, context, wide))
 
     def advance(self, step: Step, state: MasterWeightsState) -> MasterWeightsState:
-        stored, dtypes = step.take(state.master), [dtype_of(entry.value) for entry in step.entries]
+        held, stored = step.context.held, step.take(state.master)
+        # An opaque stage in between has shown the parameters in float32.
+        halves = {} if held.copied else dict(held.dtypes)
+        dtypes = [halves.get(entry.path, dtype_of(entry.value)) for entry in step.entries]
         current = list(map(_current, stored, step.params, dtypes))
-        inner_state = self.run_inner(step, state.inner_state, step.context, step.put(state.master, current))
+        context = step.context._replace(held=held._replace(copied=True))
+        inner_state = self.run_inner(step, state.inner_state, context, step.put(state.master, current))
         moved = [
             step.commit(master + cast(change, master.dtype), old)
             for master, change, old in zip(current, step.updates, stored, strict=True)
