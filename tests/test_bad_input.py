@@ -58,7 +58,9 @@ def test_wrappers_refuse_a_factory_in_place_of_a_transformation(wrapper):
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_a_gradient_that_would_broadcast_names_its_leaf(name):
     with pytest.raises(ValueError, match=r"'layer/w'.*\(3, 1\).*\(3,\)"):
-        first_update(build(name), {"layer": {"w": jnp.ones(3)}}, {"layer": {"w": jnp.ones((3, 1))}})
+        first_update(
+            build(name), {"layer": {"w": jnp.ones(3)}}, {"layer": {"w": jnp.ones((3, 1))}}, hessian_diag=None
+        )
 
 
 def test_the_state_catches_a_wrong_shape_without_params():

@@ -16,6 +16,7 @@ def through_orbax(tree, template, folder):
         return checkpointer.restore(folder / "saved", template)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAVED)
 def test_resumes_bit_for_bit(name, tmp_path):
     tx, start = (

@@ -120,8 +120,11 @@ def test_injected_and_vmapped_hyperparameters(name, expected):
 
 
 def test_map_params_finds_exactly_the_moments(tx):
+    def is_hidden(node):
+        return isinstance(node, optax.MaskedNode)
+
     def check(leaf, param):
-        assert leaf.shape == param.shape
+        assert is_hidden(leaf) or leaf.shape == param.shape
         return leaf
 
     def check_other(field):
@@ -129,9 +132,10 @@ def test_map_params_finds_exactly_the_moments(tx):
         return field
 
     state = tx.init(PARAMS)
-    assert types(optax.tree.map_params(tx, check, state, PARAMS, transform_non_params=check_other)) == types(
-        state
+    mapped = optax.tree.map_params(
+        tx, check, state, PARAMS, transform_non_params=check_other, is_leaf=is_hidden
     )
+    assert types(mapped) == types(state)
 
 
 @pytest.mark.slow

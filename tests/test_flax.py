@@ -72,7 +72,7 @@ class Noisy(nnx.Module):
         return self.dropout(self.norm(self.linear(x)), rngs=rngs)
 
 
-@pytest.mark.parametrize("outer", [lambda f: f, nnx.jit])
+@pytest.mark.parametrize("outer", [pytest.param(lambda f: f, marks=pytest.mark.slow), nnx.jit])
 @pytest.mark.parametrize("own_rngs", [True, False])
 def test_nnx_has_one_mask_and_one_statistics_update(outer, own_rngs):
     def loss(model, x, rngs):
@@ -226,7 +226,7 @@ def test_a_gradient_that_is_not_caught_as_rows_is_an_error(model):
         jax.jit(value_and_sparse_grad(model.apply))(model.init(KEY, IDS), IDS)
 
 
-@pytest.mark.parametrize("outer", [lambda f: f, nnx.jit])
+@pytest.mark.parametrize("outer", [pytest.param(lambda f: f, marks=pytest.mark.slow), nnx.jit])
 def test_nnx_lookups_before_layers_with_state_and_custom_derivatives(outer):
     ours, theirs = (nnx.Sequential(nnx.Embed(6, 4, rngs=nnx.Rngs(0)), Noisy(), nnx.relu) for _ in range(2))
     halved_gradient = jax.custom_gradient(lambda x: (x, lambda cotangent: cotangent / 2))

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 SHAPES = {"bias": (3,), "kernel": (2, 3)}
 GUARDS = ("skip_nonfinite", "with_dynamic_loss_scale")
 RATE, CALLS = 0.25, 12
-SEEDS = [seed if seed < 24 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(120)]
+SEEDS = [seed if seed < 15 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(120)]
 
 
 def test_every_wrapper_has_a_model():

@@ -12,6 +12,7 @@ from flax import nnx
 import optax_extras as ox
 from optax_extras._base.traces import is_traced
 from optax_extras._engine.tricks import cast_after_select
+from optax_extras.flax import nnx_value_grad_and_hessian_diag
 from support import (
     assert_close,
     assert_identical,
@@ -54,6 +55,7 @@ def test_a_step_exported_without_a_mesh_gathers_nothing_on_one(name, spec):
     assert not re.search("all-gather|all-to-all", text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lamb", "ralars", "adan"])
 def test_an_accelerators_branches_give_the_same_steps(name, monkeypatch):
     shapes = [(256, 128), (256, 128), (8,), (8,), (3,)]
@@ -125,6 +127,30 @@ def test_nnx_variables_that_hold_refs(tx):
         assert_close(trained(), expected)
 
 
+def test_curvature_of_an_nnx_model_that_holds_refs():
+    def derivatives():
+        model, function = (
+            nnx.Linear(2, 2, rngs=nnx.Rngs(0)),
+            nnx_value_grad_and_hessian_diag(lambda m: jnp.sum(m(jnp.ones(2)) ** 2)),
+        )
+        return jax.tree.leaves(function(model, key=jax.random.key(0)))
+
+    expected = derivatives()
+    with nnx.var_defaults(ref=True):
+        assert_close(derivatives(), expected)
+
+
+@pytest.mark.parametrize("tx", [ox.adan(0.25), ox.skip_nonfinite(ox.with_master_weights(ox.adamw(0.25)))])
+def test_nnx_optimizer_sharding(tx):
+    with jax.set_mesh(cpu_mesh(kind="Explicit")):
+        model = nnx.Dict(w=nnx.Param(jnp.ones((8, 4), jnp.bfloat16), optimizer_sharding=("x", None)))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        nnx.jit(lambda optimizer, model: optimizer.update(model, nnx.state(model)))(optimizer, model)
+        trees = [leaf for leaf in jax.tree.leaves(optimizer.opt_state) if leaf.ndim]
+        assert {leaf.sharding.shard_shape(leaf.shape) for leaf in trees} == {(2, 4)}
+        assert model.w[...].sharding.is_fully_replicated and (model.w[...] == 0.75).all()
+
+
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_init_from_parameters_in_the_hosts_memory(name):
     tx, params = build(name), place(jnp.ones((4, 2), jnp.bfloat16), cpu_mesh(), jax.P("x"))
@@ -142,7 +168,7 @@ def test_init_from_parameters_in_the_hosts_memory(name):
         ox.accumulate(optax.chain(ox.adan(0.1)), 2),
     ],
 )
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", [pytest.param(jnp.float32, marks=pytest.mark.slow), jnp.bfloat16])
 def test_a_split_state_beside_replicated_parameters(tx, dtype):
     params, *gradients = (random_tree(seed, (8, 4), dtype) for seed in range(3))
     mesh, expected = cpu_mesh(kind="Explicit"), train(tx, params, gradients)[0]

@@ -94,7 +94,7 @@ def _read_bounds(name: str, given: Any) -> tuple[Scalar, Scalar]:
     return low, high
 
 
-Bounds: TypeAlias = Annotated[Any, _read_bounds]
+Bounds: TypeAlias = Annotated[tuple[Scalar, Scalar | None] | None, _read_bounds]
 
 
 @public

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optax_extras._base.types import Scalar
 from optax_extras._engine import tricks
 from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.norms import Layers
@@ -28,7 +27,7 @@ class TrustRatio(Stage):
     """`formula` gets the squared norms of a layer's weights and of its update, and then the `bounds`."""
 
     formula: Callable[..., jax.Array]
-    bounds: tuple[Scalar, Scalar]
+    bounds: Any
     mask: Option[bool]
     stacked: Option[int]
     shard_axes: Option[Any]

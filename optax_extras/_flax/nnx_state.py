@@ -1,5 +1,6 @@
 """An NNX loss as a pure function of the parameters."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from flax import nnx
 
 from optax_extras._base.checks import value_and_aux
 from optax_extras._base.types import PyTree
+from optax_extras._sharding.placement import readable
 
 
 def _is_stateful(value: Any) -> bool:
@@ -33,11 +35,12 @@ class PureLoss:
         self._trained = lambda path, variable: path[0] == 0 and selects(path[1:], variable)
         self._graph = nnx.graphdef(self._objects)
         trained, self._rest = nnx.state(self._objects, self._trained, ...)
-        self.params = trained[0] if trained else trained
+        self.params = jax.tree.map(readable, trained[0] if trained else trained)
 
     def __call__(self, params: PyTree) -> tuple[jax.Array, Any]:
         model, *others = objects = nnx.merge(self._graph, nnx.State({0: params}), self._rest, copy=True)
-        given = {id(leaf): leaf for leaf in jax.tree.leaves(nnx.state(objects, self._trained))}
+        trained = nnx.to_flat_state(nnx.state(objects, self._trained))
+        given = {path: jax.tree.leaves(variable) for path, variable in trained}
         copies = iter(others)
         args, kwargs = jax.tree.unflatten(
             self._structure, (next(copies) if _is_stateful(a) else a for a in self._arguments)
@@ -45,8 +48,7 @@ class PureLoss:
         value, aux = value_and_aux(self._loss(model, *args, **kwargs), self._has_aux)
 
         def is_change(path: Any, variable: Any) -> bool:
-            rewritten = any(id(leaf) not in given for leaf in jax.tree.leaves(variable))
-            return rewritten or not self._trained(path, variable)
+            return path not in given or any(map(operator.is_not, jax.tree.leaves(variable), given[path]))
 
         return value, (aux, nnx.state(objects, is_change))
 

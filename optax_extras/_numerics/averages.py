@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from optax_extras._base.types import Scalar
 from optax_extras._numerics.dtypes import cast, is_zero
@@ -32,10 +31,17 @@ def bias_correction(decay: Scalar, t: jax.Array) -> jax.Array:
     return -1 / jnp.expm1(t * log_decay(decay, t.dtype))
 
 
+@jax.custom_jvp
+def _constant_at_zero(value: jax.Array) -> jax.Array:
+    return value
+
+
+_constant_at_zero.defjvps(lambda tangent, _, value: jnp.where(value == 0, 0, tangent))
+
+
 def root(squares: jax.Array, eps_root: Scalar = 0.0, power: Scalar = 1.0) -> jax.Array:
     """(√(squares + eps_root))^power. At 0 it hands back no gradient, where that would be infinite."""
-    squares = squares if is_zero(eps_root) else squares + eps_root
-    squares = jnp.where(squares == 0, lax.stop_gradient(squares), squares)
+    squares = _constant_at_zero(squares if is_zero(eps_root) else squares + eps_root)
     return jnp.sqrt(squares) if isinstance(power, float) and power == 1 else squares ** (power / 2)
 
 

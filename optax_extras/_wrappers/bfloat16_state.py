@@ -60,12 +60,12 @@ class Bfloat16Moments(Wrapper):
 def with_bfloat16_state(tx: optax.GradientTransformation) -> Transformation:
     """Stores the moments of `tx` in bfloat16, which halves their memory.
 
-    Arithmetic stays in float32, and our stages read the rounded moments.
-    Rounding is stochastic, so a slow average keeps moving where
-    rounding to nearest would stall it. The noise depends only on the step, the leaf and the
-    position, so replicas agree and a checkpoint resumes exactly. Counters, scalars, master
-    weights and other copies of the parameters, accumulated sums, arrays of another shape than the
-    parameters', and complex or float64 leaves are left alone.
+    Arithmetic stays in float32, and our stages compute the step from the rounded moments.
+    Rounding is stochastic, so a slow average keeps moving where rounding to nearest would stall
+    it. The noise depends only on the step, the leaf and the position, so replicas agree and a
+    checkpoint resumes exactly. Counters, scalars, master weights and other copies of the
+    parameters, accumulated sums, arrays of another shape than the parameters', and complex or
+    float64 leaves are left alone.
 
     Args:
         tx: Any gradient transformation.

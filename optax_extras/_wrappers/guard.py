@@ -1,6 +1,6 @@
 """Skipping steps whose gradient or curvature is not finite."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from optax_extras._algorithms.descent import Unscale
 from optax_extras._base.types import AxisNames, Path, PyTree
 from optax_extras._engine.context import Context
 from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Described, Transformation, public
+from optax_extras._engine.node import Described, Node, Transformation, public
 from optax_extras._engine.norms import global_squares
 from optax_extras._engine.opaque import node_of
 from optax_extras._engine.stage import Wrapper
@@ -35,26 +35,24 @@ def _norm(arrays: Sequence[jax.Array], axes: Sequence[AxisNames], step: Step) ->
     return jnp.sqrt(max_over_all_devices(jnp.where(jnp.isnan(total), jnp.inf, total)))
 
 
-def _split_axes(step: Step, inside: Sequence[tuple[Any, PyTree]]) -> list[AxisNames]:
-    """For each leaf, the axes over which it differs, or which a spec given further in says split it."""
-    devices = manual_axes()
-    specs: dict[Path, Any] = {}
-    for node, params in inside if devices else ():
+def _specs(step: Step, inside: Sequence[tuple[Node, PyTree]]) -> Iterator[tuple[Path, Any]]:
+    """What transformations further in were given as `shard_axes`, leaf by leaf."""
+    for node, params in inside:
         if isinstance(node, Described) and (given := dict(node.arguments).get("shard_axes")) is not None:
             found = paths.entries(params)
-            present = [
-                entry for entry in found if entry.path in step.paths and not paths.is_absent(entry.value)
-            ]
+            present = [e for e in found if e.path in step.paths and not paths.is_absent(e.value)]
             layouts = Option("shard_axes", given, read_layout).resolve(params, found, present, None)
-            specs |= {
-                e.path: spec for e, spec in zip(present, layouts, strict=True) if isinstance(spec, jax.P)
-            }
-    named = [step.split(i, specs[e.path]).axes if e.path in specs else () for i, e in enumerate(step.entries)]
-    pairs = zip(step.entries, named, strict=True)
-    return [
-        tuple(axis for axis in devices if axis in (*axes, *varying_axes(entry.value)))
-        for entry, axes in pairs
-    ]
+            yield from zip((entry.path for entry in present), layouts, strict=True)
+
+
+def _split_axes(step: Step, inside: Sequence[tuple[Node, PyTree]]) -> list[AxisNames]:
+    """For each leaf, the axes over which it differs, or which a spec given further in says split it."""
+    devices, found = manual_axes(), []
+    specs = {path: spec for path, spec in _specs(step, inside if devices else []) if isinstance(spec, jax.P)}
+    for index, entry in enumerate(step.entries):
+        named = step.split(index, specs[entry.path]).axes if entry.path in specs else ()
+        found.append(tuple(axis for axis in devices if axis in (*named, *varying_axes(entry.value))))
+    return found
 
 
 class Guard(Wrapper):
@@ -73,12 +71,8 @@ class Guard(Wrapper):
         inside = list(self.inner.walk(step.tree, step.context))
         axes = _split_axes(step, inside)
         norm = _norm(step.updates, axes, step)
-        fixed = [
-            node.loss_scale
-            for node, _ in inside
-            if isinstance(node, Unscale) and not is_zero(node.loss_scale - 1)
-        ]
-        norm = norm / like(fixed[0], norm) if fixed else norm
+        scales = (node.loss_scale for node, _ in inside if isinstance(node, Unscale))
+        norm /= like(next((scale for scale in scales if not is_zero(scale - 1)), 1.0), norm)
         healthy = norm < _LARGEST_NORM
         if step.context.extra.get("hessian_diag") is not None:
             healthy &= _norm(step.curvature(optional=step.paths) or [], axes, step) < _LARGEST_NORM
