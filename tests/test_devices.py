@@ -26,7 +26,7 @@ from support import (
     stepper,
     train,
 )
-from support.catalogue import OPTIMIZERS, takes
+from support.catalogue import OPTIMIZERS, accepted, takes
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compilation")]
 
@@ -327,7 +327,7 @@ def test_a_split_leaf_that_a_rule_leaves_out_is_an_error():
 )
 @pytest.mark.parametrize("spec", [P("x"), P(None, "x")])
 def test_shards_that_start_equal_are_still_shards(name, options, spec):
-    tx = ox.skip_nonfinite(getattr(ox, name)(1.0, eps=1.0, shard_axes=spec, **options))
+    tx = ox.skip_nonfinite(getattr(ox, name)(1.0, shard_axes=spec, **accepted(name, eps=1.0), **options))
 
     def step(grads):
         params = jnp.ones(grads.shape)

@@ -10,7 +10,7 @@ import pytest
 
 import optax_extras as ox
 from support import assert_close, first_update, formulas, random_tree, train
-from support.catalogue import OPTIMIZERS
+from support.catalogue import OPTIMIZERS, accepted
 
 
 def test_adan_weights_the_gradient_difference_by_b2():
@@ -107,7 +107,10 @@ def test_bias_correction_does_not_cancel(b):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("weight", [0.0, 1.0])
 def test_steps_have_finite_derivatives_at_zero_with_eps_root(name, weight):
-    tx, params = getattr(ox, name)(1.0, eps_root=1e-8, max_grad_norm=1.0), jnp.full(2, weight)
+    tx, params = (
+        getattr(ox, name)(1.0, max_grad_norm=1.0, **accepted(name, eps_root=1e-8)),
+        jnp.full(2, weight),
+    )
     jacobian = jax.jit(jax.jacrev(lambda g: first_update(tx, params, g, hessian_diag=g)))(jnp.zeros(2))
     assert np.isfinite(jacobian).all()
 
@@ -122,7 +125,7 @@ def test_radam_has_a_derivative_before_rectification(gradient):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("eps", [0.0, 1e-8])
 def test_no_nan_even_in_an_untaken_branch(name, eps):
-    tx, zeros = getattr(ox, name)(1.0, eps=eps, max_grad_norm=1.0), jnp.zeros(2)
+    tx, zeros = getattr(ox, name)(1.0, max_grad_norm=1.0, **accepted(name, eps=eps)), jnp.zeros(2)
     with jax.debug_nans(), jax.disable_jit():
         state = tx.init(zeros)
         for _ in range(6):

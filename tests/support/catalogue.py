@@ -64,6 +64,11 @@ def takes(name, argument):
     return argument in inspect.signature(CATALOGUE[name].factory).parameters
 
 
+def accepted(name, **options):
+    """Those of `options` that this factory has."""
+    return {argument: value for argument, value in options.items() if takes(name, argument)}
+
+
 def build(name):
     return CATALOGUE[name].factory(**CATALOGUE[name].arguments)
 
