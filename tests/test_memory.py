@@ -14,6 +14,7 @@ pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu", reason="Steps are tuned for the default device."
 )
 
+OLD_JAX = jax.__version_info__ < (0, 11)
 DECAY = {"learning_rate": 1e-3, "weight_decay": 0.01}
 
 
@@ -47,7 +48,8 @@ def temporaries(tx, params, inputs, gradient=lambda params, inputs: inputs, curv
         (ox.skip_nonfinite(optax.chain(ox.clip_by_global_norm(5.0), ox.adan(**DECAY))), 0.15),
         (ox.skip_nonfinite(ox.chain(ox.clip_by_global_norm(5.0), ox.adan(**DECAY))), 0.07),
         (ox.with_bfloat16_state(ox.adamw(**DECAY)), 0.01),
-        (ox.skip_nonfinite(ox.with_bfloat16_state(ox.adan(**DECAY))), 0.07),
+        # JAX 0.10 copies two of these moments, which are half a parameter each.
+        (ox.skip_nonfinite(ox.with_bfloat16_state(ox.adan(**DECAY))), 1.0 if OLD_JAX else 0.07),
         (ox.accumulate(ox.adamw(**DECAY), 4), 1.01),
     ],
     ids=[

@@ -91,7 +91,12 @@ def test_clipping_measures_the_summed_rows():
 
 
 @pytest.mark.parametrize(
-    "guard", [ox.skip_nonfinite, lambda tx: ox.with_dynamic_loss_scale(tx, 1.0, backoff_factor=1.0)]
+    "guard",
+    [
+        ox.skip_nonfinite,
+        lambda tx: ox.skip_nonfinite(optax.chain(tx)),
+        lambda tx: ox.with_dynamic_loss_scale(tx, 1.0, backoff_factor=1.0),
+    ],
 )
 @pytest.mark.parametrize("lazy", [True, False])
 def test_guards_skip_bad_rows(guard, lazy):

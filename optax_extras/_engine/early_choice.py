@@ -11,10 +11,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from optax_extras._base import traces
 from optax_extras._base.types import PyTree
 from optax_extras._engine.storage import is_slot
+from optax_extras._tree.rows import PADDING
+
+
+def _rows_or_padding(equation: Any, values: Sequence[Any], old: Any, gate: Any) -> jax.Array | None:
+    """If `equation` writes some rows of `old`, its indices as padding where the gate is shut.
+
+    A choice afterwards would read the whole table.
+    """
+    if equation.primitive.name != "scatter" or values[0] is not old or values[1].dtype != np.int32:
+        return None
+    if equation.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP or equation.params["unique_indices"]:
+        return None
+    rows = jnp.where(gate, values[1], PADDING)
+    return rows if jax.typeof(rows) == jax.typeof(values[1]) else None
 
 
 def choosing_early(step: Callable[[], Any], old: PyTree, gate: Any) -> tuple[Any, list[bool]]:
@@ -32,6 +48,9 @@ def choosing_early(step: Callable[[], Any], old: PyTree, gate: Any) -> tuple[Any
             ours = {k: leaf_of[result] for k, result in enumerate(equation.outvars) if result in leaf_of}
             if ours and equation.primitive.name == "jit":
                 return replay(equation.params["jaxpr"], values, ours)
+            if ours and (rows := _rows_or_padding(equation, values, olds[ours.get(0, 0)], gate)) is not None:
+                chosen[ours[0]] = True
+                return traces.apply(equation, [values[0], rows, *values[2:]])
             values = traces.apply(equation, values)
             for k, leaf in ours.items():
                 if isinstance(olds[leaf], jax.Array) and jax.typeof(olds[leaf]) == jax.typeof(values[k]):

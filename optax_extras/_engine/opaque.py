@@ -84,11 +84,9 @@ class Opaque(Node):
         if not context.wrapped:
             return optax.with_extra_args_support(self.tx).update(updates, state, params, **context.extra)
         step = functools.partial(self._step, updates, _float32_params(params, state, rows), context)
-        if context.gate is None:
-            return step(context.extra, None, state)
-        if not (context.seldom or rows):
+        if context.gate is None or not context.seldom:
             return step(context.extra, context.gate, state)
-        # A branch: `tx` may be costly or communicate, and a choice afterwards would read whole tables.
+        # A branch: `tx` may be costly or communicate.
         runs, gate = context.gate, None
         if context.skipped is not None and hidden_scales.holds_one(state):
             runs, gate = runs | context.skipped, runs
