@@ -50,8 +50,9 @@ def number(name: str, value: Any, allowed: Range, *, half_precision_ok: bool = F
     else:
         valid = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not valid:
-        hint = f" {_INJECTION_HINT}" if is_array and jnp.iscomplexobj(value) else ""
-        raise TypeError(f"`{name}` must be one real number in {allowed}, got {value!r}.{hint}")
+        raise TypeError(
+            f"`{name}` must be one real number in {allowed}, got {value!r}.{_complex_hint(value)}"
+        )
     if is_array and not half_precision_ok and _is_half(value.dtype):
         raise TypeError(
             f"`{name}` arrived as {value.dtype}, which is too coarse: it rounds 0.999 to 1 or 1e-8 to 0."
@@ -64,6 +65,11 @@ def number(name: str, value: Any, allowed: Range, *, half_precision_ok: bool = F
     return float(value)
 
 
+def _complex_hint(value: Any) -> str:
+    is_complex = isinstance(value, jax.Array | np.ndarray | np.generic) and jnp.iscomplexobj(value)
+    return f" {_INJECTION_HINT}" if is_complex else ""
+
+
 def _is_half(dtype: np.dtype) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating)) and dtype.itemsize < 4
 
@@ -73,9 +79,10 @@ def number_or_schedule(name: str, value: Any) -> ScalarOrSchedule:
         return value
     try:
         return number(name, value, NON_NEGATIVE, half_precision_ok=True)
-    except TypeError as error:
-        hint = f" {_INJECTION_HINT}" if _INJECTION_HINT in str(error) else ""
-        raise TypeError(f"`{name}` must be a number >= 0 or a schedule, got {value!r}.{hint}") from None
+    except TypeError:
+        raise TypeError(
+            f"`{name}` must be a number >= 0 or a schedule, got {value!r}.{_complex_hint(value)}"
+        ) from None
 
 
 def ordered(low_name: str, low: Scalar, high_name: str, high: Scalar) -> None:

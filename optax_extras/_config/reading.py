@@ -173,10 +173,8 @@ def _build(config: Any, what: str) -> Transformation:
         for argument, value in _expand(key, given, parameters):
             if argument in sources:
                 raise ValueError(f"{sources[argument]!r} and {key!r} both set `{argument}`. Keep one.")
-            sources[argument], arguments[argument] = (
-                key,
-                _argument(argument, parameters[argument].annotation, value),
-            )
+            sources[argument] = key
+            arguments[argument] = _argument(argument, parameters[argument].annotation, value)
     if "transformations" in parameters and not arguments:
         raise ValueError("a chain needs its 'transformations': a list of configs.")
     return factory(*arguments.pop("transformations", ()), **arguments)

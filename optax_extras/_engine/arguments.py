@@ -36,9 +36,9 @@ def one_of(*allowed: str) -> Callable[[str, Any], str]:
     return lambda name, given: checks.choice(name, given, allowed)
 
 
-DecayRate: TypeAlias = Annotated[Scalar, checks.Range(0, 1)]
+DecayRate: TypeAlias = Annotated[Scalar, checks.DECAY_RATE]
 NonNegative: TypeAlias = Annotated[Scalar, checks.NON_NEGATIVE]
-Positive: TypeAlias = Annotated[Scalar, checks.Range(0, ends="()")]
+Positive: TypeAlias = Annotated[Scalar, checks.POSITIVE]
 Limit: TypeAlias = Annotated[Scalar, checks.LIMIT]
 OptionalLimit: TypeAlias = Annotated[Scalar | None, OrNone(checks.LIMIT)]
 Cap: TypeAlias = Annotated[Scalar | None, OrNone(checks.LIMIT, math.inf)]

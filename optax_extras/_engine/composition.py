@@ -59,10 +59,8 @@ class Partition(Node):
         return optax.PartitionState(dict(zip(dict(self.parts), states, strict=True)))
 
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
-        labels, states = (
-            self.labels.for_tree(updates, context.held.narrowed(updates if params is None else params)),
-            {},
-        )
+        held = context.held.narrowed(updates if params is None else params)
+        labels, states = self.labels.for_tree(updates, held), {}
         for group, part in self.parts:
             gradients, weights = (_shown_to(group, labels, tree) for tree in (updates, params))
             changes, new = part.run(gradients, state.inner_states[group].inner_state, weights, context)
