@@ -1,50 +1,72 @@
-"""Test accuracy on MNIST-1D's CNN in each half-precision set-up, against float32.
+"""What each half-precision recipe costs in quality, on MNIST-1D's CNN and the character transformer."""
 
-Arguments name the optimizers to run; by default all.
-"""
-
-import sys
+import argparse
+import functools
+from collections.abc import Callable
 
 import numpy as np
 
 import optax_extras as ox
-from benchmarks import reporting, study
+from benchmarks import reporting, study, transformer
 from optax_extras._demo import settings, tasks, training
+from optax_extras._demo.training import RECIPES, Recipe
 
-# The parameters' dtype, and whether the moments are stored in bfloat16.
 SETUPS = {
-    "float32": ("float32", False),
-    "bfloat16, master weights": ("bfloat16", False),
-    "float16, dynamic scale": ("float16", False),
-    "bfloat16 state": ("float32", True),
+    "float32": RECIPES["float32"],
+    "Master weights": RECIPES["bfloat16"],
+    "float16": RECIPES["float16"],
+    "bfloat16 state": Recipe("float32", (ox.with_bfloat16_state,)),
+    "7 bytes": RECIPES["7byte"],
+    "6 bytes": RECIPES["6byte"],
 }
+# The peak rates that `benchmarks.transformer` finds in float32.
+RATES = {"adamw": 0.0095, "adan": 0.01, "lamb": 0.0095, "ralars": 0.0095, "adahessian": 0.095}
+CONTESTANTS = transformer.CONTESTANTS | {"adan": transformer.CONTESTANTS["adan, b1=0.9"]}
 
 
-def accuracies(name: str, precision: str, narrow_state: bool) -> list[float]:
+def accuracies(name: str, recipe: Recipe) -> list[float]:
     task, (steps, tuned) = tasks.load_task("mnist1d"), settings.TASKS["mnist1d"]
     tx = training.make_optimizer(name, tuned[name], steps)
-    tx = ox.with_bfloat16_state(tx) if narrow_state else tx
-    runs = (
-        training.train(
-            task, tx, needs_curvature=name == "adahessian", steps=steps, seed=seed, precision=precision
-        )
-        for seed in study.SEEDS
-    )
-    return [100 * run.curve[-1].accuracy for run in runs]
+    train = functools.partial(training.train, task, tx, needs_curvature=name == "adahessian", steps=steps)
+    return [100 * train(seed=seed, recipe=recipe).curve[-1].accuracy for seed in study.SEEDS]
+
+
+def losses(name: str, recipe: Recipe) -> list[float]:
+    trainer = study.Trainer(transformer.language_modelling(transformer.STEPS), CONTESTANTS[name], recipe)
+    setting = study.Setting(RATES[name], transformer.SHRINK)
+    return [trainer.run(setting, seed).validation[-1] for seed in study.SEEDS]
+
+
+def row(score: Callable[[Recipe], list[float]], setups: list[str], style: str, better: int) -> list[str]:
+    results = [np.array(score(SETUPS[setup])) for setup in setups]
+    worst = min(better * results[0])
+    return [
+        reporting.spread(result, style) + " †" * bool(better * result.mean() < worst) for result in results
+    ]
 
 
 def main() -> None:
-    rows = []
-    for name in sys.argv[1:] or settings.OPTIMIZERS:
-        results = [accuracies(name, *setup) for setup in SETUPS.values()]
-        gaps = [np.mean(result) - np.mean(results[0]) for result in results[1:]]
-        cells = [
-            f"{reporting.spread(result, '.1f')} ({gap:+.1f})"
-            for result, gap in zip(results[1:], gaps, strict=True)
-        ]
-        rows.append([name, reporting.spread(results[0], ".1f"), *cells])
-        print(*rows[-1], sep="  ", flush=True)
-    reporting.print_table("Test accuracy in %, and its distance from float32's", ["Optimizer", *SETUPS], rows)
+    # The transformer's loop has no loss scale, so it cannot train in float16.
+    studies = {
+        "mnist1d": ("MNIST-1D, test accuracy in %", accuracies, list(SETUPS), ".1f", 1),
+        "transformer": (
+            "Transformer, validation loss",
+            losses,
+            [s for s in SETUPS if s != "float16"],
+            ".3f",
+            -1,
+        ),
+    }
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.precision", description=__doc__)
+    parser.add_argument("optimizers", nargs="*", default=settings.OPTIMIZERS, help="by default all")
+    parser.add_argument("--only", nargs="+", choices=studies, default=list(studies))
+    options = parser.parse_args()
+    for title, score, setups, *form in map(studies.get, options.only):
+        rows = []
+        for name in options.optimizers:
+            rows.append([name, *row(functools.partial(score, name), setups, *form)])
+            print(*rows[-1], sep="  ", flush=True)
+        reporting.print_table(f"{title}; † is worse than float32's worst seed", ["Optimizer", *setups], rows)
     print(f"Measured on: {reporting.hardware()}")
 
 

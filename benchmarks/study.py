@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 import optax_extras as ox
-from optax_extras._demo.training import warmup_cosine
+from optax_extras._demo.training import RECIPES, Recipe, warmup_cosine
 
 SEEDS = (1, 2, 3)
 TUNING_SEED = 0
@@ -74,14 +74,13 @@ class Outcome(NamedTuple):
 class Trainer:
     """Compiles a contestant's step once, for every setting and seed."""
 
-    def __init__(self, problem: Problem, contestant: Contestant) -> None:
+    def __init__(self, problem: Problem, contestant: Contestant, recipe: Recipe = RECIPES["float32"]) -> None:
         self.problem, self.every = problem, contestant.curvature_every
 
         def optimizer(setting: Setting) -> optax.GradientTransformation:
             rate = warmup_cosine(setting.rate, problem.steps)
-            return contestant.factory(
-                rate, weight_decay=setting.shrink / setting.rate, mask=ox.weights_only.resolve
-            )
+            decay = setting.shrink / setting.rate
+            return recipe.around(contestant.factory(rate, weight_decay=decay, mask=ox.weights_only.resolve))
 
         def step(carry: Any, setting: Setting, refresh: bool) -> Any:
             params, state, key = carry
@@ -97,7 +96,7 @@ class Trainer:
         @jax.jit
         def start(key: jax.Array) -> Any:
             init_key, key = jax.random.split(key)
-            params = problem.init(init_key)
+            params = optax.tree.cast(problem.init(init_key), recipe.dtype)
             return params, optimizer(Setting(1.0, 0.0)).init(params), key
 
         self.start = start

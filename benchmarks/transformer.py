@@ -14,6 +14,7 @@ import optax_extras as ox
 from benchmarks import reporting, study
 
 CONTEXT, WIDTH, LAYERS, BATCH, STEPS = 32, 48, 2, 16, 1000
+SHRINK = 3e-4
 # Adan and AdamW again, each with the other's momentum, to tell the algorithm from its default.
 CONTESTANTS = study.CONTESTANTS | {
     "adan, b1=0.9": study.Contestant(functools.partial(ox.adan, b1=0.9), 0.1),
@@ -45,9 +46,8 @@ def language_modelling(steps: int) -> study.Problem:
         return split[starts[:, None] + jnp.arange(CONTEXT + 1)]
 
     def loss(params: Any, tokens: jax.Array) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(
-            model.apply(params, tokens[:, :-1]), tokens[:, 1:]
-        ).mean()
+        logits = model.apply(params, tokens[:, :-1]).astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
     def held_out(split: jax.Array) -> Any:
         tokens = windows(split, jnp.linspace(0, len(split) - CONTEXT - 1, 128, dtype=int))
@@ -65,7 +65,7 @@ def language_modelling(steps: int) -> study.Problem:
 
 def main() -> None:
     outcomes = study.compete(
-        language_modelling(STEPS), CONTESTANTS, shrink=3e-4, rate_factor=1 / study.GRID_FACTOR
+        language_modelling(STEPS), CONTESTANTS, shrink=SHRINK, rate_factor=1 / study.GRID_FACTOR
     )
     # The goal is the worst of AdamW's seeds: half of them would miss their own mean.
     worst = max(run.validation[-1] for run in outcomes["optax.adamw"].runs)

@@ -21,15 +21,25 @@ from optax_extras._curvature.estimator import value_grad_and_hessian_diag
 from optax_extras._diagnostics import diagnostics
 from optax_extras._engine.apply import apply_updates
 from optax_extras._engine.composition import chain, partition
-from optax_extras._engine.states import AccumulateState, DynamicLossScaleState, GuardState, MasterWeightsState
+from optax_extras._engine.states import (
+    AccumulateState,
+    DynamicLossScaleState,
+    GuardState,
+    MasterWeights24State,
+    MasterWeightsState,
+    StochasticRoundingState,
+)
 from optax_extras._engine.trust_ratio import TrustRatioState
 from optax_extras._tree.rows import SparseRows
 from optax_extras._tree.rules import ByPath, LeafRule, WeightsOnly, by_path, weights_only
 from optax_extras._wrappers.accumulate import accumulate
 from optax_extras._wrappers.bfloat16_state import Bfloat16State, with_bfloat16_state
+from optax_extras._wrappers.eight_bit_state import EightBitMoment, EightBitState, with_8bit_state
+from optax_extras._wrappers.exported_weights import get_master_weights
 from optax_extras._wrappers.guard import skip_nonfinite
 from optax_extras._wrappers.loss_scale import get_loss_scale, with_dynamic_loss_scale
 from optax_extras._wrappers.master_weights import with_master_weights
+from optax_extras._wrappers.rounded_weights import with_stochastic_rounding
 
 __version__ = "0.1.0"
 
@@ -39,9 +49,12 @@ __all__ = [
     "ByPath",
     "ClipByGlobalNormState",
     "DynamicLossScaleState",
+    "EightBitMoment",
+    "EightBitState",
     "GuardState",
     "HutchinsonState",
     "LeafRule",
+    "MasterWeights24State",
     "MasterWeightsState",
     "MomentumState",
     "NamedSchedule",
@@ -50,6 +63,7 @@ __all__ = [
     "ScheduleState",
     "SparseAdanState",
     "SparseRows",
+    "StochasticRoundingState",
     "TrustRatioState",
     "WeightsOnly",
     "accumulate",
@@ -65,6 +79,7 @@ __all__ = [
     "from_config",
     "get_config",
     "get_loss_scale",
+    "get_master_weights",
     "hutchinson_precondition",
     "lamb",
     "partition",
@@ -80,9 +95,11 @@ __all__ = [
     "sparse_adan",
     "value_grad_and_hessian_diag",
     "weights_only",
+    "with_8bit_state",
     "with_bfloat16_state",
     "with_dynamic_loss_scale",
     "with_master_weights",
+    "with_stochastic_rounding",
 ]
 
 _pickles.keep_old_module_names()

@@ -26,6 +26,7 @@ BAD = {
     **{name: ["kernel", 0.5, {"a": 2}, ox.by_path({"*": "no"})] for name in ("mask", "trust_ratio_mask")},
     "min_ratio": [-1, 11.0],
     "scale_clip": [3.0, (3.0, 1.0), (-1.0, 1.0), (1.0, 2.0, 3.0)],
+    "bits": [16, 0, 24.5, "24", None, True, np.ones(2)],
     "threshold": [3.0, float("nan")],
     "hessian_power": [-0.5, 1.5],
     "convention": ["torch", None],

@@ -134,7 +134,7 @@ BY_DTYPE = {"half": ox.with_master_weights(ox.adamw(1e-4)), "full": ox.adamw(1e-
 def test_labels_see_the_dtypes_that_the_user_holds(wrapper, between):
     tx = WRAPPERS[wrapper](between(ox.partition(BY_DTYPE, by_dtype)))
     params = {"half": jnp.ones((), jnp.bfloat16), "full": jnp.ones(())}
-    if wrapper == "with_master_weights":  # The outer copy would hide the fault, so look at the state.
+    if wrapper.startswith(("with_master", "with_stochastic")):  # These would hide the fault in a step.
         assert optax.tree.get(tx.init(params).inner_state, "master")["half"] == 1
         return
     result = repeat(tx, params, params, 2000 if wrapper == "accumulate" else 1000)[0]

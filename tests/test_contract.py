@@ -111,6 +111,7 @@ def test_inside_optax_combinators(name, tx, expected):
 def test_injected_and_vmapped_hyperparameters(name, expected):
     factory, arguments, *_ = CATALOGUE[name]
     static = {"steps", "growth_interval"} & set(inspect.signature(factory).parameters)
+    static |= {"bits"} if name == "with_master_weights-24" else set()
     tx = optax.inject_hyperparams(factory, static_args=static)(**arguments)
     pair = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), (PARAMS, tx.init(PARAMS)))
     step = jax.jit(jax.vmap(stepper(tx), (0, 0, None)))
@@ -200,12 +201,12 @@ def test_dtypes_under_strict_promotion(name, tx, param_dtype, grad_dtype, result
         traced = jax.jit(tx.update).trace(grads, state, params, hessian_diag=grads)
         updates, new_state = traced.out_info
         text = traced.lower().as_text()
-    if name == "with_master_weights" and result == "bfloat16":
+    if name.startswith(("with_master_weights", "with_stochastic_rounding")) and result == "bfloat16":
         result = "float32"
     assert updates.dtype == (grad_dtype if name == "clip_by_global_norm" else result)
     described = jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype, leaf.weak_type), (state, new_state))
     assert described[0] == described[1]
-    if name != "with_bfloat16_state":
+    if name not in ("with_bfloat16_state", "with_8bit_state", "with_master_weights-24"):
         assert all(leaf.dtype.itemsize >= 4 or leaf.dtype == bool for leaf in jax.tree.leaves(state))
     assert "callback" not in text
     assert result == "float64" or not re.search(r"x(complex<)?f64", text)

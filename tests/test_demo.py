@@ -32,7 +32,7 @@ def test_the_default_task_reaches_its_goal(tmp_path, capsys):
     assert optax.tree.size(jax.eval_shape(task.model.init, jax.random.key(0), task.test.inputs)) == 5210
 
 
-@pytest.mark.parametrize(("precision", "devices"), [("bfloat16", 1), ("float16", 3)])
+@pytest.mark.parametrize(("precision", "devices"), [("bfloat16", 1), ("float16", 3), ("7byte", 2)])
 def test_precision_and_devices_from_the_shell(precision, devices, tmp_path):
     flags = ["--task", "digits", "--optimizers", "lamb,adahessian", "--steps", 300, "--seed", 1]
     output = run_python(
@@ -40,6 +40,21 @@ def test_precision_and_devices_from_the_shell(precision, devices, tmp_path):
     )
     assert f"{precision}, {devices} x" in output and (tmp_path / "digits.png").exists()
     assert min(accuracies(output).values()) >= 93
+
+
+@pytest.mark.parametrize(
+    ("precision", "low", "high"), [("Float32", 16, 16), ("7 Bytes", 7, 8), ("6-byte", 6, 7)]
+)
+def test_the_table_shows_bytes_for_each_parameter(precision, low, high, tmp_path, capsys):
+    cli.main(
+        [
+            *["--optimizers", "adamw", "--steps", "2", "--precision"],
+            precision,
+            "--output",
+            str(tmp_path / "a.png"),
+        ]
+    )
+    assert low <= float(re.search(r"KiB +([\d.]+)", capsys.readouterr().out)[1]) <= high
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from flax import linen
 
 import optax_extras as ox
 from optax_extras.flax import value_and_sparse_grad
-from support import assert_close, random_tree, train
+from support import assert_close, random_tree, seven_bytes, six_bytes, train
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu", reason="Steps are tuned for the default device."
@@ -69,6 +69,24 @@ def temporaries(tx, params, inputs, gradient=lambda params, inputs: inputs, curv
 def test_dense_steps(tx, most):
     params = [shaped(4096, 512), shaped(512, 512), shaped(512, 2048), shaped(512)]
     assert temporaries(tx, params, params) <= most
+
+
+@pytest.mark.parametrize(
+    ("tx", "most"),
+    [
+        (six_bytes(ox.adamw(**DECAY)), 0.13),
+        # The largest leaf's low bytes are copied. JAX 0.10 copies those of all leaves at once.
+        (seven_bytes(ox.adamw(**DECAY)), 1.1 if OLD_JAX else 0.62),
+        (
+            ox.skip_nonfinite(seven_bytes(ox.chain(ox.adan(**DECAY, max_grad_norm=5.0)))),
+            1.25 if OLD_JAX else 0.62,
+        ),
+    ],
+    ids=["6 bytes", "7 bytes", "guarded adan"],
+)
+def test_small_formats_in_bytes_for_each_parameter(tx, most):
+    params = [shaped(*shape, dtype=jnp.bfloat16) for shape in [(4096, 512), (512, 512), (512, 2048), (512,)]]
+    assert 4 * temporaries(tx, params, params) <= most
 
 
 def test_half_precision_weights_are_never_widened_in_memory():

@@ -105,6 +105,10 @@ def test_a_nesting_follows_its_model(seed):
             # One rounding of the weight and one of the update; bfloat16 moments add theirs to the step.
             allowed = float(jnp.finfo(dtype).eps) * (np.abs(wanted) + np.abs(wanted - old)) + 1e-5
             allowed += 0.03 * RATE * ("with_bfloat16_state" in layers and (wanted != old).any())
+            # Each rounding to 24 bits adds up to a 256th of a gap, and these weights stay below 4.
+            allowed += (
+                ("with_master_weights-24" in layers) * float(jnp.finfo(dtype).eps) * 2 / 256 * CALLS**0.5
+            )
             np.testing.assert_array_less(np.abs(found - wanted), allowed, f"{name} in {layers}, {dtype}")
     for model in models:
         if isinstance(model, nestings.Scale):

@@ -91,12 +91,12 @@ def test_master_weights_follow_parameters_that_the_user_sets():
 
 
 @pytest.mark.parametrize(
-    ("tx", "bytes_each"),
+    ("tx", "size"),
     [(ox.adan(1.0), 8), (optax.adam(1.0), 4), (ox.with_master_weights(ox.adan(1.0)), 12)],
 )
-def test_bfloat16_state_size(tx, bytes_each):
+def test_bfloat16_state_size(tx, size):
     _, state = train(ox.with_bfloat16_state(tx), jnp.ones(1000), [jnp.ones(1000)])
-    assert sum(leaf.nbytes for leaf in jax.tree.leaves(state)) // 1000 == bytes_each
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(state)) // 1000 == size
 
 
 def test_bfloat16_state_narrows_nothing_but_moments():
@@ -149,3 +149,27 @@ def test_bfloat16_state_leaves_constants_alone(shapes):
     state = ox.with_bfloat16_state(optax.contrib.muon(0.01)).init(random_tree(0, shapes))
     assert optax.tree.get(state, "ns_coeffs").dtype == jnp.float32
     assert jnp.bfloat16 in [leaf.dtype for leaf in jax.tree.leaves(state)]
+
+
+@pytest.mark.parametrize("wrap", [ox.with_bfloat16_state, ox.with_8bit_state])
+def test_a_sum_stays_float32(wrap):
+    tx, params, *gradients = (
+        optax.chain(optax.apply_every(4)),
+        *(random_tree(seed, (16, 64)) for seed in range(5)),
+    )
+    assert_identical(train(wrap(tx), params, gradients)[0], train(tx, params, gradients)[0])
+
+
+@pytest.mark.parametrize("wrap", [ox.with_bfloat16_state, ox.with_8bit_state])
+def test_a_variance_that_is_a_small_difference_stays_float32(wrap):
+    tx, params = optax.rmsprop(1e-3, centered=True), random_tree(0, (16, 64))
+    assert_close(repeat(wrap(tx), params, params, 60)[0], repeat(tx, params, params, 60)[0])
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.float8_e4m3fn, jnp.float8_e5m2])
+def test_a_moment_of_short_range_gets_a_warning_and_never_overflows(dtype):
+    with pytest.warns(UserWarning, match="with_8bit_state"):
+        tx = ox.skip_nonfinite(ox.adamw(1.0, mu_dtype=dtype))
+    params, state = train(tx, jnp.zeros(2), [jnp.array([1e6, -1e6])] * 3)
+    assert optax.tree.get(state, "mu").tolist() == [jnp.finfo(dtype).max, jnp.finfo(dtype).min]
+    assert 1 < -params[0] == params[1] < 3

@@ -24,9 +24,9 @@ from optax_extras._engine.arguments import (
 )
 from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.rule import Moment, Moments, Rule
+from optax_extras._engine.rule import Moments, Rule
 from optax_extras._engine.stage import pipeline
-from optax_extras._engine.states import state_type
+from optax_extras._engine.states import Moment, state_type
 from optax_extras._engine.step import Step
 from optax_extras._numerics.averages import average, bias_correction, divide, root
 from optax_extras._numerics.dtypes import cast, real_dtype
@@ -34,7 +34,7 @@ from optax_extras._numerics.dtypes import cast, real_dtype
 Power: TypeAlias = Annotated[Scalar, checks.Range(0, 1, "[]")]
 
 
-@state_type(moments=True)
+@state_type(mu=Moment())
 class MomentumState(NamedTuple):
     """Steps taken, and the running average of the gradient."""
 
@@ -42,7 +42,7 @@ class MomentumState(NamedTuple):
     mu: PyTree
 
 
-@state_type(moments=True, curvature=True)
+@state_type(nu=Moment(squares=True), curvature=True)
 class HutchinsonState(NamedTuple):
     """Estimates seen (not steps taken), and the running average of their square."""
 
@@ -54,9 +54,6 @@ class Momentum(Rule):
     b1: Scalar
 
     State = MomentumState
-
-    def moments(self) -> dict[str, Moment]:
-        return {"mu": Moment()}
 
     def advance(self, old: Any, g: jax.Array, started: jax.Array) -> tuple[jax.Array, ...]:
         return (average(self.b1, old.mu, g),)
@@ -78,9 +75,6 @@ class Curvature(Rule):
     correct_eps: bool = False
 
     State = HutchinsonState
-
-    def moments(self) -> dict[str, Moment]:
-        return {"nu": Moment(squares=True)}
 
     def advance(self, old: Any, h: jax.Array, started: jax.Array) -> tuple[jax.Array, ...]:
         return (average(self.b2, old.nu, h * h),)

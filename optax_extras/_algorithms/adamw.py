@@ -19,14 +19,14 @@ from optax_extras._engine.arguments import (
     ShardAxes,
 )
 from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.rule import Moment, Moments, Rule
+from optax_extras._engine.rule import Moments, Rule
 from optax_extras._engine.stage import pipeline
-from optax_extras._engine.states import state_type
+from optax_extras._engine.states import Moment, state_type
 from optax_extras._numerics.averages import average, bias_correction, divide, root
 from optax_extras._numerics.dtypes import abs_squared
 
 
-@state_type(moments=True)
+@state_type(mu=Moment(), nu=Moment(squares=True))
 class ScaleByAdamState(NamedTuple):
     """Steps taken, and the running averages of the gradient and of its square."""
 
@@ -45,7 +45,7 @@ class Adam(Rule):
     State = ScaleByAdamState
 
     def moments(self) -> dict[str, Moment]:
-        return {"mu": Moment(dtype=self.mu_dtype), "nu": Moment(squares=True)}
+        return super().moments() | {"mu": Moment(dtype=self.mu_dtype)}
 
     def advance(self, old: Any, g: jax.Array, started: jax.Array) -> tuple[jax.Array, ...]:
         return average(self.b1, old.mu, g), average(self.b2, old.nu, abs_squared(g))

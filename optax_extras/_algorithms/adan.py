@@ -11,14 +11,16 @@ from optax_extras._algorithms.descent import Decay, Descend, ProximalStep
 from optax_extras._base.types import PyTree, Scalar
 from optax_extras._engine.arguments import DecayRate, Flag, Mask, NonNegative, OptionalLimit, Rate, ShardAxes
 from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.rule import Moment, Moments, Rule
+from optax_extras._engine.rule import Moments, Rule
 from optax_extras._engine.stage import pipeline
-from optax_extras._engine.states import state_type
+from optax_extras._engine.states import Moment, state_type
 from optax_extras._numerics.averages import average, bias_correction, divide, root
 from optax_extras._numerics.dtypes import abs_squared
 
 
-@state_type(moments=True)
+@state_type(
+    mu=Moment(), delta=Moment(), nu=Moment(squares=True), previous_grad=Moment(read_by=("delta", "nu"))
+)
 class ScaleByAdanState(NamedTuple):
     """Steps taken, the running averages m, D and n, and the last gradient."""
 
@@ -37,10 +39,6 @@ class Adan(Rule):
     eps_root: Scalar
 
     State = ScaleByAdanState
-
-    def moments(self) -> dict[str, Moment]:
-        previous = Moment(read_by=("delta", "nu"))
-        return {"mu": Moment(), "delta": Moment(), "nu": Moment(squares=True), "previous_grad": previous}
 
     def advance(self, old: Any, g: jax.Array, started: jax.Array) -> tuple[jax.Array, ...]:
         change = jnp.where(started, g - old.previous_grad, 0)

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 
 from optax_extras._base.types import Scalar, ScalarOrSchedule
 from optax_extras._engine.arguments import Mask, Rate
@@ -25,7 +24,7 @@ class ScheduleState(NamedTuple):
 
 
 def _tick(step: Step, state: ScheduleState) -> ScheduleState:
-    return ScheduleState(step.commit(optax.safe_increment(state.count), state.count))
+    return ScheduleState(step.counted(state.count))
 
 
 def _scheduled(name: str, value: ScalarOrSchedule, step: Step, state: ScheduleState) -> float | jax.Array:

@@ -15,7 +15,7 @@ from optax_extras._engine.arguments import DecayRate, Flag, NonNegative, Rate
 from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.node import Transformation, public
 from optax_extras._engine.rule import Advanced, Moments, advance_leaf, set_direction
-from optax_extras._engine.states import state_type
+from optax_extras._engine.states import TRAITS, state_type
 from optax_extras._engine.step import Step
 from optax_extras._engine.storage import Slot, slot_of, unslotted
 from optax_extras._numerics.dtypes import cast
@@ -23,7 +23,7 @@ from optax_extras._tree.options import Option, read_flag
 from optax_extras._tree.rows import PADDING, SparseRows, flatten_rows
 
 
-@state_type(moments=True)
+@state_type(curvature=False, **TRAITS[Adan.State].moments)
 class SparseAdanState(NamedTuple):
     """Adan's state, and which elements have a previous gradient."""
 

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -30,6 +31,10 @@ def _integer(low: int, high: int) -> Callable[[str], int]:
         raise argparse.ArgumentTypeError(f"must be a whole number from {low} to {high}, got {text!r}")
 
     return parse
+
+
+def _one_word(text: str) -> str:
+    return re.sub(r"[-_\s]", "", text.lower()).replace("bytes", "byte")
 
 
 def _optimizer_names(text: str) -> list[str]:
@@ -62,7 +67,7 @@ def _writable_picture(text: str) -> Path:
 def _parser() -> _Parser:
     parser = _Parser(prog="optax-extras", description="Train a small Flax model with each optimizer.")
     add = parser.add_argument
-    add("--task", type=lambda text: text.lower().replace("-", ""), choices=TASKS, default="mnist1d")
+    add("--task", type=_one_word, choices=TASKS, default="mnist1d")
     add(
         "--optimizers",
         type=_optimizer_names,
@@ -75,7 +80,13 @@ def _parser() -> _Parser:
     add("--steps", type=_integer(1, 2**31 - 1), help=f"default: {defaults}")
     add("--seed", type=_integer(0, 2**31 - 1), default=0, help="default: 0")
     add("--output", type=_picture, help="the picture of the learning curves (default: TASK.png)")
-    add("--precision", type=str.lower, choices=PRECISIONS, default="float32", help="the parameters' dtype")
+    add(
+        "--precision",
+        type=_one_word,
+        choices=PRECISIONS,
+        default="float32",
+        help="the parameters' dtype, or a small recipe: bfloat16 with 8-bit moments",
+    )
     add("--devices", type=_integer(1, BATCH_SIZE), default=1, help="split each batch over this many devices")
     return parser
 
@@ -98,7 +109,7 @@ def _run(options: argparse.Namespace, output: Path) -> None:
                 needs_curvature=name == "adahessian",
                 steps=steps,
                 seed=options.seed,
-                precision=options.precision,
+                recipe=training.RECIPES[options.precision],
                 devices=options.devices,
                 progress=lambda point: bar.update(point.step - bar.n),
             )

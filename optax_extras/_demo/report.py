@@ -9,11 +9,12 @@ from optax_extras._demo.training import Result
 
 def table(results: dict[str, Result]) -> str:
     lines = [f"{'optimizer':<12}{'train loss':>12}{'test accuracy':>15}{'steps/s':>10}{'state size':>13}"]
+    lines[0] += f"{'bytes/param':>13}"
     for name, result in results.items():
         last, skips = result.curve[-1], f"  (skipped {result.skipped_steps})" if result.skipped_steps else ""
         lines.append(
             f"{name:<12}{last.loss:>12.4f}{last.accuracy:>15.1%}{result.steps_per_second:>10.0f}"
-            f"{result.state_bytes / 1024:>9.1f} KiB{skips}"
+            f"{result.state_bytes / 1024:>9.1f} KiB{result.bytes_each:>13.1f}{skips}"
         )
     return "\n".join(lines)
 

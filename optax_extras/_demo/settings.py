@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 OPTIMIZERS = ("adamw", "adan", "lamb", "ralars", "adahessian")
-PRECISIONS = ("float32", "bfloat16", "float16")
+PRECISIONS = ("float32", "bfloat16", "float16", "7byte", "6byte")
 BATCH_SIZE = 100
 
 

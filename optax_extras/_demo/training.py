@@ -29,6 +29,7 @@ class Result(NamedTuple):
     curve: list[Point]
     steps_per_second: float
     state_bytes: int
+    bytes_each: float
     skipped_steps: int
 
 
@@ -42,11 +43,33 @@ def make_optimizer(name: str, setting: Setting, steps: int) -> optax.GradientTra
     return getattr(ox, name)(rate, weight_decay=setting.weight_decay, mask=ox.weights_only)
 
 
-def _for_precision(tx: optax.GradientTransformation, precision: str) -> optax.GradientTransformation:
-    if precision == "float32":
-        return tx
-    guard = ox.with_dynamic_loss_scale if precision == "float16" else ox.skip_nonfinite
-    return guard(ox.with_master_weights(tx))
+class Recipe(NamedTuple):
+    """The parameters' dtype, and the wrappers that go with it, from the inside out."""
+
+    dtype: str
+    wrappers: tuple[Callable[..., optax.GradientTransformation], ...] = ()
+
+    def around(self, tx: optax.GradientTransformation) -> optax.GradientTransformation:
+        return functools.reduce(lambda tx, wrap: wrap(tx), self.wrappers, tx)
+
+
+_WITH_24_BITS = functools.partial(ox.with_master_weights, bits=24)
+RECIPES = {
+    "float32": Recipe("float32"),
+    "bfloat16": Recipe("bfloat16", (ox.with_master_weights, ox.skip_nonfinite)),
+    "float16": Recipe("float16", (ox.with_master_weights, ox.with_dynamic_loss_scale)),
+    "7byte": Recipe("bfloat16", (ox.with_8bit_state, _WITH_24_BITS, ox.skip_nonfinite)),
+    "6byte": Recipe("bfloat16", (ox.with_8bit_state, ox.with_stochastic_rounding, ox.skip_nonfinite)),
+}
+
+
+def bytes_in(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def bytes_for_each(params: Any, state: Any) -> float:
+    """What training holds for each parameter: its weight, its gradient and its share of the state."""
+    return float((2 * bytes_in(params) + bytes_in(state)) / optax.tree.size(params))
 
 
 def shuffled_batches(count: int, batch_size: int, seed: int) -> Iterator[np.ndarray]:
@@ -63,7 +86,7 @@ def train(
     needs_curvature: bool,
     steps: int,
     seed: int = 0,
-    precision: str = "float32",
+    recipe: Recipe = RECIPES["float32"],
     devices: int = 1,
     progress: Callable[[Point], None] = lambda _: None,
 ) -> Result:
@@ -71,12 +94,12 @@ def train(
     mesh = jax.make_mesh((devices,), ("data",), (AxisType.Auto,), devices=jax.devices()[:devices])
     whole, split = NamedSharding(mesh, jax.P()), NamedSharding(mesh, jax.P("data"))
     init_key, probe_key = jax.random.split(jax.random.key(seed))
-    params = optax.tree.cast(jax.jit(task.model.init)(init_key, task.train.inputs[:1]), precision)
+    params = optax.tree.cast(jax.jit(task.model.init)(init_key, task.train.inputs[:1]), recipe.dtype)
     params, train_set, test_set = jax.device_put((params, task.train, task.test), whole)
-    state = TrainState.create(apply_fn=task.model.apply, params=params, tx=_for_precision(tx, precision))
+    state = TrainState.create(apply_fn=task.model.apply, params=params, tx=recipe.around(tx))
 
     def logits_of(params: Any, inputs: jax.Array) -> jax.Array:
-        return jnp.asarray(task.model.apply(params, inputs.astype(precision)), jnp.float32)
+        return jnp.asarray(task.model.apply(params, inputs.astype(recipe.dtype)), jnp.float32)
 
     def loss_of(params: Any, examples: Examples, scale: Any = 1.0) -> jax.Array:
         logits = logits_of(params, examples.inputs)
@@ -85,7 +108,7 @@ def train(
     @functools.partial(jax.jit, donate_argnums=0)
     def step(state: TrainState, examples: Examples, chosen: jax.Array) -> TrainState:
         batch = jax.lax.with_sharding_constraint(jax.tree.map(lambda array: array[chosen], examples), split)
-        scale = ox.get_loss_scale(state.opt_state) if precision == "float16" else 1.0
+        scale = ox.get_loss_scale(state.opt_state) if recipe.dtype == "float16" else 1.0
         if not needs_curvature:
             return state.apply_gradients(grads=jax.grad(loss_of)(state.params, batch, scale))
         key = jax.random.fold_in(probe_key, state.step)
@@ -112,5 +135,5 @@ def train(
         seconds, done = seconds + time.perf_counter() - start, target
         curve.append(Point(done, *map(float, evaluate(state.params, train_set, test_set))))
         progress(curve[-1])
-    state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state.opt_state))
-    return Result(curve, steps / seconds, state_bytes, int(ox.diagnostics(state).get("skipped_steps", 0)))
+    sizes = bytes_in(state.opt_state), bytes_for_each(state.params, state.opt_state)
+    return Result(curve, steps / seconds, *sizes, int(ox.diagnostics(state).get("skipped_steps", 0)))

@@ -1,13 +1,16 @@
 """The kinds of argument that public factories take. `public` checks each by its annotation."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 
 from optax_extras._base import checks
 from optax_extras._base.types import Frozen, PerLeaf, Scalar, ScalarOrSchedule
+from optax_extras._numerics.dtypes import has_short_range
 from optax_extras._sharding.splits import read_layout
 from optax_extras._tree.options import Option, read_flag, read_layer_axes
 
@@ -32,6 +35,18 @@ class OrNone(Frozen):
         return self.meaning if given is None else self.read(name, given)
 
 
+def _moment_dtype(name: str, given: Any) -> np.dtype | None:
+    dtype = checks.floating_dtype(name, given)
+    if dtype is not None and has_short_range(dtype):
+        info = jnp.finfo(dtype)
+        warnings.warn(
+            f"`{name}={dtype}` stores a moment below {float(info.smallest_subnormal) / 2:.1g} as 0, and"
+            f" caps it at {float(info.max):g}. `with_8bit_state` takes a byte, and has float32's range.",
+            stacklevel=3,
+        )
+    return dtype
+
+
 def one_of(*allowed: str) -> Callable[[str, Any], str]:
     return lambda name, given: checks.choice(name, given, allowed)
 
@@ -46,7 +61,7 @@ Rate: TypeAlias = Annotated[ScalarOrSchedule, checks.number_or_schedule]
 Flag: TypeAlias = Annotated[bool | np.bool_, checks.flag]
 Count: TypeAlias = Annotated[int | np.integer, checks.positive_integer]
 OptionalCount: TypeAlias = Annotated[int | np.integer | None, OrNone(checks.positive_integer)]
-Dtype: TypeAlias = Annotated[Any, checks.floating_dtype]
+Dtype: TypeAlias = Annotated[Any, _moment_dtype]
 Convention: TypeAlias = Annotated[str, one_of("paper", "mindspore")]
 Mask: TypeAlias = Annotated[PerLeaf, EachLeaf(read_flag)]
 Stacked: TypeAlias = Annotated[PerLeaf, EachLeaf(read_layer_axes)]

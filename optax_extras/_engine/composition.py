@@ -26,8 +26,9 @@ class Chain(Node):
 
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
         states = []
-        for link, old in zip(self.links, state, strict=True):
-            updates, new = link.run(updates, old, params, context)
+        for place, (link, old) in enumerate(zip(self.links, state, strict=True), 1):
+            repeats = context.repeats if place == len(self.links) else None
+            updates, new = link.run(updates, old, params, context._replace(repeats=repeats))
             states.append(new)
             context = context.after_a_change()
         return updates, tuple(states)

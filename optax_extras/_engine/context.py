@@ -1,7 +1,7 @@
 """What the transformations around one of ours tell it."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -10,12 +10,15 @@ from optax_extras._base.types import Path, PyTree
 from optax_extras._numerics.dtypes import cast
 from optax_extras._tree import paths
 
+# For each path, a way to compute that update again from an equal copy of its parameter.
+Repeats: TypeAlias = dict[Path, Callable[[jax.Array], jax.Array]]
+
 
 class Held(NamedTuple):
     """The parameters that the user holds in half precision, which a wrapper may have widened."""
 
     dtypes: frozenset[tuple[Path, np.dtype]] = frozenset()
-    # Whether master weights further out keep a copy of them.
+    # Whether a format further out makes their small steps add up.
     copied: bool = False
 
     def narrowed(self, params: PyTree) -> PyTree:
@@ -54,10 +57,16 @@ class Context(NamedTuple):
     bounded: bool = False
     # For each path, a way to compute that gradient again, where a norm should not read the first.
     again: Mapping[Path, Callable[[], jax.Array]] | None = None
+    # For a wrapper that reads the finished updates twice: the last stage inside may fill this.
+    repeats: Repeats | None = None
 
     def after_a_change(self) -> "Context":
         """The context once a stage has changed the gradients."""
         return self._replace(bounded=False, again=None)
+
+    def with_weights_kept(self) -> "Context":
+        """The context inside a format for the weights, where another has nothing left to do."""
+        return self._replace(held=self.held._replace(copied=True))
 
     def rejecting(self, bad: jax.Array) -> "Context":
         """The context inside a guard that skips where `bad`."""

@@ -17,10 +17,10 @@ from optax_extras._engine import hidden_scales
 from optax_extras._engine.context import HELD, Context
 from optax_extras._engine.early_choice import choosing_early
 from optax_extras._engine.node import Node, Transformation, seen_node
-from optax_extras._engine.states import TRAITS, MasterWeightsState, find
+from optax_extras._engine.states import TRAITS, MasterWeights24State, MasterWeightsState, find
 from optax_extras._engine.storage import is_slot, successor
 from optax_extras._numerics.dtypes import cast, is_half, widened
-from optax_extras._sharding.placement import zeros_like, zeros_of
+from optax_extras._sharding.placement import allocated, zeros_of
 from optax_extras._tree import paths
 from optax_extras._tree.rows import SparseRows, flatten_rows, sealed
 
@@ -38,11 +38,7 @@ def node_of(tx: Any, name: str = "`tx`") -> Node:
 
 def in_float32(params: PyTree) -> PyTree:
     """`params` as arrays in at least float32, for a stage that takes its dtypes from them."""
-
-    def real(leaf: Any) -> Any:
-        return zeros_like(leaf, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
-
-    return widened(jax.tree.map(real, params))
+    return widened(allocated(params))
 
 
 def firmly_typed(state: PyTree) -> PyTree:
@@ -142,7 +138,9 @@ def _float32_params(params: PyTree, state: PyTree, tables: set[Any]) -> PyTree:
     """The parameters as `start` showed them, but for tables, of which only a few rows will be read."""
     if not any(map(is_half, jax.tree.leaves(params))):
         return params
-    masters = [entry for found in find(state, MasterWeightsState) for entry in paths.entries(found.master)]
+    copies = [found.master for found in find(state, MasterWeightsState)]
+    copies += [found.low_bytes for found in find(state, MasterWeights24State)]
+    masters = [entry for copy in copies for entry in paths.entries(copy)]
     mastered = {entry.path for entry in masters if paths.is_numeric(entry.value)}
     if not mastered <= {entry.path for entry in paths.entries(params)}:
         return params  # `tx` rearranges the tree, so its master weights cannot look up their dtypes.

@@ -1,6 +1,5 @@
 """An algorithm as pure functions of one leaf, and the stage that runs it on a whole tree."""
 
-import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
@@ -15,37 +14,21 @@ from optax_extras._engine import tricks
 from optax_extras._engine.context import both
 from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.stage import Stage
+from optax_extras._engine.states import TRAITS, Moment
 from optax_extras._engine.step import Step
-from optax_extras._engine.storage import Slot, slot_of, unslotted
-from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, real_dtype
+from optax_extras._engine.storage import Coded, Slot, slot_of, unslotted
+from optax_extras._numerics.dtypes import cast, dtype_of, real_dtype
 from optax_extras._sharding.placement import split_like
-
-
-class Moment(NamedTuple):
-    """One array that a rule keeps for each leaf."""
-
-    # It is real and never negative.
-    squares: bool = False
-    # The other moments that are computed from its old value.
-    read_by: tuple[str, ...] = ()
-    # What it is stored in, if the user has asked for another dtype.
-    dtype: np.dtype | None = None
-
-    def working_dtype(self, leaf: np.dtype) -> np.dtype:
-        return real_dtype(leaf) if self.squares else at_least_float32(leaf)
-
-    def stored_dtype(self, leaf: np.dtype) -> np.dtype:
-        return self.working_dtype(leaf) if self.dtype is None else self.dtype
 
 
 class Rule(FrozenTree):
     """An algorithm's maths. Its fields are hyperparameters, and all arrays arrive in one precision."""
 
-    # A named tuple of `count` and then the moments.
+    # A named tuple of `count` and then the moments, which `state_type` describes.
     State: ClassVar[Any]
 
     def moments(self) -> dict[str, Moment]:
-        raise NotImplementedError
+        return TRAITS[self.State].moments
 
     def advance(self, old: Any, g: jax.Array, started: jax.Array, /) -> tuple[jax.Array, ...]:
         """The next moments. `started` is false until `old` has been advanced once."""
@@ -74,17 +57,25 @@ def advance_leaf(
     rule: Rule, slots: Sequence[Slot], g: jax.Array, started: jax.Array, gate: Any, never: tricks.Never
 ) -> tuple[list[Slot], list[Slot]]:
     """The slots to keep, and those that the direction reads: the same, so that XLA updates in place."""
-    moments, old = rule.moments(), _loaded(rule, slots, g.dtype)
-    model = next(iter(vars(old).values()))
-    with jax.numpy_dtype_promotion("standard"):
-        values = _in_precision_of(g, rule).advance(old, split_like(g, model), started)
+    moments, model = rule.moments(), slots[0].load()
+
+    def advanced(slots: Sequence[Slot]) -> tuple[jax.Array, ...]:
+        with jax.numpy_dtype_promotion("standard"):
+            old = _loaded(rule, slots, g.dtype)
+            return _in_precision_of(g, rule).advance(old, split_like(g, model), started)
+
+    values = advanced(slots)
+    twins = advanced(tricks.disguised(slots)) if any(isinstance(slot, Coded) for slot in slots) else values
     kept: dict[str, Slot] = {}
     read = []
-    for (name, moment), slot, value in zip(moments.items(), slots, values, strict=True):
+    for (name, moment), slot, value, twin in zip(moments.items(), slots, values, twins, strict=True):
         value = tricks.after(value, [kept[other].load() for other in moment.read_by], never.anywhere)
-        kept[name] = slot.store(value, gate)
-        if g.shape != model.shape:
-            kept[name] = tricks.stored_once(kept[name], never.on_cpu)
+        if isinstance(slot, Coded):
+            kept[name] = tricks.coded_once(slot.store(value, gate, twin), slot, never.on_cpu)
+        else:
+            kept[name] = slot.store(value, gate)
+            if g.shape != model.shape:
+                kept[name] = tricks.stored_once(kept[name], never.on_cpu)
         # As in optax, a narrow `mu_dtype` rounds what is stored but not this step's direction.
         read.append(kept[name] if kept[name].load().dtype == value.dtype else Slot(value))
     return list(kept.values()), read
@@ -157,5 +148,7 @@ def set_direction(step: Step, rule: Rule, now: Advanced) -> None:
     def direction(index: int, factors: Sequence[jax.Array]) -> jax.Array:
         return leaf_direction(rule, now.slots[index], gradients[index], factors)
 
+    coded = any(isinstance(slot, Coded) for slots in now.slots for slot in slots)
+    repeats = {nth: tricks.disguised(factors, nth, everywhere=coded and nth == 1) for nth in (1, 2)}
     updates = [direction(index, factors) for index in range(len(step))]
-    step.replace(updates, functools.partial(direction, factors=tricks.disguised(factors)))
+    step.replace(updates, lambda index, nth=1: direction(index, repeats[nth]))

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from optax_extras._base.types import PyTree
-from optax_extras._engine.context import Context
+from optax_extras._engine.context import Context, Repeats
 from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.node import Node, Transformation
-from optax_extras._engine.states import MasterWeightsState, find
+from optax_extras._engine.states import WEIGHT_FORMATS, find
 from optax_extras._engine.step import Step
 from optax_extras._engine.tricks import cast_after_select
 from optax_extras._numerics.dtypes import at_least_float32, is_half
@@ -37,6 +37,8 @@ class Stage(Node):
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
         step = Step(updates, params, context, takes_rows=self.takes_rows)
         state = self.advance(step, state)
+        if context.repeats is not None:
+            step.offer_repeats(context.repeats)
         return self.finish(step, state), state
 
 
@@ -70,17 +72,27 @@ class Wrapper(Stage):
     def start_inner(self, leaves: Leaves, context: Context, params: PyTree = None) -> PyTree:
         return self.inner.start(leaves.tree if params is None else params, _inside(context, leaves))
 
-    def run_inner(self, step: Step, state: PyTree, context: Context, params: PyTree = None) -> PyTree:
+    def run_inner(
+        self,
+        step: Step,
+        state: PyTree,
+        context: Context,
+        params: PyTree = None,
+        repeats: Repeats | None = None,
+    ) -> PyTree:
         """Passes the step's updates through `inner`, and returns its next state."""
-        params = step.given_params if params is None else params
-        updates, state = self.inner.run(step.inward(), state, params, _inside(context, step))
-        step.adopt(updates)
+        passed_on: Repeats = {}
+        if params is None:
+            params, repeats = step.given_params, None if context.repeats is None else passed_on
+        inside = _inside(context, step)._replace(repeats=repeats)
+        updates, state = self.inner.run(step.inward(), state, params, inside)
+        step.adopt(updates, passed_on)
         return state
 
     def finish(self, step: Step, state: Any) -> PyTree:
-        # Updates from master weights must stay in float32, or they miss their target.
-        mastered, dtypes = find(state, MasterWeightsState), step.result_dtypes
-        return step.result(list(map(at_least_float32, dtypes)) if mastered else dtypes, cast_after_select)
+        # Updates from a weight format must stay in float32, or they miss their target.
+        aimed, dtypes = find(state, WEIGHT_FORMATS), step.result_dtypes
+        return step.result(list(map(at_least_float32, dtypes)) if aimed else dtypes, cast_after_select)
 
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
         return super().run(for_both_copies(updates, params), state, params, context)

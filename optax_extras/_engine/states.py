@@ -9,23 +9,42 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optax_extras._base.types import PyTree
+from optax_extras._numerics.dtypes import at_least_float32, real_dtype
 
 T = TypeVar("T", bound=type)
 
 
-class Traits(NamedTuple):
-    """Whether a state's trees are moments, which may be rounded, and whether its stage reads curvature."""
+class Moment(NamedTuple):
+    """One array that a rule keeps for each leaf."""
 
-    moments: bool
+    # It is real and never negative.
+    squares: bool = False
+    # The other moments that are computed from its old value.
+    read_by: tuple[str, ...] = ()
+    # What it is stored in, if the user has asked for another dtype.
+    dtype: np.dtype | None = None
+
+    def working_dtype(self, leaf: np.dtype) -> np.dtype:
+        return real_dtype(leaf) if self.squares else at_least_float32(leaf)
+
+    def stored_dtype(self, leaf: np.dtype) -> np.dtype:
+        return self.working_dtype(leaf) if self.dtype is None else self.dtype
+
+
+class Traits(NamedTuple):
+    """The fields of a state that are moments, which may be rounded, and whether its stage reads curvature."""
+
+    moments: dict[str, Moment]
     curvature: bool
 
 
 TRAITS: dict[type, Traits] = {}
 
 
-def state_type(*, moments: bool = False, curvature: bool = False) -> Callable[[T], T]:
+def state_type(*, curvature: bool = False, **moments: Moment) -> Callable[[T], T]:
     def register(kind: T) -> T:
         TRAITS[kind] = Traits(moments, curvature)
         kind.__module__ = "optax_extras"  # A pickled state then outlives the file that defines it.
@@ -70,6 +89,27 @@ class MasterWeightsState(NamedTuple):
 
     master: PyTree
     inner_state: PyTree
+
+
+@state_type()
+class MasterWeights24State(NamedTuple):
+    """Steps taken, which seed the rounding, each weight's extra byte, and the inner state."""
+
+    count: jax.Array  # type: ignore[assignment]
+    low_bytes: PyTree
+    inner_state: PyTree
+
+
+@state_type()
+class StochasticRoundingState(NamedTuple):
+    """Steps taken, which seed the rounding, and the inner state."""
+
+    count: jax.Array  # type: ignore[assignment]
+    inner_state: PyTree
+
+
+# These take a half-precision weight to a value of their choosing, by a float32 update.
+WEIGHT_FORMATS = (MasterWeightsState, MasterWeights24State, StochasticRoundingState)
 
 
 def find(state: PyTree, kinds: type | tuple[type, ...]) -> list[Any]:

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from optax_extras._base.traces import is_traced
 from optax_extras._base.types import Path, PyTree, Scalar
-from optax_extras._engine.context import Context, both
+from optax_extras._engine.context import Context, Repeats, both
 from optax_extras._engine.leaves import Leaves, require_array
 from optax_extras._engine.storage import is_slot, slot_of, successor
 from optax_extras._numerics.dtypes import (
@@ -66,9 +67,11 @@ class Step(Leaves):
                 self._admit(position, place, weight)
         # Where false, a leaf's update ends as zero.
         self.moves: list[jax.Array | None] = [None] * len(self)
-        # Rebuilds one of `updates` from scratch, where that is cheaper than to keep it in memory.
+        # Rebuilds one of `updates` for the nth time, where that is cheaper than to keep it in memory.
         again = context.again
-        self.recompute = None if again is None else lambda index: again[self.entries[index].path]()
+        self.recompute: Callable[..., jax.Array] | None = (
+            None if again is None else lambda index, nth=1: again[self.entries[index].path]()
+        )
         reals = {real_dtype(update.dtype) for update in self.updates}
         self.scalar_dtype = functools.reduce(wider, reals, np.dtype(np.float32))
 
@@ -135,6 +138,13 @@ class Step(Leaves):
         leaves = zip(self.entries, self.rows, self.updates, strict=True)
         return [cast(slot_of(entry.value, rows).load(), update.dtype) for entry, rows, update in leaves]
 
+    def held_dtypes(self) -> list[np.dtype]:
+        """What each leaf will be rounded to, although an opaque stage may have shown it in float32."""
+        if self.context.held.copied:
+            return [at_least_float32(dtype_of(entry.value)) for entry in self.entries]
+        halves = dict(self.context.held.dtypes)
+        return [halves.get(entry.path, dtype_of(entry.value)) for entry in self.entries]
+
     def _checked(self, value: Any, entry: Entry, what: str) -> Any:
         shape = np.shape(value) if paths.is_numeric(value) or is_slot(value) else None
         if not isinstance(entry.value, SparseRows) and shape != np.shape(entry.value):
@@ -186,7 +196,12 @@ class Step(Leaves):
         """What to store in place of `old`. All that a stage stores goes through this, or a slot."""
         return successor(new, old, self.context.gate)
 
-    def replace(self, updates: list[jax.Array], recompute: Callable[[int], jax.Array] | None = None) -> None:
+    def counted(self, count: jax.Array) -> jax.Array:
+        """What to store in place of a count of the steps."""
+        counted: jax.Array = self.commit(optax.safe_increment(count), count)
+        return counted
+
+    def replace(self, updates: list[jax.Array], recompute: Callable[..., jax.Array] | None = None) -> None:
         self.updates, self.recompute = updates, recompute
         self.context = self.context.after_a_change()
 
@@ -195,8 +210,20 @@ class Step(Leaves):
         earlier = self.recompute
         self.replace(
             [change(index, update) for index, update in enumerate(self.updates)],
-            None if earlier is None else lambda index: change(index, earlier(index)),
+            None if earlier is None else lambda index, nth=1: change(index, earlier(index, nth)),
         )
+
+    def offer_repeats(self, repeats: Repeats) -> None:
+        """Tells a wrapper how to compute each finished update again."""
+
+        def repeat(index: int, weight: jax.Array) -> jax.Array:
+            assert self.recompute is not None
+            self.params[index] = cast(weight, self.updates[index].dtype)
+            update, moves = self.recompute(index, 2), self.moves[index]
+            return update if moves is None else jnp.where(moves, update, 0)
+
+        if self.recompute is not None:
+            repeats |= {entry.path: functools.partial(repeat, i) for i, entry in enumerate(self.entries)}
 
     def scale(self, factor: Scalar) -> None:
         self.map(lambda _, update: update * like(factor, update))
@@ -204,7 +231,7 @@ class Step(Leaves):
     def move_only_if(self, condition: jax.Array) -> None:
         self.moves = [both(moves, condition) for moves in self.moves]
 
-    def adopt(self, updates: PyTree) -> None:
+    def adopt(self, updates: PyTree, repeats: Repeats) -> None:
         """Replaces `updates` by the leaves of the tree that an inner transformation returned."""
         flat = self._flatten(updates, "inner transformation's updates")
         found = [
@@ -214,7 +241,12 @@ class Step(Leaves):
             for position, e in zip(self._positions, self.entries, strict=True)
         ]
         self.rows = [rows for rows, _ in found]
-        self.replace([values for _, values in found])
+
+        def repeat(index: int, nth: int = 1) -> jax.Array:
+            again = repeats.get(self.entries[index].path)
+            return found[index][1] if again is None else again(self.params[index])
+
+        self.replace([values for _, values in found], repeat if repeats else None)
 
     def inward(self) -> PyTree:
         """`updates` as a tree in at least float32, for the transformation inside a wrapper."""

@@ -1,4 +1,4 @@
-"""How a moment is loaded and stored: whole, rounded to bfloat16, or as some rows of a table.
+"""How a moment is loaded and stored: whole, rounded to bfloat16, in 8 bits, or as some rows of a table.
 
 A step that is skipped must leave the state as it was. Choosing between the old and the finished
 state would need both in memory, so the choice is made as each array is written.
@@ -13,8 +13,11 @@ import numpy as np
 from jax import lax
 
 from optax_extras._base.types import FrozenTree
-from optax_extras._engine.noise import random_bits
-from optax_extras._numerics.dtypes import cast, dtype_of
+from optax_extras._engine import tricks
+from optax_extras._engine.noise import Noise, random_bits
+from optax_extras._numerics.codes import Code
+from optax_extras._numerics.dtypes import cast, dtype_of, has_short_range
+from optax_extras._sharding.blocks import Blocks
 from optax_extras._sharding.placement import explicit_sharding, split_like, vary_over, varying_axes
 from optax_extras._tree.rows import PADDING
 
@@ -35,6 +38,14 @@ def successor(new: Any, old: Any, gate: jax.Array | None) -> Any:
     return new if gate is None else jnp.where(gate, new, old)
 
 
+def _saturated(value: Any, stored: Any) -> Any:
+    """`value`, within the range of a dtype such as float16: one infinity would ruin a moment for good."""
+    if not has_short_range(dtype_of(stored)):
+        return value
+    largest = float(jnp.finfo(stored.dtype).max)
+    return jnp.clip(value, -largest, largest)
+
+
 class Slot(FrozenTree):
     """One leaf of a moment, held whole. A format puts its own slots in the state for one step."""
 
@@ -48,7 +59,7 @@ class Slot(FrozenTree):
         return jnp.asarray(self.array)
 
     def store(self, value: jax.Array, gate: jax.Array | None) -> Self:
-        return dataclasses.replace(self, array=successor(value, self.array, gate))
+        return dataclasses.replace(self, array=successor(_saturated(value, self.array), self.array, gate))
 
 
 def is_slot(node: Any) -> bool:
@@ -79,6 +90,45 @@ def _round_stochastically(value: jax.Array, seeds: jax.Array) -> jax.Array:
 @_round_stochastically.defjvp
 def _round_stochastically_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     return _round_stochastically(*primals), tangents[0].astype(jnp.bfloat16)
+
+
+class Coded(Slot):
+    """A moment as a byte for each element, and the largest magnitude in each block."""
+
+    scales: jax.Array
+    noise: Noise
+    blocks: Blocks
+    code: Code = dataclasses.field(metadata={"static": True})
+
+    def load(self) -> jax.Array:
+        return self.code.decode(self.array) * self.blocks.spread(self.scales, self.array)
+
+    def store(self, value: jax.Array, gate: jax.Array | None, twin: jax.Array | None = None) -> Self:
+        """`twin` is `value` computed a second time, for the scales."""
+        value, twin = (self._storable(x) for x in (value, value if twin is None else twin))
+        if gate is not None:  # Choosing between the finished scales would take a kernel of its own.
+            twin = jnp.where(gate, twin, self.blocks.spread(self.scales, twin))
+        scales = successor(self.blocks.reduce(twin, tricks.largest_in_rows), self.scales, None)
+        # With 14 bits, a value that is stored again keeps its code despite float32's own rounding.
+        noise = self.noise.like(value, 14)
+        codes = self.code.encode(value, self.blocks.spread(scales, value), noise)
+        return dataclasses.replace(self, array=successor(codes, self.array, gate), scales=scales)
+
+    def _storable(self, value: jax.Array) -> jax.Array:
+        return _without_derivative(split_like(cast(value, np.dtype(np.float32)), self.array))
+
+
+@jax.custom_jvp
+def _without_derivative(value: jax.Array) -> jax.Array:
+    return value
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    raise TypeError(
+        "8-bit moments are integers, which carry no derivative from one step to the next. To"
+        " differentiate through the steps, use `with_bfloat16_state` in place of `with_8bit_state`."
+    )
 
 
 class Rows(Slot):

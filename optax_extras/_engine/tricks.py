@@ -77,6 +77,17 @@ def stored_once(slot: Any, never: jax.Array) -> Any:
     return dataclasses.replace(slot, array=computed_once(slot.array, never))
 
 
+def coded_once(slot: Any, old: Any, never: jax.Array) -> Any:
+    """XLA copies a final cast into each loop that reads it, and would keep what it casts in memory."""
+    codes, scales = jnp.where(never, old.array, slot.array), computed_once(slot.scales, never)
+    return dataclasses.replace(slot, array=codes, scales=scales)
+
+
+def unfolded(constant: jax.Array) -> jax.Array:
+    """`constant`, which XLA would otherwise reduce while it compiles, at two seconds for each million."""
+    return constant + lax.optimization_barrier(jnp.zeros((), constant.dtype))
+
+
 def after(value: jax.Array, readers: Sequence[jax.Array], never: jax.Array) -> jax.Array:
     """`value`, made to depend on the results of what reads the array that it overwrites.
 
@@ -88,13 +99,22 @@ def after(value: jax.Array, readers: Sequence[jax.Array], never: jax.Array) -> j
     return jnp.where(never, split_like(cast(sum(jnp.real(r) for r in readers), value.dtype), value), value)
 
 
-def disguised(factors: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """The same factors, for a second computation of a direction.
+def disguised(inputs: T, nth: int = 1, *, everywhere: bool = False) -> T:
+    """The same inputs, for the `nth` repeat of a computation.
 
-    A trust ratio reads the direction twice. On CPU, XLA would merge two equal computations into
-    one parameter-sized temporary, which is slower than both; it cannot see through the barrier.
+    A trust ratio reads the direction twice, and 8-bit storage a moment. On CPU, XLA would merge equal
+    computations into one parameter-sized temporary; it cannot see through the barrier. A GPU's
+    compiler repeats a short computation by itself, and only a long one needs this `everywhere`.
     """
-    return lax.platform_dependent(factors, cpu=lax.optimization_barrier, default=lambda same: same)
+
+    def hidden(inputs: T) -> T:
+        return lax.optimization_barrier((inputs, np.int32(nth)))[0]
+
+    return (
+        hidden(inputs)
+        if everywhere
+        else lax.platform_dependent(inputs, cpu=hidden, default=lambda same: same)
+    )
 
 
 def second_mean(total: jax.Array, term: jax.Array, share: Any) -> jax.Array:
@@ -122,8 +142,14 @@ _to_bfloat16.defjvps(lambda tangent, *_: tangent.astype(jnp.bfloat16))
 
 def _is_alone(array: jax.Array) -> bool:
     """Whether no mesh of several devices is known to hold `array`."""
-    meshes = jax.typeof(array).sharding.mesh, jax.sharding.get_abstract_mesh()
-    return is_traced(array) and all(mesh.size <= 1 for mesh in meshes)
+    return (
+        is_traced(array)
+        and max(jax.typeof(array).sharding.mesh.size, jax.sharding.get_abstract_mesh().size) <= 1
+    )
+
+
+def _takes_turns(array: jax.Array) -> bool:
+    return _is_alone(array) and array.size >= LARGE and not varying_axes(array)
 
 
 class Turns:
@@ -138,7 +164,7 @@ class Turns:
         self._last: jax.Array | None = None
 
     def _applies(self, array: jax.Array) -> bool:
-        return self._wanted and array.size >= LARGE and _is_alone(array) and not varying_axes(array)
+        return self._wanted and _takes_turns(array)
 
     def wait(self, gradient: jax.Array) -> jax.Array:
         """`gradient` times a 1 that exists only once the last large leaf is `done`."""
@@ -149,6 +175,28 @@ class Turns:
     def done(self, moment: jax.Array) -> None:
         if self._applies(moment):
             self._last = moment
+
+
+class Copies:
+    """Copies of the low bytes of 24-bit weights, made one leaf after another on a lone CPU.
+
+    A weight and its byte are two loops there, and each overwrites what the other reads. XLA would
+    copy every byte first; these copies can share their memory.
+    """
+
+    def __init__(self, never: jax.Array, earlier: Sequence[Any]) -> None:
+        self._never, self._earlier = never, list(earlier)
+
+    def of(self, low_byte: jax.Array) -> jax.Array:
+        if not _takes_turns(low_byte):
+            return low_byte
+        never = self._never
+        for array in filter(_takes_turns, self._earlier):
+            never &= _one_after(array, self._never) == 0
+        return jnp.where(never, jnp.zeros_like(low_byte), low_byte)
+
+    def done(self, low_byte: jax.Array) -> None:
+        self._earlier = [low_byte] if _takes_turns(low_byte) else self._earlier
 
 
 @jax.jit
@@ -205,12 +253,29 @@ def sum_of_squares(
     out. A GPU fuses a plain sum with its operand by itself, and blocks would only add kernels.
     """
     axis = _block_axis(array, block, layer_axes)
+    array = array if again is None or array.size < LARGE else again()
     if axis is None:
         return _sum_of_squares(array, layer_axes)
     return lax.platform_dependent(
-        cpu=lambda: _sum_of_squares(array if again is None else again(), layer_axes, axis, block),
+        cpu=lambda: _sum_of_squares(array, layer_axes, axis, block),
         default=lambda: _sum_of_squares(array, layer_axes),
     )
+
+
+def largest_in_rows(array: jax.Array) -> jax.Array:
+    """The largest magnitude along the last axis of a float32 array; NaN where there is one.
+
+    On CPU a maximum of floats, or of more than 32 terms, needs its whole operand in memory. But
+    magnitudes are in the order of their bits, and overlapping slices shorten the rows.
+    """
+
+    def on_cpu(sizes: jax.Array) -> jax.Array:
+        bits, length = lax.bitcast_convert_type(sizes, np.int32), sizes.shape[-1]
+        starts = [min(start, length - 32) for start in range(0, length, 32)]
+        folded = functools.reduce(jnp.maximum, [bits[..., start : start + 32] for start in starts])
+        return lax.bitcast_convert_type(folded.max(-1), np.float32)
+
+    return lax.platform_dependent(jnp.abs(array), cpu=on_cpu, default=lambda sizes: sizes.max(-1))
 
 
 def _in_groups(items: Sequence[Any], kinds: Sequence[Any], apart: Any, together: Any) -> Iterator[Any]:

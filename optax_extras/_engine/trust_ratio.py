@@ -68,17 +68,17 @@ class TrustRatio(Stage):
             if trusted
         ]
         squares = [(layers.weight_squares(step), measure(layers)) for layers in selected]
-        stored, updates = dict(state.trust_ratios), list(step.updates)
+        stored, factors = dict(state.trust_ratios), {}
         for layers, ratio in zip(
             selected, tricks.for_each_leaf(self.formula, squares, *self.bounds), strict=True
         ):
-            name, update = layers.name, updates[layers.position]
+            name = layers.name
             if name not in stored:
                 raise ValueError(
                     f"the state has no trust ratio for '{name}': it was made for other parameters."
                 )
-            updates[layers.position] = update * like(layers.spread(ratio), update)
+            factors[layers.position] = layers.spread(ratio)
             recorded = ratio if ratio.shape == np.shape(stored[name]) else layers.gathered(ratio)
             stored[name] = step.commit(recorded, stored[name])
-        step.replace(updates)
+        step.map(lambda i, update: update * like(factors[i], update) if i in factors else update)
         return TrustRatioState(stored)

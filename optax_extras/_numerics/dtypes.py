@@ -24,6 +24,11 @@ def is_half(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype.itemsize < 4
 
 
+def has_short_range(dtype: np.dtype) -> bool:
+    """Whether a floating dtype overflows and underflows long before float32 does, as float16 does."""
+    return bool(jnp.issubdtype(dtype, jnp.floating)) and jnp.finfo(dtype).nexp < 8
+
+
 def at_least_float32(dtype: np.dtype) -> np.dtype:
     wide_enough = jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 4
     return dtype if wide_enough else np.dtype(np.float32)

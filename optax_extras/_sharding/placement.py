@@ -61,6 +61,11 @@ def zeros_like(leaf: Any, dtype: np.dtype) -> jax.Array:
     return jnp.zeros_like(leaf, dtype)
 
 
+def allocated(tree: Any) -> Any:
+    """`tree` with zeros for the leaves that are only shapes."""
+    return jax.tree.map(lambda x: zeros_like(x, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x, tree)
+
+
 def replicated(value: Any, dtype: Any, beside: Any) -> jax.Array:
     """A scalar on every device of `beside`, where a step would put it: so step two does not retrace."""
     if isinstance(value, jax.Array):

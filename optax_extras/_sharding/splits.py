@@ -1,5 +1,7 @@
 """Which axes of a `shard_map` split a leaf, and sums over them."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -54,6 +56,23 @@ def _is_bound(axis: str, leaf_name: str) -> bool:
     return True
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """Which part of a leaf this device holds: the manual axes that split each dimension, if any do."""
+
+    by_dimension: tuple[AxisNames, ...] = ()
+
+    def axes_of(self, dimension: int) -> AxisNames:
+        return self.by_dimension[dimension] if self.by_dimension else ()
+
+    def whole_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(size * math.prod(map(lax.axis_size, self.axes_of(d))) for d, size in enumerate(shape))
+
+
+WHOLE = Shard()
+
+
 class Split(NamedTuple):
     """The manual mesh axes that split one leaf; `by_dimension` is known only from a spec."""
 
@@ -71,6 +90,11 @@ class Split(NamedTuple):
             )
         return tuple(axis for dimension in dimensions for axis in self.by_dimension[dimension])
 
+    def shard(self, rank: int, leaf_name: str) -> Shard:
+        return (
+            Shard(tuple(self.over([d], leaf_name, "rounding") for d in range(rank))) if self.axes else WHOLE
+        )
+
 
 def split_of(leaf: Any, leaf_name: str, layout: Layout) -> Split:
     """How `leaf` is split, given its `shard_axes` value."""
@@ -78,7 +102,7 @@ def split_of(leaf: Any, leaf_name: str, layout: Layout) -> Split:
     if layout is None:
         if varying:
             raise ValueError(
-                f"'{leaf_name}' differs between devices over {varying}, so its norm or probe would be"
+                f"'{leaf_name}' differs between devices over {varying}, so its norm, noise or blocks would be"
                 " one shard's. Give `shard_axes` the parameters' PartitionSpecs, or `shard_axes=()`"
                 " if each device holds a whole array of its own."
             )

@@ -11,7 +11,7 @@ from optax_extras._base.types import PyTree
 from optax_extras._engine.context import Context
 from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.noise import scramble
+from optax_extras._engine.noise import seeds_at
 from optax_extras._engine.opaque import node_of
 from optax_extras._engine.stage import Wrapper
 from optax_extras._engine.states import state_type
@@ -43,17 +43,13 @@ class Bfloat16Moments(Wrapper):
 
     def advance(self, step: Step, state: Bfloat16State) -> Bfloat16State:
         stored = jax.tree.leaves(state.inner_state, is_slot)
-        streams = jnp.asarray(np.arange(2 * sum(map(_is_narrow, stored)), dtype=np.uint32).reshape(-1, 2))
-        seeds = iter(
-            scramble(scramble(jnp.asarray(state.count, np.uint32) + np.uint32(1)) + scramble(streams))
-        )
+        seeds = iter(seeds_at(state.count, range(sum(map(_is_narrow, stored)))))
         slots = jax.tree.map(
             lambda x: Rounded(x, next(seeds)) if _is_narrow(x) else x, state.inner_state, is_leaf=is_slot
         )
         new, structure = jax.tree.flatten(self.run_inner(step, slots, step.context), is_slot)
         narrow = [leaf.array if _is_narrow(old) else leaf for leaf, old in zip(new, stored, strict=True)]
-        count = step.commit(optax.safe_increment(state.count), state.count)
-        return Bfloat16State(count, jax.tree.unflatten(structure, narrow))
+        return Bfloat16State(step.counted(state.count), jax.tree.unflatten(structure, narrow))
 
 
 @public

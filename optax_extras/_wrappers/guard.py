@@ -1,7 +1,6 @@
 """Skipping steps whose gradient or curvature is not finite."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +8,11 @@ import optax
 from jax import lax
 
 from optax_extras._algorithms.descent import Unscale
-from optax_extras._base.types import AxisNames, Path, PyTree
+from optax_extras._base.types import AxisNames, PyTree
+from optax_extras._engine import layouts
 from optax_extras._engine.context import Context
 from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Described, Node, Transformation, public
+from optax_extras._engine.node import Node, Transformation, public
 from optax_extras._engine.norms import global_squares
 from optax_extras._engine.opaque import node_of
 from optax_extras._engine.stage import Wrapper
@@ -21,9 +21,7 @@ from optax_extras._engine.step import Step
 from optax_extras._engine.storage import successor
 from optax_extras._numerics.dtypes import is_zero, like
 from optax_extras._sharding.placement import manual_axes, varying_axes
-from optax_extras._sharding.splits import max_over_all_devices, read_layout
-from optax_extras._tree import paths
-from optax_extras._tree.options import Option
+from optax_extras._sharding.splits import max_over_all_devices
 
 # From here on, the square in a second moment overflows float32.
 _LARGEST_NORM = 1e18
@@ -35,20 +33,10 @@ def _norm(arrays: Sequence[jax.Array], axes: Sequence[AxisNames], step: Step) ->
     return jnp.sqrt(max_over_all_devices(jnp.where(jnp.isnan(total), jnp.inf, total)))
 
 
-def _specs(step: Step, inside: Sequence[tuple[Node, PyTree]]) -> Iterator[tuple[Path, Any]]:
-    """What transformations further in were given as `shard_axes`, leaf by leaf."""
-    for node, params in inside:
-        if isinstance(node, Described) and (given := dict(node.arguments).get("shard_axes")) is not None:
-            found = paths.entries(params)
-            present = [e for e in found if e.path in step.paths and not paths.is_absent(e.value)]
-            layouts = Option("shard_axes", given, read_layout).resolve(params, found, present, None)
-            yield from zip((entry.path for entry in present), layouts, strict=True)
-
-
 def _split_axes(step: Step, inside: Sequence[tuple[Node, PyTree]]) -> list[AxisNames]:
     """For each leaf, the axes over which it differs, or which a spec given further in says split it."""
     devices, found = manual_axes(), []
-    specs = {path: spec for path, spec in _specs(step, inside if devices else []) if isinstance(spec, jax.P)}
+    specs = {path: spec for path, spec in layouts.given_to(inside) if isinstance(spec, jax.P)}
     for index, entry in enumerate(step.entries):
         named = step.split(index, specs[entry.path]).axes if entry.path in specs else ()
         found.append(tuple(axis for axis in devices if axis in (*named, *varying_axes(entry.value))))

@@ -1,12 +1,15 @@
-"""Float32 master weights for half-precision parameters."""
+"""Master weights for half-precision parameters."""
+
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
 
+from optax_extras._base import checks
 from optax_extras._base.types import PyTree
+from optax_extras._engine.arguments import ShardAxes
 from optax_extras._engine.context import Context
 from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.node import Transformation, public
@@ -14,23 +17,19 @@ from optax_extras._engine.opaque import firmly_typed, in_float32, node_of
 from optax_extras._engine.stage import Wrapper
 from optax_extras._engine.states import MasterWeightsState
 from optax_extras._engine.step import Step
-from optax_extras._numerics.dtypes import cast, dtype_of
+from optax_extras._numerics.dtypes import cast
+from optax_extras._numerics.rounding import rounds_to
 from optax_extras._sharding.placement import split_like
+from optax_extras._wrappers.rounded_weights import MasterWeights24
 
 
-def _current(master: jax.Array, weight: jax.Array, dtype: np.dtype) -> jax.Array:
+def current_master(master: jax.Array, weight: jax.Array, dtype: np.dtype) -> jax.Array:
     """The master copy, except where the parameter is no longer its rounding: someone set that one."""
     weight = split_like(weight, master)
     if dtype.itemsize >= 4:
         return weight
-    info = jnp.finfo(dtype)
     master = cast(master, weight.dtype)
-    # By distance, because an accelerator's compiler may drop a cast to half precision and back.
-    smaller = jnp.minimum(jnp.abs(master), jnp.abs(weight)).astype(np.float32)
-    exponent = lax.bitcast_convert_type(smaller, np.uint32) & np.uint32(0x7F800000)
-    power_of_two = lax.bitcast_convert_type(exponent, np.float32).astype(weight.dtype)
-    spacing = jnp.maximum(float(info.eps) * power_of_two, max(float(info.smallest_subnormal), 1e-37))
-    return jnp.where(jnp.abs(master - weight) <= 0.51 * spacing, master, weight)
+    return jnp.where(rounds_to(master, weight, dtype), master, weight)
 
 
 class MasterWeights(Wrapper):
@@ -41,12 +40,9 @@ class MasterWeights(Wrapper):
         return MasterWeightsState(master, self.start_inner(leaves, context, wide))
 
     def advance(self, step: Step, state: MasterWeightsState) -> MasterWeightsState:
-        held, stored = step.context.held, step.take(state.master)
-        # An opaque stage in between has shown the parameters in float32.
-        halves = {} if held.copied else dict(held.dtypes)
-        dtypes = [halves.get(entry.path, dtype_of(entry.value)) for entry in step.entries]
-        current = list(map(_current, stored, step.params, dtypes))
-        context = step.context._replace(held=held._replace(copied=True))
+        stored, dtypes = step.take(state.master), step.held_dtypes()
+        current = list(map(current_master, stored, step.params, dtypes))
+        context = step.context.with_weights_kept()
         inner_state = self.run_inner(step, state.inner_state, context, step.put(state.master, current))
         moved = [
             step.commit(master + cast(change, master.dtype), old)
@@ -62,9 +58,28 @@ class MasterWeights(Wrapper):
         return MasterWeightsState(step.put(state.master, moved), inner_state)
 
 
+# `optax.inject_hyperparams` would trace a Python number, even where the user has passed none.
+_32 = np.int32(32)
+
+
+def _read_bits(name: str, given: Any) -> int:
+    bits = checks.static(name, given)
+    if not isinstance(bits, int | float) or bits not in (24, 32):
+        raise ValueError(
+            f"`{name}` must be 32 or 24, got {given!r}. To keep no bits beside the weights,"
+            " use `with_stochastic_rounding`."
+        )
+    return int(bits)
+
+
 @public
-def with_master_weights(tx: optax.GradientTransformation) -> Transformation:
-    """Makes half-precision parameters follow a float32 copy, so that small steps add up.
+def with_master_weights(
+    tx: optax.GradientTransformation,
+    *,
+    bits: Annotated[int | np.integer, _read_bits] = _32,
+    shard_axes: ShardAxes = None,
+) -> Transformation:
+    """Makes half-precision parameters follow a more precise copy, so that small steps add up.
 
     `tx` sees the copy and float32 gradients. The updates are float32, and plain
     `optax.apply_updates` takes each parameter to its rounded copy; nothing may rescale them.
@@ -72,6 +87,10 @@ def with_master_weights(tx: optax.GradientTransformation) -> Transformation:
 
     Args:
         tx: Any gradient transformation, with its learning rate.
+        bits: 32 keeps a float32 copy. 24 keeps one byte beside each weight, which counts 256ths of
+            the gap to the next weight, and is rounded stochastically.
+        shard_axes: For 24 bits, how the parameters are split inside `shard_map`; by default, as
+            `tx` was told.
 
     Examples:
         >>> tx = ox.with_master_weights(optax.sgd(1e-3))
@@ -83,4 +102,5 @@ def with_master_weights(tx: optax.GradientTransformation) -> Transformation:
         >>> float(params)
         0.99609375
     """
-    return MasterWeights(node_of(tx)).transformation()
+    node = MasterWeights(node_of(tx)) if bits == 32 else MasterWeights24(node_of(tx), shard_axes)
+    return node.transformation()

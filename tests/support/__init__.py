@@ -97,6 +97,27 @@ def mixed_precision(tx):
     )
 
 
+def seven_bytes(tx, **options):
+    return ox.with_master_weights(ox.with_8bit_state(tx, **options), bits=24)
+
+
+def six_bytes(tx, **options):
+    return ox.with_stochastic_rounding(ox.with_8bit_state(tx, **options))
+
+
+def bytes_each(state, params):
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)) / optax.tree.size(params)
+
+
+def distance(actual, expected):
+    """The norm of the difference, as a share of that of `expected`."""
+    actual, expected = (
+        np.concatenate([np.asarray(leaf, float).ravel() for leaf in jax.tree.leaves(tree)])
+        for tree in (actual, expected)
+    )
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
 def start_python(*arguments, cwd=ROOT):
     environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

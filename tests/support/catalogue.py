@@ -56,6 +56,9 @@ CATALOGUE = {
     ),
     "with_master_weights": Entry(functools.partial(ox.with_master_weights, INNER), {}),
     "with_bfloat16_state": Entry(functools.partial(ox.with_bfloat16_state, INNER), {}),
+    "with_8bit_state": Entry(functools.partial(ox.with_8bit_state, INNER), {}),
+    "with_master_weights-24": Entry(functools.partial(ox.with_master_weights, INNER, bits=24), {}),
+    "with_stochastic_rounding": Entry(functools.partial(ox.with_stochastic_rounding, INNER), {}),
     "accumulate": Entry(functools.partial(ox.accumulate, INNER), {"steps": 2}),
 }
 

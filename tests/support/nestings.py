@@ -87,6 +87,16 @@ class Master(Transparent):
         return self.weights
 
 
+class Rounding(Transparent):
+    """The weights are rounded at every step, so master weights further in have nothing to keep."""
+
+    def step(self, weights, grads, diag):
+        model = self
+        while isinstance(model := model.inner, Transparent):
+            model.weights = None
+        return self.inner.step(weights, grads, diag)
+
+
 class Window(Transparent):
     def __init__(self, inner, steps, averages_curvature=True):
         super().__init__(inner)
@@ -126,6 +136,9 @@ LAYERS = {
     "with_dynamic_loss_scale": (lambda tx: ox.with_dynamic_loss_scale(tx, FIRST_SCALE), Scale),
     "with_master_weights": (ox.with_master_weights, Master),
     "with_bfloat16_state": (ox.with_bfloat16_state, Transparent),
+    "with_8bit_state": (ox.with_8bit_state, Transparent),
+    "with_master_weights-24": (functools.partial(ox.with_master_weights, bits=24), Master),
+    "with_stochastic_rounding": (ox.with_stochastic_rounding, Rounding),
     "accumulate": (lambda tx: ox.accumulate(tx, 2), functools.partial(Window, steps=2)),
     "chain": (lambda tx: ox.chain(optax.identity(), tx), Transparent),
     "partition": (_part_of(ox.partition), Transparent),

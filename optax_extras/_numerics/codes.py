@@ -1,0 +1,51 @@
+"""What one byte stands for: a share of the largest magnitude in its block."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Code(NamedTuple):
+    """The code c means sign(c) * (|c| / top)^(2^roots). A share that is not 0 gets at least `least`."""
+
+    top: int
+    roots: int
+    least: int
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.int8 if self.top < 128 else np.uint8)
+
+    def _power(self, code: jax.Array) -> jax.Array:
+        for _ in range(self.roots):
+            code = code * code
+        return code
+
+    def _magnitude(self, code: jax.Array) -> jax.Array:
+        return self._power(code * np.float32(1 / self.top))
+
+    def decode(self, codes: jax.Array) -> jax.Array:
+        code = codes.astype(np.float32)
+        return jnp.where(code < 0, -self._magnitude(code), self._magnitude(code))
+
+    def encode(self, value: jax.Array, scale: jax.Array, noise: jax.Array | float) -> jax.Array:
+        """One of the two nearest codes, with the odds that keep the mean. `noise` is uniform in (0, 1)."""
+        size = jnp.abs(value)
+        root = size / scale
+        for _ in range(self.roots):
+            root = jnp.sqrt(root)
+        code = jnp.minimum(jnp.floor(root * self.top), self.top - 1)
+        below, above = self._magnitude(code), self._magnitude(code + 1)
+        code = jnp.where(size > scale * (below + noise * (above - below)), code + 1, code)
+        code = jnp.where(size > 0, jnp.maximum(code, self.least), 0)
+        return jnp.where(value < 0, -code, code).astype(self.dtype)
+
+
+# A momentum and the root of a second moment lie on the same curve, so a step is as precise for a
+# small gradient beside a large one. Below `least`, the codes are too far apart to divide by.
+SIGNED = Code(top=127, roots=2, least=0)
+SQUARES = Code(top=255, roots=3, least=20)
+# For a moment that may be either.
+UNKNOWN = Code(top=127, roots=2, least=4)

@@ -1,0 +1,180 @@
+"""Moments stored in 8 bits, with a scale for each block."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_extras._base.types import Path, PyTree
+from optax_extras._engine import tricks
+from optax_extras._engine.arguments import ShardAxes
+from optax_extras._engine.context import Context
+from optax_extras._engine.layouts import Format
+from optax_extras._engine.leaves import Leaves
+from optax_extras._engine.node import Transformation, public
+from optax_extras._engine.noise import Noise, seeds_at, stream_of
+from optax_extras._engine.opaque import node_of
+from optax_extras._engine.states import state_type
+from optax_extras._engine.step import Step
+from optax_extras._engine.storage import Coded, is_slot
+from optax_extras._numerics.codes import Code
+from optax_extras._numerics.dtypes import widened
+from optax_extras._sharding.blocks import Blocks, blocks_of
+from optax_extras._sharding.boxes import with_fitting_names
+from optax_extras._sharding.placement import allocated, zeros_like
+from optax_extras._sharding.splits import Layout, Shard, split_of
+from optax_extras._tree import paths
+from optax_extras._wrappers.find_moments import code_of, map_fields, map_moments
+
+
+@state_type()
+class EightBitState(NamedTuple):
+    """Steps taken, which seed the rounding, and the inner state with an `EightBitMoment` for each moment."""
+
+    count: jax.Array  # type: ignore[assignment]
+    inner_state: PyTree
+
+
+@state_type()
+class EightBitMoment(NamedTuple):
+    """Two trees like the parameters: a byte for each element, and a scale for each block."""
+
+    codes: PyTree
+    scales: PyTree
+
+
+def _is_coded(node: Any) -> bool:
+    return isinstance(node, EightBitMoment)
+
+
+def _ends_the_search(node: Any) -> bool:
+    """A second `with_8bit_state` further in looks after its own moments."""
+    return isinstance(node, EightBitMoment | EightBitState)
+
+
+def _entries(tree: PyTree) -> list[paths.Entry]:
+    return paths.entries(tree, is_leaf=lambda _: False)
+
+
+def _blocks(entry: paths.Entry, layouts: Mapping[Path, Layout]) -> tuple[Blocks | None, Shard]:
+    shard = split_of(entry.value, entry.name, layouts.get(entry.path)).shard(entry.value.ndim, entry.name)
+    shape = shard.whole_shape(entry.value.shape)
+    blocks = blocks_of(shape)
+    for dimension, (whole, part) in enumerate(zip(shape, entry.value.shape, strict=True)):
+        if blocks is not None and blocks.are_cut(shape, dimension, whole // part):
+            raise ValueError(
+                f"`shard_map` splits dimension {dimension} of '{entry.name}' into parts of {part}, which"
+                f" cuts its blocks: a leaf of shape {shape} has blocks of shape {blocks.shape(shape)}."
+                " Split it along an earlier dimension or over fewer devices, or update under `jit`."
+            )
+    return blocks, shard
+
+
+@tricks.kernel
+def _first_codes(value: jax.Array, code: Code, blocks: Blocks) -> tuple[jax.Array, jax.Array]:
+    value = tricks.unfolded(value)
+    scales = blocks.reduce(value, tricks.largest_in_rows)
+    return code.encode(value, blocks.spread(scales, value), 0.5), scales
+
+
+def _first_moment(tree: PyTree, code: Code, params: PyTree, layouts: Mapping[Path, Layout]) -> EightBitMoment:
+    weights, pairs = {entry.path: entry.value for entry in _entries(params)}, []
+    for entry in _entries(tree):
+        value, weight = jnp.asarray(widened(entry.value)), weights.get(entry.path)
+        if weight is not None and weight.shape == value.shape:
+            value += zeros_like(weight, value.dtype)  # optax's own zeros would lose their sharding.
+        blocks, _ = _blocks(entry._replace(value=value), layouts)
+        if blocks is None or value.dtype != np.float32:  # Each element is a block, so its scale is its value.
+            pairs.append((zeros_like(value, code.dtype) + code.top, value))
+        else:
+            pairs.append(_first_codes(value, code, blocks))
+    codes, scales = (jax.tree.unflatten(jax.tree.structure(tree), [p[i] for p in pairs]) for i in (0, 1))
+    return EightBitMoment(codes, with_fitting_names(scales))
+
+
+def _map_coded(change: Callable[[EightBitMoment, Code], Any], state: PyTree) -> PyTree:
+    def visit(holder: Any, node: Any, field: str, _: Path) -> Any:
+        if _is_coded(node):
+            return change(node, code_of(holder, field))
+        return node if _ends_the_search(node) else map_fields(functools.partial(visit, node), node)
+
+    return visit(None, state, "", ())
+
+
+class EightBitMoments(Format):
+    def start(self, params: PyTree, context: Context) -> EightBitState:
+        def start(params: PyTree) -> PyTree:
+            leaves = Leaves(params)
+            init = functools.partial(self.start_inner, leaves, context)
+            first = functools.partial(_first_moment, params=params, layouts=self.layouts(leaves, context))
+            return map_moments(first, init(params), params, init)
+
+        # Compiled, so that the float32 moments never exist: they may not fit.
+        params = allocated(params)
+        return EightBitState(Leaves(params).counter(), jax.jit(start, keep_unused=True)(params))
+
+    def advance(self, step: Step, state: EightBitState) -> EightBitState:
+        layouts, numbers = self.layouts(step, step.context), itertools.count()
+
+        def opened(moment: EightBitMoment, code: Code) -> PyTree:
+            found, number = _entries(moment.codes), next(numbers)
+            seeds = seeds_at(state.count, [stream_of(number, entry.path) for entry in found])
+            leaves = zip(found, jax.tree.leaves(moment.scales), seeds, strict=True)
+            slots = [_slot(*leaf, code, layouts) for leaf in leaves]
+            return jax.tree.unflatten(jax.tree.structure(moment.codes), slots)
+
+        slots = _map_coded(opened, state.inner_state)
+        new = iter(jax.tree.leaves(self.run_inner(step, slots, step.context), is_slot))
+
+        def closed(old: Any) -> Any:
+            if not _is_coded(old):
+                return jax.tree.map(lambda _: next(new), old)
+            pairs = [(codes, next(new)) for codes in jax.tree.leaves(old.codes)]
+            codes = [slot.array if is_slot(slot) else codes for codes, slot in pairs]
+            scales = [slot.scales if is_slot(slot) else slot for _, slot in pairs]
+            return jax.tree.unflatten(jax.tree.structure(old), codes + scales)
+
+        return EightBitState(
+            step.counted(state.count), jax.tree.map(closed, state.inner_state, is_leaf=_ends_the_search)
+        )
+
+
+def _slot(
+    entry: paths.Entry, scales: Any, seeds: jax.Array, code: Code, layouts: Mapping[Path, Layout]
+) -> Any:
+    if scales.shape == entry.value.shape:
+        return scales
+    blocks, shard = _blocks(entry, layouts)
+    if blocks is None or blocks.counts(entry.value.shape) != scales.shape or entry.value.dtype != code.dtype:
+        raise ValueError(
+            f"the state has {entry.value.dtype} codes of shape {entry.value.shape} at '{entry.name}', with"
+            f" scales of shape {scales.shape}, which `init` does not give. Inside `shard_map`, split the"
+            " scales as their parameter is split, and give `shard_axes` the parameters' PartitionSpecs."
+        )
+    return Coded(jnp.asarray(entry.value), jnp.asarray(scales), Noise(seeds, shard), blocks, code)
+
+
+@public
+def with_8bit_state(tx: optax.GradientTransformation, *, shard_axes: ShardAxes = None) -> Transformation:
+    """Stores the moments of `tx` in 8 bits, which takes about a quarter of their memory.
+
+    Each block of 64 to 255 neighbours shares a float32 scale. Arithmetic stays in float32, and
+    rounding is stochastic, with noise that depends only on the step, the leaf and the position in
+    the whole leaf. Leaves of fewer than 1,024 elements, and complex or float64 ones, keep their
+    precision. So do sums, master weights and other copies of the parameters.
+
+    Args:
+        tx: Any gradient transformation.
+        shard_axes: How the parameters are split inside `shard_map`; by default, as `tx` was told.
+
+    Examples:
+        >>> state = ox.with_8bit_state(ox.adamw(1e-3)).init(jnp.zeros((1000, 1024)))
+        >>> round(sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / 1_024_000, 3)
+        2.125
+    """
+    return EightBitMoments(node_of(tx), shard_axes).transformation()
