@@ -5,6 +5,7 @@ theme:
 nav:
   - index.md
   - choosing.md
+  - memory.md
   - porting.md
   - composing.md
   - per-leaf-options.md

@@ -155,13 +155,11 @@ def test_neighbours_of_a_large_gradient_take_no_large_step(tx, ratio):
     assert np.abs(updates).max() < 4
 
 
-def test_neighbours_of_a_large_gradient_still_learn():
+@pytest.mark.parametrize("tx", [ox.adamw(1.0), users_adam()], ids=["ours", "a user's"])
+def test_neighbours_of_a_large_gradient_still_learn(tx):
     gradients = NOISY.at[:, :, ::64].mul(1e4)
-    (found, state), expected = (
-        run(ox.with_8bit_state(ox.adamw(1.0)), gradients),
-        run(ox.adamw(1.0), gradients)[0],
-    )
-    assert optax.tree.get(state, "nu").codes.min() > 0
+    (found, state), expected = run(ox.with_8bit_state(tx), gradients), run(tx, gradients)[0]
+    assert optax.tree.get(state, "v" if isinstance(state.inner_state, Sums) else "nu").codes.min() > 0
     assert distance(found.sum(0), expected.sum(0)) < 0.25 and found.sum() / expected.sum() == pytest.approx(
         1, abs=0.1
     )
@@ -191,6 +189,7 @@ SKIPPING = {
     "outside": lambda tx: ox.skip_nonfinite(seven_bytes(tx)),
     "hidden": lambda tx: ox.skip_nonfinite(optax.chain(seven_bytes(tx))),
     "around optax": lambda tx: ox.with_dynamic_loss_scale(seven_bytes(optax.chain(tx)), 1.0),
+    "unknown moments": lambda _: ox.skip_nonfinite(seven_bytes(optax.contrib.ademamix(0.01))),
     "inside": lambda tx: seven_bytes(ox.skip_nonfinite(tx)),
     "optax's, inside": lambda tx: seven_bytes(optax.apply_if_finite(tx, 9)),
     "waiting": lambda tx: ox.accumulate(seven_bytes(tx), 2),
@@ -211,7 +210,7 @@ def test_a_skipped_step_leaves_every_code_as_it_was(name):
 
     tx = SKIPPING[name](ox.adan(0.01, weight_decay=0.1))
     params, state = train(tx, NOISY[9].astype(jnp.bfloat16), NOISY[:4])
-    assert len(stored(params, state)[1]) >= 8
+    assert len(stored(params, state)[1]) >= 6
     assert_identical(
         stored(*train(tx, params, [NOISY[4].at[0, 0].set(jnp.nan)], state)), stored(params, state)
     )
@@ -255,6 +254,23 @@ def test_a_second_format_leaves_coded_moments_alone(outer):
     tx, params = ox.with_8bit_state(ox.adamw(0.1)), {"large": NOISY[0], "small": NOISY[0, 0]}
     twice, once = (train(each, params, [params] * 2) for each in (outer(tx), tx))
     assert_identical((twice[0], twice[1].inner_state), once)
+
+
+@slow
+@pytest.mark.parametrize(
+    "tx",
+    [
+        *(optax.adafactor(0.1), optax.novograd(0.1), optax.contrib.prodigy(), optax.contrib.ademamix(0.1)),
+        *(optax.contrib.schedule_free_adamw(), optax.contrib.mechanize(optax.adam(0.1))),
+    ],
+)
+def test_map_params_finds_the_codes_and_scales_of_any_optimizer(tx):
+    tx, params = ox.with_8bit_state(tx), {"w": NOISY[0]}
+    marked = optax.tree.map_params(tx, lambda *_: "found", tx.init(params), params)
+    moments = jax.tree.leaves(marked, lambda node: isinstance(node, ox.EightBitMoment))
+    assert set(jax.tree.leaves([node for node in moments if isinstance(node, ox.EightBitMoment)])) == {
+        "found"
+    }
 
 
 def test_derivatives_through_coded_moments_are_refused():

@@ -6,7 +6,7 @@ import pytest
 from flax import serialization
 
 from support import assert_close, assert_identical, cpu_mesh, place, train, types
-from support.fixtures import SAVED, path_of, wave
+from support.fixtures import SAVED, SMALL, path_of, wave
 
 
 def through_orbax(tree, template, folder):
@@ -19,11 +19,9 @@ def through_orbax(tree, template, folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SAVED)
 def test_resumes_bit_for_bit(name, tmp_path):
-    tx, start = (
-        SAVED[name],
-        jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16) if leaf.ndim > 1 else leaf, wave(0)),
-    )
-    saved, fresh, later = train(tx, start, map(wave, (1, 2, 3))), (start, tx.init(start)), [wave(4), wave(5)]
+    tx, (start, *gradients) = SAVED[name], (wave(phase, name) for phase in range(6))
+    start = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16) if leaf.shape == (4, 4) else leaf, start)
+    saved, fresh, later = train(tx, start, gradients[:3]), (start, tx.init(start)), gradients[3:]
     expected = train(tx, saved[0], later, saved[1])
     for params, state in (
         serialization.from_bytes(fresh, serialization.to_bytes(saved)),
@@ -37,7 +35,7 @@ def test_resumes_bit_for_bit(name, tmp_path):
 def test_four_devices_restore_on_two(name, tmp_path):
     tx = SAVED[name]
     four, two = (
-        [place(wave(phase), cpu_mesh((count,)), jax.P("x")) for phase in range(3)] for count in (4, 2)
+        [place(wave(phase, name), cpu_mesh((count,)), jax.P("x")) for phase in range(3)] for count in (4, 2)
     )
     saved = train(tx, four[0], four[1:2])
     params, state = through_orbax(saved, (two[0], tx.init(two[0])), tmp_path)
@@ -46,14 +44,32 @@ def test_four_devices_restore_on_two(name, tmp_path):
     assert_close(train(tx, params, two[2:], state)[0], train(tx, saved[0], four[2:], saved[1])[0])
 
 
-@pytest.mark.parametrize("name", SAVED)
-def test_a_saved_state_opens_whole_and_takes_its_known_step(name):
+def next_step(name):
     tx, stored = SAVED[name], serialization.msgpack_restore(path_of(name).read_bytes())
     fresh = tx.init(stored["params"])
     assert types(serialization.to_state_dict(fresh)) == types(stored["state"])
     state = serialization.from_state_dict(fresh, stored["state"])
+    return stored, train(tx, stored["params"], [stored["grads"]], state)[0]
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_saved_small_state_opens_whole_and_takes_its_known_step(name):
+    stored, found = next_step(name)
+    # Another compiler may round a rare element the other way.
+    for leaf in ("whole", "ragged"):
+        assert (
+            (found[leaf] != stored["next"][leaf]).mean()
+            < 0.01
+            < (found[leaf] != stored["params"][leaf]).mean()
+        )
+    assert_close(found["small"], stored["next"]["small"])
+
+
+@pytest.mark.parametrize("name", [name for name in SAVED if name not in SMALL])
+def test_a_saved_state_opens_whole_and_takes_its_known_step(name):
+    stored, found = next_step(name)
     # These two records read unrounded moments, and the step now reads them in bfloat16. That moves
     # each by 2^-7 of itself at most, and so the step by 1.5 times that.
     moved = optax.tree.max(jax.tree.map(lambda a, b: abs(a - b), stored["next"], stored["params"]))
     allowed = 1.5 * 2**-7 * moved if name in ("with_bfloat16_state", "all_wrappers") else 1e-6
-    assert_close(train(tx, stored["params"], [stored["grads"]], state)[0], stored["next"], atol=allowed)
+    assert_close(found, stored["next"], atol=allowed)

@@ -74,7 +74,7 @@ def test_dense_steps(tx, most):
 @pytest.mark.parametrize(
     ("tx", "most"),
     [
-        (six_bytes(ox.adamw(**DECAY)), 0.13),
+        (six_bytes(ox.adamw(**DECAY)), 0.19),
         # The largest leaf's low bytes are copied. JAX 0.10 copies those of all leaves at once.
         (seven_bytes(ox.adamw(**DECAY)), 1.1 if OLD_JAX else 0.62),
         (

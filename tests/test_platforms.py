@@ -21,11 +21,13 @@ from support import (
     place,
     random_tree,
     run_python,
+    seven_bytes,
     stepper,
     train,
     types,
 )
 from support.catalogue import CATALOGUE, OPTIMIZERS, build
+from support.formats import assert_same_run
 
 LEAVES = [jnp.ones((48, 1024)), jnp.ones((48, 1024)), jnp.ones(8), jnp.ones(8)]
 
@@ -56,6 +58,19 @@ def test_a_step_exported_without_a_mesh_gathers_nothing_on_one(name, spec):
 
 
 @pytest.mark.slow
+def test_an_accelerators_branches_give_the_same_codes(monkeypatch):
+    tx = ox.skip_nonfinite(seven_bytes(ox.lamb(0.1, weight_decay=0.1)))
+    params, *gradients = (random_tree(seed, [(256, 128), (4, 263)], jnp.bfloat16) for seed in range(3))
+    on_cpu = train(tx, params, gradients)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+    jax.clear_caches()
+    try:
+        assert_same_run(train(tx, params, gradients), on_cpu)
+    finally:
+        jax.clear_caches()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lamb", "ralars", "adan"])
 def test_an_accelerators_branches_give_the_same_steps(name, monkeypatch):
     shapes = [(256, 128), (256, 128), (8,), (8,), (3,)]
@@ -79,7 +94,11 @@ def test_skips_and_waits_in_bfloat16_compile_for_avx2(monkeypatch):
         "for tx in guarded, ox.with_bfloat16_state(guarded), ox.accumulate(guarded, 2), ox.adahessian(0.1):\n"
         "    update = lambda w, state: tx.update(w, state, w, hessian_diag=None)[0]\n"
         "    both = lambda w, state: (update(w, state), optax.apply_updates(w, update(w, state)))\n"
-        "    assert jax.jit(update)(w, tx.init(w)).dtype == jax.jit(both)(w, tx.init(w))[1].dtype == w.dtype",
+        "    assert jax.jit(update)(w, tx.init(w)).dtype == jax.jit(both)(w, tx.init(w))[1].dtype == w.dtype\n"
+        "w, tx = jnp.ones((205, 5), jnp.bfloat16), ox.with_8bit_state(ox.adamw(0.1))\n"
+        "for tx in tx, ox.with_stochastic_rounding(tx), ox.with_master_weights(tx, bits=24):\n"
+        "    tx = ox.skip_nonfinite(tx)\n"
+        "    jax.jit(lambda w, state: optax.apply_updates(w, tx.update(w, state, w)[0]))(w, tx.init(w))",
     )
 
 
@@ -112,7 +131,13 @@ def test_tracers_are_told_from_arrays():
 
 
 @pytest.mark.parametrize(
-    "tx", [ox.lamb(0.1), mixed_precision(ox.adan(0.1)), ox.skip_nonfinite(optax.adam(0.1))]
+    "tx",
+    [
+        ox.lamb(0.1),
+        mixed_precision(ox.adan(0.1)),
+        ox.skip_nonfinite(optax.adam(0.1)),
+        seven_bytes(ox.adamw(0.1)),
+    ],
 )
 def test_nnx_variables_that_hold_refs(tx):
     def trained():

@@ -151,6 +151,16 @@ def test_an_opaque_stage_never_hides_the_dtypes_silently(wrap, between):
         assert repeat(tx, ones, ones, 100)[0]["w"].mean(dtype=jnp.float32) == pytest.approx(0.9, abs=0.002)
 
 
+@FORMATS
+def test_lookahead_goes_inside(wrap):
+    ones = jnp.ones(4096, jnp.bfloat16)
+    params = optax.LookaheadParams.init_synced(ones)
+    moved = repeat(wrap(optax.lookahead(optax.sgd(1e-3), 5, 0.5)), params, ones, 200)[0]
+    assert moved.slow.mean(dtype=jnp.float32) == pytest.approx(0.9, abs=0.002)
+    with pytest.raises(ValueError, match="Put it inside"):
+        ox.skip_nonfinite(optax.lookahead(wrap(optax.sgd(1e-3)), 5, 0.5)).init(params)
+
+
 def test_master_weights_are_exported_from_any_part():
     sgd, params = optax.sgd(2.0**-10), dict.fromkeys("abc", jnp.ones(2, jnp.bfloat16)) | {"id": jnp.arange(2)}
     parts = {"a": ox.with_master_weights(sgd), "b": with_24_bits(ox.with_master_weights(sgd)), "c": sgd}

@@ -27,6 +27,7 @@ from support import (
     stepper,
     train,
 )
+from support.formats import assert_same_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compilation")]
 
@@ -39,14 +40,6 @@ WHOLE_BLOCKS = {
 CUT_BLOCKS = {"wide": (16, 128), "layers": (4, 8, 32), "odd": (4, 2 * 263)}
 CUTS = {"wide": P(None, ("x", "y")), "layers": P("x", None, "y"), "odd": P("x", "y")}
 RECIPES = pytest.mark.parametrize("recipe", [seven_bytes, six_bytes])
-
-
-def assert_same_run(found, expected):
-    """Programs may differ in float32's last bit, which moves a rare code to its neighbour."""
-    assert distance(*(ox.get_master_weights(state, params) for params, state in (found, expected))) < 1e-4
-    for ours, theirs in zip(*map(jax.tree.leaves, jax.device_get((found[1], expected[1]))), strict=True):
-        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        assert ours.itemsize > 1 or (ours != theirs).mean() < 0.01
 
 
 def on_mesh(tx, mode, specs, params=PARAMS, gradients=GRADIENTS):
@@ -126,6 +119,14 @@ def test_replicas_under_pmap_round_alike(recipe):
     first, second = (jax.tree.map(lambda leaf, i=i: np.asarray(leaf)[i], found) for i in range(2))
     assert_identical(first, second)
     assert_same_run(first, train(tx, PARAMS, GRADIENTS))
+
+
+@RECIPES
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_a_step_lowers_for_an_accelerator(recipe, platform):
+    tx = ox.skip_nonfinite(recipe(ox.lamb(0.01)))
+    exported = jax.export.export(jax.jit(stepper(tx)), platforms=[platform])(PARAMS, tx.init(PARAMS), PARAMS)
+    assert not re.search("xf64|callback", exported.mlir_module())
 
 
 def regression(predictions):

@@ -1,6 +1,7 @@
 """Compiles our steps and optax's for one H100 and for eight, and fails if a count is over its limit."""
 
 import argparse
+import functools
 import math
 import sys
 from collections.abc import Iterator
@@ -11,21 +12,22 @@ import optax
 
 import optax_extras as ox
 from benchmarks import reporting
-from benchmarks.plan import h100
-from benchmarks.speed.optimizers import MATCHES, OPTIONS
+from benchmarks.plan import h100, largest
+from benchmarks.speed.optimizers import MATCHES, OPTIONS, SMALL
 from benchmarks.speed.trees import TREES
-
-SHAPES = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in TREES["168M-wide"].items()}
-MOST_SCRATCH, MOST_ALL_REDUCES = 0.1, 2
 
 
 class Case(NamedTuple):
-    """Two steps, and our limits on one card: bytes moved for each parameter, and kernels."""
+    """Two steps, and our limits: bytes for each parameter, kernels on one card, all-reduces on eight."""
 
     ours: optax.GradientTransformation
     peer: Any
     most_bytes: float
     most_kernels: float = math.inf
+    most_scratch: float = 0.1
+    most_state: float = math.inf
+    most_all_reduces: int = 2
+    dtype: str = "float32"
 
 
 _CLIPPED = ox.adamw(**OPTIONS, max_grad_norm=5.0)
@@ -34,6 +36,15 @@ _PEER_CLIPPED = optax.chain(optax.clip_by_global_norm(5.0), optax.adamw(**OPTION
 
 def _matched(name: str, *limits: float) -> Case:
     return Case(MATCHES[name].ours, MATCHES[name].peer, *limits)
+
+
+def _small(name: str, most_bytes: float, most_state: float, most_all_reduces: int = 0) -> dict[str, Case]:
+    ours, match = SMALL[name]
+    return {
+        name: Case(
+            ours, MATCHES[match].peer, most_bytes, math.inf, 0.5, most_state, most_all_reduces, "bfloat16"
+        )
+    }
 
 
 CASES = {
@@ -52,12 +63,21 @@ CASES = {
         optax.apply_if_finite(optax.MultiSteps(_PEER_CLIPPED, 4).gradient_transformation(), 10),
         48.5,
     ),
+    **_small("adamw, 7 bytes", 17, 3.15),
+    **_small("adamw, 6 bytes", 15, 2.15),
+    **_small("adamw, 7 bytes, clipped and guarded", 19, 3.15, 1),
+    **_small("adan, 24 bits", 24, 5.3),
+    **_small("lamb, 24 bits", 22.5, 3.15, 1),
+    **_small("ralars, 24 bits", 22.5, 3.15, 1),
+    **_small("adahessian, 24 bits", 19, 3.15, 1),
+    **_small("optax.adamw, 7 bytes", 17, 3.15),
 }
 
 
 class Counts(NamedTuple):
     """What one card does in a step. Bytes are for each parameter that it holds."""
 
+    state: float
     moved: float
     scratch: float
     kernels: int
@@ -65,25 +85,27 @@ class Counts(NamedTuple):
     other_collectives: int
 
 
-def count(tx: Any, cards: int, curvature: bool = False) -> Counts:
+def count(tx: Any, cards: int, dtype: str = "float32", curvature: bool = False) -> Counts:
     def step(params: Any, state: Any, grads: Any, diag: Any) -> Any:
         updates, state = tx.update(grads, state, params, **({"hessian_diag": diag} if curvature else {}))
         return optax.apply_updates(params, updates), state
 
-    inputs = h100.placed((SHAPES, jax.eval_shape(tx.init, SHAPES), SHAPES, SHAPES), h100.mesh(cards))
+    params = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in TREES["168M-wide"].items()}
+    state = jax.eval_shape(tx.init, params)
+    inputs = h100.placed((params, state, params, params), h100.mesh(cards))
     plan = h100.plan(step, *inputs, donate_argnums=(0, 1))
     held = sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in inputs[0].values())
     reduces = plan.collectives["all-reduce"]
     others = plan.collectives.total() - reduces
-    return Counts(
-        round(plan.traffic / held, 1), round(plan.temporaries / held, 1), plan.kernels, reduces, others
-    )
+    kept = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)) / optax.tree.size(params)
+    moved, scratch = round(plan.traffic / held, 1), round(plan.temporaries / held, 1)
+    return Counts(round(kept, 2), moved, scratch, plan.kernels, reduces, others)
 
 
 def misses(case: Case, counts: Counts, cards: int) -> Iterator[str]:
-    limits = Counts(case.most_bytes, MOST_SCRATCH, case.most_kernels, 0, 0)
+    limits = Counts(case.most_state, case.most_bytes, case.most_scratch, case.most_kernels, 0, 0)
     if cards > 1:
-        limits = limits._replace(moved=math.inf, kernels=math.inf, all_reduces=MOST_ALL_REDUCES)
+        limits = limits._replace(moved=math.inf, kernels=math.inf, all_reduces=case.most_all_reduces)
     for field, found, most in zip(Counts._fields, counts, limits, strict=True):
         if found > most:
             yield f"{field} is {found}, over the limit of {most}"
@@ -92,16 +114,31 @@ def misses(case: Case, counts: Counts, cards: int) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plan", description=__doc__)
     parser.add_argument("--cards", nargs="+", type=int, choices=[1, 8], default=[1, 8])
-    failures = []
+    parser.add_argument("--largest", action="store_true", help=f"instead: {largest.__doc__}")
+    options, failures = parser.parse_args(), []
     print(f"A compiled plan, not a timing. JAX {jax.__version__}, optax {optax.__version__}; ours / optax's.")
-    for cards in parser.parse_args().cards:
+    if options.largest:
+        return largest.main()
+    count_peer = functools.cache(count)
+    for cards in options.cards:
         rows = []
         for name, case in CASES.items():
-            ours, peer = count(case.ours, cards, curvature=name == "adahessian"), count(case.peer, cards)
+            ours, peer = (
+                count(case.ours, cards, case.dtype, name.startswith("adahessian")),
+                count_peer(case.peer, cards),
+            )
             rows.append([name, *(f"{a} / {b}" for a, b in zip(ours, peer, strict=True))])
             failures += [f"{name}, on {cards} H100: {miss}" for miss in misses(case, ours, cards)]
-        header = ["Step", "Bytes moved", "Scratch bytes", "Kernels", "All-reduces", "Other collectives"]
-        reporting.print_table(f"{cards} H100, for each float32 parameter of 168M-wide", header, rows)
+        header = [
+            "Step",
+            "State bytes",
+            "Bytes moved",
+            "Scratch bytes",
+            "Kernels",
+            "All-reduces",
+            "Other collectives",
+        ]
+        reporting.print_table(f"{cards} H100, for each parameter of 168M-wide", header, rows)
     sys.exit("\n".join(failures) or None)
 
 

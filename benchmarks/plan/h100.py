@@ -42,6 +42,7 @@ class Plan:
     kernels: int
     traffic: int  # Bytes read and written on one device.
     temporaries: int  # Bytes of scratch memory on one device.
+    memory: int  # Bytes of that, the inputs and the results.
     collectives: collections.Counter[str]
 
 
@@ -92,4 +93,6 @@ def plan(function: Callable[..., Any], *args: Any, **jit_options: Any) -> Plan:
     bodies = {name: body.splitlines() for _, name, body in blocks}
     cost = _cost(next(name for entry, name, _ in blocks if entry), bodies)
     kernels, traffic = cost.pop("kernels", 0), cost.pop("traffic", 0)
-    return Plan(kernels, traffic, compiled.memory_analysis().temp_size_in_bytes, cost)
+    sizes = compiled.memory_analysis()
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return Plan(kernels, traffic, sizes.temp_size_in_bytes, held + sizes.temp_size_in_bytes, cost)

@@ -19,7 +19,8 @@ def _cell(value: Any) -> str:
 
 def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU.
-    parts = [*TREES, "curvature", "sparse"]
+    others = {"small": optimizers.measure_small, "curvature": curvature.measure, "sparse": sparse.measure}
+    parts = [*TREES, *others]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument(
@@ -44,7 +45,7 @@ def main() -> None:
             for dtype in options.dtypes:
                 record(f"{part}, {dtype}", optimizers.measure(part, dtype, options.repeats))
         else:
-            record(part, {"curvature": curvature, "sparse": sparse}[part].measure(options.repeats))
+            record(part, others[part](options.repeats))
 
 
 if __name__ == "__main__":

@@ -49,12 +49,54 @@ MATCHES = {
 }
 
 
+class Small(NamedTuple):
+    """A step on bfloat16 weights with 8-bit moments, and the match that has it in float32."""
+
+    ours: optax.GradientTransformation
+    match: str
+
+
+def _seven_bytes(tx: optax.GradientTransformation) -> optax.GradientTransformation:
+    return ox.with_master_weights(ox.with_8bit_state(tx), bits=24)
+
+
+SMALL = {
+    "adamw, 7 bytes": Small(_seven_bytes(MATCHES["adamw"].ours), "adamw"),
+    "adamw, 6 bytes": Small(ox.with_stochastic_rounding(ox.with_8bit_state(MATCHES["adamw"].ours)), "adamw"),
+    "adamw, 7 bytes, clipped and guarded": Small(
+        ox.skip_nonfinite(_seven_bytes(ox.adamw(**OPTIONS, max_grad_norm=5.0))), "guarded adamw"
+    ),
+    **{
+        f"{name}, 24 bits": Small(_seven_bytes(MATCHES[name].ours), name)
+        for name in ("adan", "lamb", "ralars", "adahessian")
+    },
+    "optax.adamw, 7 bytes": Small(_seven_bytes(MATCHES["adamw"].peer), "adamw"),
+}
+
+
 def timed_step(tx: optax.GradientTransformation, params: Any, grads: Any, diag: Any = None) -> Timed:
     def step(carry: Any, grads: Any, diag: Any) -> Any:
         updates, state = tx.update(grads, carry[1], carry[0], hessian_diag=diag)
         return optax.apply_updates(carry[0], updates), state
 
     return compile_step(step, (jax.tree.map(jnp.copy, params), tx.init(params)), grads, diag)
+
+
+def measure_small(repeats: int) -> Iterator[Row]:
+    full, half = (
+        [filled(TREES["21M"], dtype, seed) for seed in range(3)] for dtype in ("float32", "bfloat16")
+    )
+    for name, small in SMALL.items():
+        inputs = 3 if small.match == "adahessian" else 2
+        ours, peer = (
+            timed_step(small.ours, *half[:inputs]),
+            timed_step(MATCHES[small.match].ours, *full[:inputs]),
+        )
+        yield against(name, "ours in float32", interleave({name: ours, "ours in float32": peer}, repeats)) | {
+            "scratch_bytes": ours.temporary_bytes / optax.tree.size(half[0]),
+            "compile_s": ours.compile_seconds,
+            "peer_compile_s": peer.compile_seconds,
+        }
 
 
 def measure(tree: str, dtype: str, repeats: int) -> Iterator[Row]:

@@ -17,7 +17,13 @@ from optax_extras._engine import hidden_scales
 from optax_extras._engine.context import HELD, Context
 from optax_extras._engine.early_choice import choosing_early
 from optax_extras._engine.node import Node, Transformation, seen_node
-from optax_extras._engine.states import TRAITS, MasterWeights24State, MasterWeightsState, find
+from optax_extras._engine.states import (
+    TRAITS,
+    MasterWeights24State,
+    MasterWeightsState,
+    StochasticRoundingState,
+    find,
+)
 from optax_extras._engine.storage import is_slot, successor
 from optax_extras._numerics.dtypes import cast, is_half, widened
 from optax_extras._sharding.placement import allocated, zeros_of
@@ -59,6 +65,12 @@ class Opaque(Node):
             state = firmly_typed(self.tx.init(params))
             if context.held.dtypes and find(state, optax.MaskedState):
                 self._warn_of_labels_by_dtype(context.held.narrowed(params), state)
+        looking_ahead = [found.fast_state for found in find(state, optax.LookaheadState)]
+        if context.held.dtypes and find(looking_ahead, (MasterWeights24State, StochasticRoundingState)):
+            raise ValueError(
+                "`optax.lookahead` would round the small steps of its slow weights away. Put it inside"
+                " `with_master_weights` or `with_stochastic_rounding`."
+            )
         if context.guarded:
             hidden_scales.require_reachable(state)
         return state

@@ -5,6 +5,7 @@ state would need both in memory, so the choice is made as each array is written.
 """
 
 import dataclasses
+import functools
 from typing import Any, Self
 
 import jax
@@ -98,17 +99,17 @@ class Coded(Slot):
     scales: jax.Array
     noise: Noise
     blocks: Blocks
-    code: Code = dataclasses.field(metadata={"static": True})
+    code: Code
 
     def load(self) -> jax.Array:
-        return self.code.decode(self.array) * self.blocks.spread(self.scales, self.array)
+        return self.code.decode(self.array, self.blocks.spread(self.scales, self.array))
 
     def store(self, value: jax.Array, gate: jax.Array | None, twin: jax.Array | None = None) -> Self:
         """`twin` is `value` computed a second time, for the scales."""
         value, twin = (self._storable(x) for x in (value, value if twin is None else twin))
         if gate is not None:  # Choosing between the finished scales would take a kernel of its own.
             twin = jnp.where(gate, twin, self.blocks.spread(self.scales, twin))
-        scales = successor(self.blocks.reduce(twin, tricks.largest_in_rows), self.scales, None)
+        scales = successor(scales_of(twin, self.code, self.blocks), self.scales, None)
         # With 14 bits, a value that is stored again keeps its code despite float32's own rounding.
         noise = self.noise.like(value, 14)
         codes = self.code.encode(value, self.blocks.spread(scales, value), noise)
@@ -116,6 +117,10 @@ class Coded(Slot):
 
     def _storable(self, value: jax.Array) -> jax.Array:
         return _without_derivative(split_like(cast(value, np.dtype(np.float32)), self.array))
+
+
+def scales_of(value: jax.Array, code: Code, blocks: Blocks) -> jax.Array:
+    return code.scales(value, functools.partial(blocks.reduce, rows=tricks.largest_in_rows))
 
 
 @jax.custom_jvp

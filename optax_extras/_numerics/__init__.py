@@ -1,1 +1,1 @@
-"""Arithmetic on one array: dtypes, averages and roots."""
+"""Arithmetic on one array: dtypes, averages, roots, codes and rounding."""

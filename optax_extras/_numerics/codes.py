@@ -1,13 +1,17 @@
 """What one byte stands for: a share of the largest magnitude in its block."""
 
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 
-class Code(NamedTuple):
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Code:
     """The code c means sign(c) * (|c| / top)^(2^roots). A share that is not 0 gets at least `least`."""
 
     top: int
@@ -18,17 +22,19 @@ class Code(NamedTuple):
     def dtype(self) -> np.dtype:
         return np.dtype(np.int8 if self.top < 128 else np.uint8)
 
-    def _power(self, code: jax.Array) -> jax.Array:
-        for _ in range(self.roots):
-            code = code * code
-        return code
-
     def _magnitude(self, code: jax.Array) -> jax.Array:
-        return self._power(code * np.float32(1 / self.top))
+        share = code * np.float32(1 / self.top)
+        for _ in range(self.roots):
+            share = share * share
+        return share
 
-    def decode(self, codes: jax.Array) -> jax.Array:
+    def scales(self, value: jax.Array, largest: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        """`largest` gives the largest magnitude in each block."""
+        return largest(value)
+
+    def decode(self, codes: jax.Array, scale: jax.Array) -> jax.Array:
         code = codes.astype(np.float32)
-        return jnp.where(code < 0, -self._magnitude(code), self._magnitude(code))
+        return jnp.where(code < 0, -self._magnitude(code), self._magnitude(code)) * scale
 
     def encode(self, value: jax.Array, scale: jax.Array, noise: jax.Array | float) -> jax.Array:
         """One of the two nearest codes, with the odds that keep the mean. `noise` is uniform in (0, 1)."""
@@ -47,5 +53,23 @@ class Code(NamedTuple):
 # small gradient beside a large one. Below `least`, the codes are too far apart to divide by.
 SIGNED = Code(top=127, roots=2, least=0)
 SQUARES = Code(top=255, roots=3, least=20)
-# For a moment that may be either.
-UNKNOWN = Code(top=127, roots=2, least=4)
+
+
+@jax.tree_util.register_static
+class _Either(Code):
+    """For a moment that may be a square: a block with a negative value is `SIGNED`, and negates its scale."""
+
+    def scales(self, value: jax.Array, largest: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        size = largest(value)
+        return jnp.where(largest(jnp.minimum(value, 0)) > 0, -size, size)
+
+    def decode(self, codes: jax.Array, scale: jax.Array) -> jax.Array:
+        signed = SIGNED.decode(lax.bitcast_convert_type(codes, np.int8), -scale)
+        return jnp.where(scale < 0, signed, SQUARES.decode(codes, scale))
+
+    def encode(self, value: jax.Array, scale: jax.Array, noise: jax.Array | float) -> jax.Array:
+        signed = lax.bitcast_convert_type(SIGNED.encode(value, jnp.abs(scale), noise), np.uint8)
+        return jnp.where(scale < 0, signed, SQUARES.encode(value, jnp.abs(scale), noise))
+
+
+EITHER = _Either(**vars(SQUARES))

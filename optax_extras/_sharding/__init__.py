@@ -1,1 +1,1 @@
-"""Where a leaf lives, and which devices split it."""
+"""Where a leaf lives, which devices split it, and its blocks."""

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
+from optax_extras._sharding.placement import readable
 from optax_extras._tree.paths import is_box
 
 # Where a name's size cannot be known yet, allow for one host's devices.
@@ -41,7 +42,7 @@ def _refitted(box: Any) -> Any:
         names = metadata[key].spec if isinstance(metadata[key], NamedSharding) else metadata[key]
         (on_mesh,) = jax.tree.leaves(nnx.get_partition_spec(box.copy(out_sharding=names)))
         changes[key] = _fitting(metadata[key], on_mesh, metadata.get("mesh"), shape)
-    return box.copy(**changes)
+    return jax.tree.map(readable, box.copy(**changes))  # A copy may put its array into a `Ref`.
 
 
 def with_fitting_names(tree: Any) -> Any:

@@ -80,6 +80,11 @@ def entries(tree: PyTree, is_leaf: Any = is_entry) -> list[Entry]:
     return list(walk(Entry((), tree, None)))
 
 
+def leaves(tree: PyTree) -> list[Entry]:
+    """The entries of `jax.tree.leaves(tree)` alone."""
+    return entries(tree, is_leaf=lambda _: False)
+
+
 def map_entries(change: Callable[[Entry], Any], tree: PyTree, is_leaf: Any = is_entry) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(tree, is_leaf), map(change, entries(tree, is_leaf)))
 

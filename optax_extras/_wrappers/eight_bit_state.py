@@ -21,7 +21,7 @@ from optax_extras._engine.noise import Noise, seeds_at, stream_of
 from optax_extras._engine.opaque import node_of
 from optax_extras._engine.states import state_type
 from optax_extras._engine.step import Step
-from optax_extras._engine.storage import Coded, is_slot
+from optax_extras._engine.storage import Coded, is_slot, scales_of
 from optax_extras._numerics.codes import Code
 from optax_extras._numerics.dtypes import widened
 from optax_extras._sharding.blocks import Blocks, blocks_of
@@ -42,7 +42,10 @@ class EightBitState(NamedTuple):
 
 @state_type()
 class EightBitMoment(NamedTuple):
-    """Two trees like the parameters: a byte for each element, and a scale for each block."""
+    """Two trees like the parameters: a byte for each element, and a scale for each block.
+
+    Where a leaf keeps its precision, its scales are its values.
+    """
 
     codes: PyTree
     scales: PyTree
@@ -55,10 +58,6 @@ def _is_coded(node: Any) -> bool:
 def _ends_the_search(node: Any) -> bool:
     """A second `with_8bit_state` further in looks after its own moments."""
     return isinstance(node, EightBitMoment | EightBitState)
-
-
-def _entries(tree: PyTree) -> list[paths.Entry]:
-    return paths.entries(tree, is_leaf=lambda _: False)
 
 
 def _blocks(entry: paths.Entry, layouts: Mapping[Path, Layout]) -> tuple[Blocks | None, Shard]:
@@ -78,19 +77,19 @@ def _blocks(entry: paths.Entry, layouts: Mapping[Path, Layout]) -> tuple[Blocks 
 @tricks.kernel
 def _first_codes(value: jax.Array, code: Code, blocks: Blocks) -> tuple[jax.Array, jax.Array]:
     value = tricks.unfolded(value)
-    scales = blocks.reduce(value, tricks.largest_in_rows)
+    scales = scales_of(value, code, blocks)
     return code.encode(value, blocks.spread(scales, value), 0.5), scales
 
 
 def _first_moment(tree: PyTree, code: Code, params: PyTree, layouts: Mapping[Path, Layout]) -> EightBitMoment:
-    weights, pairs = {entry.path: entry.value for entry in _entries(params)}, []
-    for entry in _entries(tree):
+    weights, pairs = {entry.path: entry.value for entry in paths.leaves(params)}, []
+    for entry in paths.leaves(tree):
         value, weight = jnp.asarray(widened(entry.value)), weights.get(entry.path)
         if weight is not None and weight.shape == value.shape:
             value += zeros_like(weight, value.dtype)  # optax's own zeros would lose their sharding.
         blocks, _ = _blocks(entry._replace(value=value), layouts)
-        if blocks is None or value.dtype != np.float32:  # Each element is a block, so its scale is its value.
-            pairs.append((zeros_like(value, code.dtype) + code.top, value))
+        if blocks is None or value.dtype != np.float32:  # It keeps its precision.
+            pairs.append((zeros_like(value, code.dtype), value))
         else:
             pairs.append(_first_codes(value, code, blocks))
     codes, scales = (jax.tree.unflatten(jax.tree.structure(tree), [p[i] for p in pairs]) for i in (0, 1))
@@ -122,7 +121,7 @@ class EightBitMoments(Format):
         layouts, numbers = self.layouts(step, step.context), itertools.count()
 
         def opened(moment: EightBitMoment, code: Code) -> PyTree:
-            found, number = _entries(moment.codes), next(numbers)
+            found, number = paths.leaves(moment.codes), next(numbers)
             seeds = seeds_at(state.count, [stream_of(number, entry.path) for entry in found])
             leaves = zip(found, jax.tree.leaves(moment.scales), seeds, strict=True)
             slots = [_slot(*leaf, code, layouts) for leaf in leaves]
@@ -166,7 +165,7 @@ def with_8bit_state(tx: optax.GradientTransformation, *, shard_axes: ShardAxes =
     Each block of 64 to 255 neighbours shares a float32 scale. Arithmetic stays in float32, and
     rounding is stochastic, with noise that depends only on the step, the leaf and the position in
     the whole leaf. Leaves of fewer than 1,024 elements, and complex or float64 ones, keep their
-    precision. So do sums, master weights and other copies of the parameters.
+    precision. So do accumulated gradients, master weights, and what `init` copies from the parameters.
 
     Args:
         tx: Any gradient transformation.

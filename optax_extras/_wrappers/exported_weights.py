@@ -20,17 +20,17 @@ from optax_extras._wrappers.rounded_weights import extended
 _FIELDS = {MasterWeightsState: "master", MasterWeights24State: "low_bytes"}
 
 
-def _kept(state: PyTree) -> Iterator[paths.Entry]:
+def _kept(state: PyTree) -> Iterator[tuple[paths.Entry, type]]:
     """The copies and low bytes of the outermost formats: any further in have nothing to keep."""
     for node in jax.tree.leaves(state, lambda node: isinstance(node, WEIGHT_FORMATS)):
         if type(node) in _FIELDS:
             found = paths.entries(getattr(node, _FIELDS[type(node)]))
-            yield from (entry for entry in found if not paths.is_absent(entry.value))
+            yield from ((entry, type(node)) for entry in found if not paths.is_absent(entry.value))
 
 
-def _precise(weight: jax.Array, kept: jax.Array) -> jax.Array:
-    wide = jnp.asarray(widened(weight))
-    if kept.dtype != np.int8:
+def _precise(weight: jax.Array, entry: paths.Entry, kind: type) -> jax.Array:
+    wide, kept = jnp.asarray(widened(weight)), jnp.asarray(readable(entry.value))
+    if kind is MasterWeightsState:
         return split_like(current_master(kept, wide, dtype_of(weight)), wide)
     value = split_like(extended(wide, kept, dtype_of(weight)), wide)
     # Half way to the next weight, a cast might choose that one. The last bit of float32 decides it.
@@ -57,11 +57,14 @@ def get_master_weights(state: PyTree, params: PyTree) -> PyTree:
     """
     if isinstance(state, optax.GradientTransformation) or find(params, tuple(TRAITS)):
         raise TypeError("the arguments must be the optimizer's state, and then the parameters.")
-    kept = {entry.path: entry for entry in _kept(state)}
+    kept = {entry.path: (entry, kind) for entry, kind in _kept(state)}
     if not find(state, WEIGHT_FORMATS) and any({*_FIELDS.values()} & {*e.path} for e in paths.entries(state)):
-        raise TypeError("`state` is plain dicts. Restore the checkpoint into the result of `tx.init`.")
+        raise TypeError(
+            "`state` is plain dicts, which do not say what they hold. Pass the optimizer's own state, such as"
+            " `optimizer.opt_state`, and restore a checkpoint into the result of `tx.init`."
+        )
     shapes = {entry.path: np.shape(entry.value) for entry in paths.entries(params)}
-    if odd := [entry for path, entry in kept.items() if shapes.get(path) != np.shape(entry.value)]:
+    if odd := [entry for path, (entry, _) in kept.items() if shapes.get(path) != np.shape(entry.value)]:
         raise ValueError(
             f"`params` lacks these leaves of `state`, or their shapes differ: {paths.list_names(odd)}."
         )
@@ -69,7 +72,7 @@ def get_master_weights(state: PyTree, params: PyTree) -> PyTree:
     def exported(entry: paths.Entry) -> Any:
         weight = readable(entry.value)
         if is_half(weight) and entry.path in kept:
-            return _precise(weight, jnp.asarray(readable(kept[entry.path].value)))
+            return _precise(weight, *kept[entry.path])
         return widened(weight)
 
     return paths.map_entries(exported, params)

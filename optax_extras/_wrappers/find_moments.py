@@ -12,12 +12,12 @@ import optax
 from optax_extras._base.traces import depends_on_inputs
 from optax_extras._base.types import Path, PyTree
 from optax_extras._engine.states import TRAITS
-from optax_extras._numerics.codes import SIGNED, SQUARES, UNKNOWN, Code
+from optax_extras._numerics.codes import EITHER, SIGNED, SQUARES, Code
 from optax_extras._tree import paths
-from optax_extras._tree.paths import Entry, children, entries, is_numeric
+from optax_extras._tree.paths import Entry, children, is_numeric
 
 # States whose own fields are not moments, though their inner state may hold some. They keep sums,
-# or arrays of which only a small difference is used.
+# copies of the parameters, or arrays of which only a small difference is used.
 _FULL_PRECISION = (
     optax.InjectStatefulHyperparamsState,
     optax.MultiStepsState,
@@ -28,9 +28,11 @@ _FULL_PRECISION = (
     optax.ScaleByZoomLinesearchState,
     optax.contrib.COCOBState,
     optax.contrib.MadgradState,
+    optax.contrib.MechanicState,
     optax.contrib.SAMState,
+    optax.contrib.ScheduleFreeState,
 )
-_INNER_FIELDS = ("inner_state", "inner_opt_state", "opt_state")
+_INNER_FIELDS = ("inner_state", "inner_opt_state", "opt_state", "base_optimizer_state")
 # This decides what the bytes in a checkpoint mean, so no type may join it or change later.
 _OPTAX_CODES: dict[type, dict[str, Code]] = {
     optax.TraceState: {"trace": SIGNED},
@@ -51,7 +53,7 @@ def _is_moment(state: Any, field: str) -> bool | None:
     """Whether a field holds moments; `None` where it does not say."""
     if not hasattr(state, "_fields") or field in _INNER_FIELDS:
         return None
-    if isinstance(state, _FULL_PRECISION) or field.endswith("params"):
+    if isinstance(state, _FULL_PRECISION) or field.endswith(("params", "params0")):
         return False
     return field in TRAITS[type(state)].moments if type(state) in TRAITS else None
 
@@ -60,7 +62,7 @@ def code_of(state: Any, field: str) -> Code:
     """How the moments in a field are stored in 8 bits."""
     if type(state) in TRAITS and (moment := TRAITS[type(state)].moments.get(field)):
         return SQUARES if moment.squares else SIGNED
-    return _OPTAX_CODES.get(type(state), {}).get(field, UNKNOWN)
+    return _OPTAX_CODES.get(type(state), {}).get(field, EITHER)
 
 
 def _by_field(node: Any, verdict: bool | None = None) -> Iterator[bool | None]:
@@ -73,16 +75,12 @@ def _by_field(node: Any, verdict: bool | None = None) -> Iterator[bool | None]:
         yield from _by_field(child, _is_moment(node, key) if undecided else verdict)
 
 
-def _leaves(tree: PyTree) -> list[Entry]:
-    return entries(tree, is_leaf=lambda _: False)
-
-
 def moments_of(state: PyTree, params: PyTree, init: Callable[[PyTree], PyTree]) -> list[bool]:
     """For each leaf of `state`, which `init` gave, whether it is a float32 moment.
 
     Others' states also hold constants and copies of the parameters, which rounding would move.
     """
-    places = {(entry.path, np.shape(entry.value)) for entry in _leaves(params)}
+    places = {(entry.path, np.shape(entry.value)) for entry in paths.leaves(params)}
     shapes = {shape for _, shape in places} - {()}
 
     def narrowed(entry: Entry, verdict: bool | None) -> bool | None:
@@ -95,7 +93,7 @@ def moments_of(state: PyTree, params: PyTree, init: Callable[[PyTree], PyTree]) 
         filed = any((entry.path[start:end], entry.value.shape) in places for start, end in spans)
         return verdict if verdict or filed else False
 
-    verdicts = list(map(narrowed, _leaves(state), _by_field(state)))
+    verdicts = list(map(narrowed, paths.leaves(state), _by_field(state)))
     copies = depends_on_inputs(init, params) if None in verdicts else [False] * len(verdicts)
     return [not copy if verdict is None else verdict for verdict, copy in zip(verdicts, copies, strict=True)]
 
@@ -137,20 +135,20 @@ def map_moments(
     def moments() -> set[Path]:
         return {
             e.path
-            for e, chosen in zip(_leaves(state), moments_of(state, params, init), strict=True)
+            for e, chosen in zip(paths.leaves(state), moments_of(state, params, init), strict=True)
             if chosen
         }
 
     def holds_moments(tree: PyTree, path: Path) -> bool:
         # `optax.tree.map_params` learns a state's structure from parameters that have no leaves.
-        found = _leaves(tree)
+        found = paths.leaves(tree)
         return _is_like(tree, params) and (not found or any(path + e.path in moments() for e in found))
 
     def visit(holder: Any, node: Any, field: str, path: Path) -> Any:
         verdict, code = _is_moment(holder, field), code_of(holder, field)
-        if verdict is False or (type(node) in TRAITS and code is not UNKNOWN):
+        if verdict is False or (type(node) in TRAITS and code is not EITHER):
             return node
-        if code is not UNKNOWN or holds_moments(node, path):
+        if code is not EITHER or (type(holder) not in _OPTAX_CODES and holds_moments(node, path)):
             return change(node, code)
         return map_fields(functools.partial(visit, node), node, path)
 

@@ -9,7 +9,7 @@ import optax
 from flax import serialization
 
 import optax_extras as ox
-from support import DATA, mixed_precision, train
+from support import DATA, mixed_precision, seven_bytes, six_bytes, train
 from support.catalogue import CATALOGUE, build
 
 OPTIONS = {"learning_rate": optax.linear_schedule(0.1, 0.01, 10), "weight_decay": 0.1}
@@ -34,13 +34,25 @@ RELEASED = {
 }
 _RELEASED_NAMES = {*RELEASED, *(name for name in CATALOGUE if "-" in name)}
 SAVED = RELEASED | {name: build(name) for name in CATALOGUE if name not in _RELEASED_NAMES}
+# These are saved with half-precision leaves that are large enough for blocks.
+SMALL = {
+    "seven_bytes": seven_bytes(ox.adan(**CLIPPED)),
+    "six_bytes": six_bytes(ox.adamw(**OPTIONS)),
+    "seven_bytes_optax": seven_bytes(optax.adamw(**OPTIONS)),
+    "six_bytes_unknown": six_bytes(optax.contrib.ademamix(**OPTIONS)),
+}
+SAVED |= SMALL
 
 
 def path_of(name):
     return DATA / ("states_v1" if name in RELEASED else "states_v1_catalogue") / f"{name}.msgpack"
 
 
-def wave(phase):
+def wave(phase, name=None):
+    if name in SMALL:
+        values = jnp.sin(jnp.arange(1052.0) * (1 + phase) + phase)
+        whole, ragged = values[:1024].reshape(8, 128).astype(jnp.bfloat16), values.reshape(4, 263)
+        return {"whole": whole, "ragged": ragged.astype(jnp.float16), "small": values[:4]}
     values = jnp.sin(jnp.arange(20.0) * (1 + phase) + phase)
     return {"dense": {"kernel": values[:16].reshape(4, 4), "bias": values[16:]}}
 
@@ -49,12 +61,12 @@ def main():
     for name, tx in SAVED.items():
         path = path_of(name)
         if not path.exists():
-            params, state = train(tx, wave(0), map(wave, (1, 2, 3)))
+            params, state = train(tx, wave(0, name), [wave(phase, name) for phase in (1, 2, 3)])
             record = {
                 "params": params,
                 "state": state,
-                "grads": wave(4),
-                "next": train(tx, params, [wave(4)], state)[0],
+                "grads": wave(4, name),
+                "next": train(tx, params, [wave(4, name)], state)[0],
             }
             path.write_bytes(serialization.to_bytes(jax.device_get(record)))
 
