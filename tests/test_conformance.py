@@ -41,6 +41,7 @@ def test_reaches_the_minimum(name, problem, dtype):
     assert_close(end, target, 0, 0.03)
 
 
+@pytest.mark.filterwarnings("ignore:`mu_dtype=float16`")
 @pytest.mark.parametrize("param_dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("mu_dtype", [None, "bfloat16", "float16", "float32", "complex64"])
 def test_mu_dtype(param_dtype, mu_dtype):

@@ -85,7 +85,7 @@ def test_dense_steps(tx, most):
     ids=["6 bytes", "7 bytes", "guarded adan"],
 )
 def test_small_formats_in_bytes_for_each_parameter(tx, most):
-    params = [shaped(*shape, dtype=jnp.bfloat16) for shape in [(4096, 512), (512, 512), (512, 2048), (512,)]]
+    params = [shaped(*shape, dtype=jnp.bfloat16) for shape in [(4096, 512), (512, 512), (512, 2053), (512,)]]
     assert 4 * temporaries(tx, params, params) <= most
 
 

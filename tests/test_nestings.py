@@ -99,6 +99,8 @@ def test_a_nesting_follows_its_model(seed):
             in_curvature = diag is not None and name == "adahessian" and generator.random() < 0.5
             broken = diag if in_curvature else grads
             broken["kernel"] = broken["kernel"].at[0, 0].set(float(generator.choice([np.nan, np.inf])))
+        for model in models if dtype == jnp.float32 else ():
+            model.weights = None  # A float32 parameter is its own master.
         before, expected = exact(params), models[-1].step(exact(params), exact(grads), exact(diag))
         params, state = step(params, state, grads, diag)
         for old, found, wanted in zip(before, exact(params), expected, strict=True):

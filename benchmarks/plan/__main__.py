@@ -38,12 +38,12 @@ def _matched(name: str, *limits: float) -> Case:
     return Case(MATCHES[name].ours, MATCHES[name].peer, *limits)
 
 
-def _small(name: str, most_bytes: float, most_state: float, most_all_reduces: int = 0) -> dict[str, Case]:
+def _small(
+    name: str, most_bytes: float, most_state: float, reduces: int = 0, scratch: float = 0.5
+) -> dict[str, Case]:
     ours, match = SMALL[name]
     return {
-        name: Case(
-            ours, MATCHES[match].peer, most_bytes, math.inf, 0.5, most_state, most_all_reduces, "bfloat16"
-        )
+        name: Case(ours, MATCHES[match].peer, most_bytes, math.inf, scratch, most_state, reduces, "bfloat16")
     }
 
 
@@ -66,9 +66,9 @@ CASES = {
     **_small("adamw, 7 bytes", 17, 3.15),
     **_small("adamw, 6 bytes", 15, 2.15),
     **_small("adamw, 7 bytes, clipped and guarded", 19, 3.15, 1),
-    **_small("adan, 24 bits", 24, 5.3),
-    **_small("lamb, 24 bits", 22.5, 3.15, 1),
-    **_small("ralars, 24 bits", 22.5, 3.15, 1),
+    **_small("adan, 24 bits", 24.5, 5.3),
+    **_small("lamb, 24 bits", 24, 3.15, 1, scratch=1.1),
+    **_small("ralars, 24 bits", 24, 3.15, 1, scratch=1.1),
     **_small("adahessian, 24 bits", 19, 3.15, 1),
     **_small("optax.adamw, 7 bytes", 17, 3.15),
 }

@@ -108,7 +108,8 @@ def disguised(inputs: T, nth: int = 1, *, everywhere: bool = False) -> T:
     """
 
     def hidden(inputs: T) -> T:
-        return lax.optimization_barrier((inputs, np.int32(nth)))[0]
+        # One each: in JAX 0.10's `shard_map`, a shared barrier would make them all vary across devices.
+        return jax.tree.map(lambda array: lax.optimization_barrier((array, np.int32(nth)))[0], inputs)
 
     return (
         hidden(inputs)
@@ -266,14 +267,14 @@ def largest_in_rows(array: jax.Array) -> jax.Array:
     """The largest magnitude along the last axis of a float32 array; NaN where there is one.
 
     On CPU a maximum of floats, or of more than 32 terms, needs its whole operand in memory. But
-    magnitudes are in the order of their bits, and overlapping slices shorten the rows.
+    magnitudes are in the order of their bits, and two maxima of different types are not merged again.
     """
 
     def on_cpu(sizes: jax.Array) -> jax.Array:
-        bits, length = lax.bitcast_convert_type(sizes, np.int32), sizes.shape[-1]
-        starts = [min(start, length - 32) for start in range(0, length, 32)]
-        folded = functools.reduce(jnp.maximum, [bits[..., start : start + 32] for start in starts])
-        return lax.bitcast_convert_type(folded.max(-1), np.float32)
+        bits = lax.bitcast_convert_type(sizes, np.int32)
+        bits = jnp.pad(bits, [(0, 0)] * (bits.ndim - 1) + [(0, -bits.shape[-1] % 32)])
+        partial = bits.reshape(*bits.shape[:-1], -1, 32).max(-1)
+        return lax.bitcast_convert_type(lax.bitcast_convert_type(partial, np.uint32).max(-1), np.float32)
 
     return lax.platform_dependent(jnp.abs(array), cpu=on_cpu, default=lambda sizes: sizes.max(-1))
 
