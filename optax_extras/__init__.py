@@ -1,9 +1,8 @@
-"""AdamW, Adan, LAMB, RaLars and AdaHessian for optax, step for step with their original code."""
+"""Muon, SOAP, Sophia, AdamW, Adan, LAMB, RaLars and AdaHessian as optax transformations."""
 
 from optax_extras import _pickles
 from optax_extras._algorithms.adahessian import (
     HutchinsonState,
-    MomentumState,
     adahessian,
     hutchinson_precondition,
 )
@@ -12,15 +11,22 @@ from optax_extras._algorithms.adan import ScaleByAdanState, adan, scale_by_adan
 from optax_extras._algorithms.clipping import ClipByGlobalNormState, clip_by_global_norm
 from optax_extras._algorithms.descent import ScheduleState, add_decayed_weights, scale_by_proximal_step
 from optax_extras._algorithms.lamb import lamb, scale_by_lamb_trust_ratio
+from optax_extras._algorithms.momentum import MomentumState
+from optax_extras._algorithms.muon import NeuronState, muon, scale_by_muon
 from optax_extras._algorithms.ralars import ralars, scale_by_lars_trust_ratio, scale_by_rectified_adam
+from optax_extras._algorithms.registration import register
+from optax_extras._algorithms.soap import ScaleBySoapState, scale_by_soap, soap
+from optax_extras._algorithms.sophia import SophiaState, scale_by_sophia, sophia
 from optax_extras._algorithms.sparse_adan import SparseAdanState, sparse_adan
 from optax_extras._config.reading import from_config
 from optax_extras._config.schedules import NamedSchedule, schedule
 from optax_extras._config.writing import get_config
 from optax_extras._curvature.estimator import value_grad_and_hessian_diag
+from optax_extras._curvature.gauss_newton import value_grad_and_gauss_newton_diag
 from optax_extras._diagnostics import diagnostics
 from optax_extras._engine.apply import apply_updates
 from optax_extras._engine.composition import chain, partition
+from optax_extras._engine.own_rule import Rule, RuleState
 from optax_extras._engine.states import (
     AccumulateState,
     DynamicLossScaleState,
@@ -58,9 +64,14 @@ __all__ = [
     "MasterWeightsState",
     "MomentumState",
     "NamedSchedule",
+    "NeuronState",
+    "Rule",
+    "RuleState",
     "ScaleByAdamState",
     "ScaleByAdanState",
+    "ScaleBySoapState",
     "ScheduleState",
+    "SophiaState",
     "SparseAdanState",
     "SparseRows",
     "StochasticRoundingState",
@@ -82,17 +93,25 @@ __all__ = [
     "get_master_weights",
     "hutchinson_precondition",
     "lamb",
+    "muon",
     "partition",
     "ralars",
+    "register",
     "scale_by_adam",
     "scale_by_adan",
     "scale_by_lamb_trust_ratio",
     "scale_by_lars_trust_ratio",
+    "scale_by_muon",
     "scale_by_proximal_step",
     "scale_by_rectified_adam",
+    "scale_by_soap",
+    "scale_by_sophia",
     "schedule",
     "skip_nonfinite",
+    "soap",
+    "sophia",
     "sparse_adan",
+    "value_grad_and_gauss_newton_diag",
     "value_grad_and_hessian_diag",
     "weights_only",
     "with_8bit_state",

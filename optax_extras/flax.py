@@ -8,7 +8,15 @@ except ModuleNotFoundError as error:
     ) from error
 
 from optax_extras._flax.embeddings import value_and_sparse_grad
-from optax_extras._flax.nnx_curvature import nnx_value_grad_and_hessian_diag
+from optax_extras._flax.nnx_curvature import (
+    nnx_value_grad_and_gauss_newton_diag,
+    nnx_value_grad_and_hessian_diag,
+)
 from optax_extras._flax.train_state import TrainState
 
-__all__ = ["TrainState", "nnx_value_grad_and_hessian_diag", "value_and_sparse_grad"]
+__all__ = [
+    "TrainState",
+    "nnx_value_grad_and_gauss_newton_diag",
+    "nnx_value_grad_and_hessian_diag",
+    "value_and_sparse_grad",
+]

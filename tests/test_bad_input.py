@@ -12,17 +12,21 @@ from support.catalogue import CATALOGUE, OPTIMIZERS, build
 
 NEVER_A_NUMBER = [float("nan"), -0.1, "1e-3", (0.9, 0.999), True, 1j, np.ones(2)]
 BAD = {
-    **{name: [1, 1.5, None, *NEVER_A_NUMBER] for name in ("b1", "b2", "b3")},
+    **{name: [1, 1.5, None, *NEVER_A_NUMBER] for name in ("b1", "b2", "b3", "adam_b1", "adam_b2")},
+    "neuron_b2": [1, *NEVER_A_NUMBER],
     **{
         name: [float("inf"), None, *NEVER_A_NUMBER]
-        for name in ("learning_rate", "weight_decay", "eps", "eps_root")
+        for name in ("learning_rate", "weight_decay", "eps", "eps_root", "adam_eps", "rho")
     },
     **{
         name: [0, *NEVER_A_NUMBER]
         for name in ("max_norm", "max_grad_norm", "loss_scale", "max_ratio", "initial_scale")
     },
-    **{name: ["yes", 1, None] for name in ("proximal", "lazy", "force_adaptive_momentum")},
-    **{name: [0, -1, 2.5, True, "2"] for name in ("block_size", "steps", "growth_interval")},
+    **{name: ["yes", 1, None] for name in ("proximal", "nesterov", "lazy", "force_adaptive_momentum")},
+    **{
+        name: [0, -1, 2.5, True, "2"]
+        for name in ("block_size", "steps", "growth_interval", "ns_steps", "refresh_every", "max_dim")
+    },
     **{name: ["kernel", 0.5, {"a": 2}, ox.by_path({"*": "no"})] for name in ("mask", "trust_ratio_mask")},
     "min_ratio": [-1, 11.0],
     "scale_clip": [3.0, (3.0, 1.0), (-1.0, 1.0), (1.0, 2.0, 3.0)],
@@ -33,6 +37,9 @@ BAD = {
     "mu_dtype": [jnp.int32, "half-ish"],
     "stacked": [-1, 1.5, "yes"],
     "average_axes": ["keras", (0.5,), True],
+    "input_axes": ["keras", (0.5,), True],
+    "ns_dtype": [jnp.int32, jnp.complex64, jnp.float8_e4m3fn],
+    "scale": ["rms", None, 0.2],
     "shard_axes": [3, (1, 2)],
     "growth_factor": [0.5],
     "backoff_factor": [0, 2.0],
@@ -45,7 +52,8 @@ BAD = {
 def test_every_argument_refuses_bad_values_by_name(name):
     factory, arguments, *_ = CATALOGUE[name]
     for argument in inspect.signature(factory).parameters:
-        for value in BAD.get(argument, [object()]):
+        any_number = (name, argument) == ("own_rule", "b1")
+        for value in [float("nan"), "0.9", None, True] if any_number else BAD.get(argument, [object()]):
             with pytest.raises((TypeError, ValueError), match=rf"(?s)^{name.split('-')[0]}: .*`{argument}"):
                 factory(**arguments | {argument: value})
 
@@ -91,7 +99,7 @@ def test_missing_params(tx):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_injected_hyperparameters_must_not_be_half_precision(name, dtype):
-    params, factory = jnp.ones(2, dtype), getattr(ox, name)
+    params, factory = jnp.ones(2, dtype), CATALOGUE[name].factory
     with pytest.raises(TypeError, match="hyperparam_dtype"):
         optax.inject_hyperparams(factory)(0.5).init(params)
     tx = optax.inject_hyperparams(factory, hyperparam_dtype=jnp.float32)(0.5)

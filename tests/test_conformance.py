@@ -29,7 +29,7 @@ def rosenbrock(dtype):
 )
 def test_reaches_the_minimum(name, problem, dtype):
     start, target, loss = problem(dtype)
-    tx = getattr(ox, name)(optax.cosine_decay_schedule(CATALOGUE[name].rate, 10_000))
+    tx = CATALOGUE[name].factory(optax.cosine_decay_schedule(CATALOGUE[name].rate, 10_000))
 
     def step(carry, key):
         params, state = carry
@@ -54,7 +54,7 @@ def test_mu_dtype(param_dtype, mu_dtype):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_multi_steps_waits_in_half_precision(name):
-    tx, params = optax.MultiSteps(getattr(ox, name)(0.1), 4), jnp.ones(2, jnp.bfloat16)
+    tx, params = optax.MultiSteps(CATALOGUE[name].factory(0.1), 4), jnp.ones(2, jnp.bfloat16)
     updates, _ = jax.jit(tx.update)(params, tx.init(params), params, hessian_diag=params)
     assert updates.dtype == jnp.bfloat16 and not updates.any()
 

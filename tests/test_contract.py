@@ -23,7 +23,7 @@ from support import (
     train,
     types,
 )
-from support.catalogue import CATALOGUE, INNER, OPTIMIZERS, build
+from support.catalogue import CATALOGUE, DECIDED, INNER, OPTIMIZERS, build
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -62,7 +62,7 @@ def test_the_catalogue_is_complete():
     functions = [function for function in map(vars(ox).get, ox.__all__) if inspect.isfunction(function)]
     returns = {f.__name__: inspect.signature(f).return_annotation for f in functions}
     factories = {name for name, kind in returns.items() if kind is optax.GradientTransformationExtraArgs}
-    assert factories - {"from_config"} == {name.split("-")[0] for name in CATALOGUE}
+    assert factories - {"from_config"} == {name.split("-")[0] for name in CATALOGUE} - {"own_rule"}
     assert all(CATALOGUE[name].formula for name in OPTIMIZERS)
 
 
@@ -110,7 +110,7 @@ def test_inside_optax_combinators(name, tx, expected):
 @pytest.mark.slow
 def test_injected_and_vmapped_hyperparameters(name, expected):
     factory, arguments, *_ = CATALOGUE[name]
-    static = {"steps", "growth_interval"} & set(inspect.signature(factory).parameters)
+    static = {"steps", "growth_interval", *DECIDED} & set(inspect.signature(factory).parameters)
     static |= {"bits"} if name == "with_master_weights-24" else set()
     tx = optax.inject_hyperparams(factory, static_args=static)(**arguments)
     pair = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), (PARAMS, tx.init(PARAMS)))
@@ -129,7 +129,8 @@ def test_map_params_finds_exactly_the_moments(tx):
         return leaf
 
     def check_other(field):
-        assert all(leaf.ndim == 0 for leaf in jax.tree.leaves(field))
+        by_path = isinstance(field, dict) and all("/" in key for key in field)
+        assert by_path or all(leaf.ndim == 0 for leaf in jax.tree.leaves(field))
         return field
 
     state = tx.init(PARAMS)
@@ -177,8 +178,8 @@ def test_moments_are_born_and_stay_sharded(name, tx, expected, kind):
         eager, jitted = tx.init(params), jax.jit(tx.init)(params)
         params, last = train(tx, params, gradients, jitted)
     assert types(eager) == types(jitted) == types(last)
-    for leaf in jax.tree.leaves((eager, jitted, last)):
-        assert leaf.ndim == 0 or leaf.addressable_shards[0].data.size == leaf.size // 4
+    for leaf in jax.tree.leaves((eager, jitted, last), lambda node: isinstance(node, ox.NeuronState)):
+        assert getattr(leaf, "ndim", 0) == 0 or leaf.addressable_shards[0].data.size == leaf.size // 4
     assert_close(params, expected, **tolerance(name))
 
 

@@ -26,7 +26,7 @@ from support import (
     stepper,
     train,
 )
-from support.catalogue import OPTIMIZERS, accepted, takes
+from support.catalogue import CATALOGUE, OPTIMIZERS, accepted, takes
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compilation")]
 
@@ -50,7 +50,7 @@ BATCH = random_tree(1, (16, 8))
 def optimizer(name, **options):
     if takes(name, "stacked"):
         options["stacked"] = ox.by_path({"layers": 1})
-    return getattr(ox, name)(0.1, weight_decay=0.1, max_grad_norm=1.0, **options)
+    return CATALOGUE[name].factory(0.1, weight_decay=0.1, max_grad_norm=1.0, **options)
 
 
 @functools.cache
@@ -107,14 +107,14 @@ def training(tx, loss=model_loss, **options):
 
 @functools.cache
 def trained_on_one_device(name):
-    return jax.jit(training(getattr(ox, name)(0.01, max_grad_norm=1.0)))(MODEL, BATCH)
+    return jax.jit(training(CATALOGUE[name].factory(0.01, max_grad_norm=1.0)))(MODEL, BATCH)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("layout", MODEL_SPECS)
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_training_under_jit(name, layout, kind):
-    mesh, tx = cpu_mesh((2, 2), ("x", "y"), kind), getattr(ox, name)(0.01, max_grad_norm=1.0)
+    mesh, tx = cpu_mesh((2, 2), ("x", "y"), kind), CATALOGUE[name].factory(0.01, max_grad_norm=1.0)
     params, batch = place(MODEL, mesh, MODEL_SPECS[layout]), place(BATCH, mesh, P("x"))
 
     def explicit_loss(params, batch):
@@ -128,7 +128,7 @@ def test_training_under_jit(name, layout, kind):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("mode", ["pmap", "shard_map", "shard_map unchecked"])
 def test_data_parallel_training(name, mode):
-    run, mesh = training(getattr(ox, name)(0.01, max_grad_norm=1.0), axis_name="x"), cpu_mesh()
+    run, mesh = training(CATALOGUE[name].factory(0.01, max_grad_norm=1.0), axis_name="x"), cpu_mesh()
     if mode == "pmap":
         mapped = jax.pmap(run, "x", in_axes=(None, 0), devices=jax.devices("cpu"))
         result = jax.tree.map(
@@ -272,7 +272,7 @@ def test_blocks_and_wrappers_on_a_mesh_without_a_retrace(kind, spec):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_training_step_lowers(name, platform):
-    run = training(mixed_precision(getattr(ox, name)(0.01, max_grad_norm=1.0)))
+    run = training(mixed_precision(CATALOGUE[name].factory(0.01, max_grad_norm=1.0)))
     text = jax.export.export(jax.jit(run), platforms=[platform])(MODEL, BATCH).mlir_module()
     assert "f64" not in text and "callback" not in text
 
@@ -327,7 +327,9 @@ def test_a_split_leaf_that_a_rule_leaves_out_is_an_error():
 )
 @pytest.mark.parametrize("spec", [P("x"), P(None, "x")])
 def test_shards_that_start_equal_are_still_shards(name, options, spec):
-    tx = ox.skip_nonfinite(getattr(ox, name)(1.0, shard_axes=spec, **accepted(name, eps=1.0), **options))
+    tx = ox.skip_nonfinite(
+        CATALOGUE[name].factory(1.0, shard_axes=spec, **accepted(name, eps=1.0), **options)
+    )
 
     def step(grads):
         params = jnp.ones(grads.shape)

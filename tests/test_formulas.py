@@ -10,7 +10,7 @@ import pytest
 
 import optax_extras as ox
 from support import assert_close, first_update, formulas, random_tree, train
-from support.catalogue import OPTIMIZERS, accepted
+from support.catalogue import CATALOGUE, OPTIMIZERS, accepted
 
 
 def test_adan_weights_the_gradient_difference_by_b2():
@@ -57,10 +57,10 @@ def test_stacked_leaves_behave_as_their_layers_apart(name, layers):
     shapes = {"kernel": (*layers, 4, 2), "bias": (*layers, 2), "unnamed": (*layers, 5), "number": layers}
     params, *gradients = (random_tree(seed, shapes) for seed in range(4))
     options = {"weight_decay": 0.3, "mask": ox.weights_only}
-    together, _ = train(getattr(ox, name)(0.1, stacked=len(layers), **options), params, gradients)
+    together, _ = train(CATALOGUE[name].factory(0.1, stacked=len(layers), **options), params, gradients)
 
     def alone(params, gradients):
-        return train(getattr(ox, name)(0.1, **options), params, gradients)[0]
+        return train(CATALOGUE[name].factory(0.1, **options), params, gradients)[0]
 
     for _ in layers:
         alone = jax.vmap(alone)
@@ -108,7 +108,7 @@ def test_bias_correction_does_not_cancel(b):
 @pytest.mark.parametrize("weight", [0.0, 1.0])
 def test_steps_have_finite_derivatives_at_zero_with_eps_root(name, weight):
     tx, params = (
-        getattr(ox, name)(1.0, max_grad_norm=1.0, **accepted(name, eps_root=1e-8)),
+        CATALOGUE[name].factory(1.0, max_grad_norm=1.0, **accepted(name, eps_root=1e-8)),
         jnp.full(2, weight),
     )
     jacobian = jax.jit(jax.jacrev(lambda g: first_update(tx, params, g, hessian_diag=g)))(jnp.zeros(2))
@@ -125,7 +125,7 @@ def test_radam_has_a_derivative_before_rectification(gradient):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("eps", [0.0, 1e-8])
 def test_no_nan_even_in_an_untaken_branch(name, eps):
-    tx, zeros = getattr(ox, name)(1.0, max_grad_norm=1.0, **accepted(name, eps=eps)), jnp.zeros(2)
+    tx, zeros = CATALOGUE[name].factory(1.0, max_grad_norm=1.0, **accepted(name, eps=eps)), jnp.zeros(2)
     with jax.debug_nans(), jax.disable_jit():
         state = tx.init(zeros)
         for _ in range(6):

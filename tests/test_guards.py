@@ -20,7 +20,7 @@ from support import (
     random_tree,
     train,
 )
-from support.catalogue import OPTIMIZERS
+from support.catalogue import CATALOGUE, OPTIMIZERS
 
 WRAPPERS = {
     "skip": ox.skip_nonfinite,
@@ -64,7 +64,7 @@ def with_and_without_faults(tx, dtype=jnp.float32):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("guard", ["skip", "scale"])
 def test_faults_leave_no_trace(name, guard):
-    tx = getattr(ox, name)(optax.linear_schedule(0.1, 0.01, 12), weight_decay=0.1, max_grad_norm=2.0)
+    tx = CATALOGUE[name].factory(optax.linear_schedule(0.1, 0.01, 12), weight_decay=0.1, max_grad_norm=2.0)
     clean, faulty = with_and_without_faults(WRAPPERS[guard](tx))
     assert_identical(faulty[0], clean[0])
     assert_identical(*(optax.tree.get(state, "GuardState").inner_state for _, state in (clean, faulty)))

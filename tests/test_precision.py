@@ -17,7 +17,7 @@ from support import (
     repeat,
     train,
 )
-from support.catalogue import OPTIMIZERS
+from support.catalogue import CATALOGUE, OPTIMIZERS
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_lamb_norms_in_float16():
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize(("weights", "gradients"), [("bfloat16", "float32"), ("float32", "bfloat16")])
 def test_mixed_dtypes_under_scan(name, weights, gradients):
-    params, _ = repeat(getattr(ox, name)(0.1), jnp.ones(2, weights), jnp.ones(2, gradients), 2)
+    params, _ = repeat(CATALOGUE[name].factory(0.1), jnp.ones(2, weights), jnp.ones(2, gradients), 2)
     assert params.dtype == weights and (params < 1).all()
 
 
@@ -75,7 +75,7 @@ def test_master_weights_add_up_small_steps(factory):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_parameters_are_the_rounded_float32_run(name, dtype):
-    tx = getattr(ox, name)(0.03, weight_decay=0.1)
+    tx = CATALOGUE[name].factory(0.03, weight_decay=0.1)
     params, *gradients = (random_tree(seed, dtype=dtype) for seed in range(20))
     gradients = optax.tree.cast(gradients, jnp.float32)
     half, state = train(ox.with_master_weights(tx), params, gradients)

@@ -27,6 +27,16 @@ ARGUMENTS = {
     "max_ratio": st.sampled_from([None, 2.0, 10.0]),
     "force_adaptive_momentum": st.booleans(),
     "scale_clip": st.sampled_from([(0.0, 10.0), (0.5, 1.0)]),
+    "nesterov": st.booleans(),
+    "ns_steps": st.sampled_from([1, 5]),
+    "scale": st.sampled_from(["adamw", "spectral"]),
+    "neuron_b2": st.none() | DECAYS,
+    "adam_b1": DECAYS,
+    "adam_b2": DECAYS,
+    "adam_eps": st.sampled_from([1e-8, 1e-3]),
+    "refresh_every": st.sampled_from([1, 3]),
+    "max_dim": st.sampled_from([1, 2, 3]),
+    "rho": st.sampled_from([0.0, 0.04, 30.0]),
     "hessian_power": st.sampled_from([0.0, 0.5, 1.0]),
     "convention": st.sampled_from(["paper", "mindspore"]),
 }
@@ -57,7 +67,7 @@ def test_optimizer_follows_its_formula(name, data, leaves, seed, imaginary):
     params = [draw(shape, size) for shape, size, _ in leaves]
     gradients = [[draw(shape, size) for shape, _, size in leaves] for _ in range(7)]
     with jax.enable_x64():
-        actual, _ = train(getattr(ox, name)(**options), params, gradients)
+        actual, _ = train(CATALOGUE[name].factory(**options), params, gradients)
     assert_close(actual, formulas.run(formula, params, gradients, **options), 1e-8, 1e-10)
 
 

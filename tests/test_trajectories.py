@@ -14,7 +14,9 @@ from support import DATA
 
 NAMES = sorted(path.stem for path in (DATA / "trajectories").glob("*.json"))
 # These two originals put an epsilon elsewhere: in the clipping, and in the denominator.
-OTHER_EPSILON = ("adan_authors_clip", "radam_torch")
+TOLERANCES = {"adan_authors_clip": 1e-4, "radam_torch": 1e-4}
+# These iterate in bfloat16, and find their bases in float32.
+TOLERANCES |= {"muon_torch_rms": 2e-2, "soap_authors": 1e-4}
 OUR_ARGUMENTS = {
     "adahessian_authors": {"average_axes": "torch"},
     "adahessian_authors_blocks": {"block_size": 2},
@@ -25,8 +27,19 @@ OUR_ARGUMENTS = {
     "lamb_mindspore_schedule": {"convention": "mindspore"},
     "lamb_timm": {"max_ratio": None},
     "lamb_timm_trust_clip": {"max_ratio": 1.0},
+    "muon_authors": {"input_axes": "torch", "scale": "spectral"},
+    "muon_torch_rms": {"input_axes": "torch"},
+    "normuon_authors": {"name": "muon", "input_axes": "torch", "scale": "spectral"},
 }
-THEIRS_ALONE = ("spatial_average_block_size", "block_length", "single_gpu", "trust_clip", "always_adapt")
+OUR_NAMES = {"momentum": "b1", "precondition_frequency": "refresh_every", "max_precond_dim": "max_dim"}
+THEIRS_ALONE = (
+    "spatial_average_block_size",
+    "block_length",
+    "single_gpu",
+    "trust_clip",
+    "always_adapt",
+    "adjust_lr_fn",
+)
 
 
 def optimizer(record):
@@ -43,7 +56,8 @@ def optimizer(record):
         "name": name.split("_")[0],
         "lr": {"schedule": "join_schedules", "schedules": pieces, "boundaries": list(rates)[1:]},
     }
-    config |= {key: value for key, value in given.items() if key not in THEIRS_ALONE}
+    ours = OUR_NAMES | ({"beta2": "neuron_b2"} if name == "normuon_authors" else {})
+    config |= {ours.get(key, key): value for key, value in given.items() if key not in THEIRS_ALONE}
     config |= {"mask": record["decay_mask"]} if "decay_mask" in record else {}
     return ox.from_config(config | OUR_ARGUMENTS.get(name, {}))
 
@@ -73,6 +87,8 @@ def replay(name, dtype, *, compute_products=False):
             grads["embedding"] = ox.SparseRows(
                 jnp.array(record["rows"][index]), jnp.asarray(record["row_values"][index], dtype)
             )
+        if "hessian_diags" in record and record["hessian_diags"][index] is not None:
+            diag = tree(record["hessian_diags"][index])
         if "probes" in record:
             probe, product = tree(record["probes"][index]), tree(record["hvps"][index])
             if compute_products:
@@ -82,12 +98,12 @@ def replay(name, dtype, *, compute_products=False):
         params = ox.apply_updates(params, updates)
         errors.append(jnp.linalg.norm(ravel_pytree(params)[0] - ravel_pytree(tree(expected))[0]))
     moved = jnp.linalg.norm(ravel_pytree(tree(expected))[0] - ravel_pytree(tree(record["params"]))[0])
-    tolerance = 1e-4 if name in OTHER_EPSILON else {"float64": 1e-12, "float32": 1e-5}[record["dtype"]]
+    tolerance = TOLERANCES.get(name) or {"float64": 1e-12, "float32": 1e-5}[record["dtype"]]
     return float(np.max(errors) / moved), tolerance
 
 
 def test_every_record_is_present():
-    assert len(NAMES) == 18
+    assert len(NAMES) == 23
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -100,7 +116,7 @@ def test_float64_replay(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_float32_replay(name):
-    assert replay(name, jnp.float32)[0] <= 1e-4
+    assert replay(name, jnp.float32)[0] <= TOLERANCES.get(name, 1e-4)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("adahessian")])

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend
+from optax_extras._algorithms.momentum import Momentum
 from optax_extras._algorithms.spatial_average import AverageAxes, SpatialAverage
 from optax_extras._base import checks
 from optax_extras._base.types import PyTree, Scalar
@@ -24,7 +25,7 @@ from optax_extras._engine.arguments import (
 )
 from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.rule import Moments, Rule
+from optax_extras._engine.rule import MomentRule, Moments
 from optax_extras._engine.stage import pipeline
 from optax_extras._engine.states import Moment, state_type
 from optax_extras._engine.step import Step
@@ -32,14 +33,6 @@ from optax_extras._numerics.averages import average, bias_correction, divide, ro
 from optax_extras._numerics.dtypes import cast, real_dtype
 
 Power: TypeAlias = Annotated[Scalar, checks.Range(0, 1, "[]")]
-
-
-@state_type(mu=Moment())
-class MomentumState(NamedTuple):
-    """Steps taken, and the running average of the gradient."""
-
-    count: jax.Array  # type: ignore[assignment]
-    mu: PyTree
 
 
 @state_type(nu=Moment(squares=True), curvature=True)
@@ -50,22 +43,7 @@ class HutchinsonState(NamedTuple):
     nu: PyTree
 
 
-class Momentum(Rule):
-    b1: Scalar
-
-    State = MomentumState
-
-    def advance(self, old: Any, g: jax.Array, started: jax.Array) -> tuple[jax.Array, ...]:
-        return (average(self.b1, old.mu, g),)
-
-    def factors(self, t: jax.Array) -> tuple[jax.Array, ...]:
-        return (bias_correction(self.b1, t),)
-
-    def direction(self, new: Any, g: jax.Array, factors: Sequence[jax.Array]) -> jax.Array:
-        return new.mu * factors[0]
-
-
-class Curvature(Rule):
+class Curvature(MomentRule):
     """Divides by the running curvature. With `correct_eps`, eps is bias-corrected too, as in MindFlow."""
 
     b2: Scalar

@@ -19,7 +19,7 @@ from optax_extras._engine.arguments import (
     ShardAxes,
 )
 from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.rule import Moments, Rule
+from optax_extras._engine.rule import MomentRule, Moments
 from optax_extras._engine.stage import pipeline
 from optax_extras._engine.states import Moment, state_type
 from optax_extras._numerics.averages import average, bias_correction, divide, root
@@ -35,7 +35,7 @@ class ScaleByAdamState(NamedTuple):
     nu: PyTree
 
 
-class Adam(Rule):
+class Adam(MomentRule):
     b1: Scalar
     b2: Scalar
     eps: Scalar

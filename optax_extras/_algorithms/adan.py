@@ -11,7 +11,7 @@ from optax_extras._algorithms.descent import Decay, Descend, ProximalStep
 from optax_extras._base.types import PyTree, Scalar
 from optax_extras._engine.arguments import DecayRate, Flag, Mask, NonNegative, OptionalLimit, Rate, ShardAxes
 from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.rule import Moments, Rule
+from optax_extras._engine.rule import MomentRule, Moments
 from optax_extras._engine.stage import pipeline
 from optax_extras._engine.states import Moment, state_type
 from optax_extras._numerics.averages import average, bias_correction, divide, root
@@ -31,7 +31,7 @@ class ScaleByAdanState(NamedTuple):
     previous_grad: PyTree
 
 
-class Adan(Rule):
+class Adan(MomentRule):
     b1: Scalar
     b2: Scalar
     b3: Scalar

@@ -67,10 +67,14 @@ class Decay(Stage):
         self.add(step, state)
         return _tick(step, state)
 
-    def add(self, step: Step, state: ScheduleState) -> tuple[float | jax.Array, list[bool]]:
-        """Adds λw to the updates. Returns λ, and which leaves decay."""
+    def chosen(self, step: Step, state: ScheduleState) -> tuple[float | jax.Array, list[bool]]:
+        """λ, and which leaves decay."""
         decay = _scheduled("weight_decay", self.weight_decay, step, state)
-        decays = [selected and not is_zero(decay) for selected in step.option(self.mask, self.stacked)]
+        return decay, [selected and not is_zero(decay) for selected in step.option(self.mask, self.stacked)]
+
+    def add(self, step: Step, state: ScheduleState) -> tuple[float | jax.Array, list[bool]]:
+        """Adds λw to the updates, and returns what `chosen` does."""
+        decay, decays = self.chosen(step, state)
         step.map(lambda i, update: update + like(decay, update) * step.params[i] if decays[i] else update)
         return decay, decays
 
@@ -88,6 +92,18 @@ class ProximalStep(Stage):
         decay, decays = self.decay.add(step, state)
         plain, proximal = -rate, -rate / (1 + rate * decay)
         step.map(lambda index, update: update * like(proximal if decays[index] else plain, update))
+        return _tick(step, state)
+
+
+class DecayAfterStep(ProximalStep):
+    """Takes `w` to (w - ηu)(1 - ηλ)."""
+
+    def advance(self, step: Step, state: ScheduleState) -> ScheduleState:
+        rate = _scheduled("learning_rate", self.learning_rate, step, state)
+        decay, decays = self.decay.chosen(step, state)
+        step.map(lambda i, update: update * like(1 - rate * decay, update) if decays[i] else update)
+        self.decay.add(step, state)
+        step.scale(-rate)
         return _tick(step, state)
 
 

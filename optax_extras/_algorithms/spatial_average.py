@@ -12,23 +12,11 @@ from optax_extras._engine.arguments import EachLeaf
 from optax_extras._engine.leaves import Leaves
 from optax_extras._sharding.placement import explicit_sharding
 from optax_extras._sharding.splits import Layout, mean_over_devices
-from optax_extras._tree.options import Option
+from optax_extras._tree.options import Option, read_axes
 from optax_extras._tree.paths import Entry
 from optax_extras._tree.roles import role
 
-_LAYOUTS = ("flax", "torch")
-
-
-def _read_axes(label: str, value: Any) -> str | tuple[int, ...]:
-    if isinstance(value, str) and value in _LAYOUTS:
-        return value
-    axes = () if value is None else value if isinstance(value, tuple) else (value,)
-    if all(isinstance(axis, int | np.integer) and not isinstance(axis, bool) for axis in axes):
-        return tuple(map(int, axes))
-    raise ValueError(f"{label} must be 'flax', 'torch', a tuple of axes or None, got {value!r}.")
-
-
-AverageAxes: TypeAlias = Annotated[PerLeaf, EachLeaf(_read_axes, default="flax")]
+AverageAxes: TypeAlias = Annotated[PerLeaf, EachLeaf(read_axes, default="flax")]
 
 
 def _layout_axes(layout: str, entry: Entry, rank: int) -> tuple[int, ...]:

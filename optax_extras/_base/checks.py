@@ -109,6 +109,19 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
+def integer(name: str, value: Any) -> int:
+    value = static(name, value)
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"`{name}` must be an integer, got {value!r}.")
+    return value
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"`{name}` must be text, got {value!r}.")
+    return value
+
+
 def positive_integer(name: str, value: Any) -> int:
     value = static(name, value)
     if isinstance(value, bool) or not isinstance(value, int):

@@ -10,7 +10,10 @@ VERSION = 1
 
 
 def kind_of(factory: str, argument: str) -> Any:
-    return inspect.signature(FACTORIES[factory]).parameters[argument].annotation
+    parameters: Any = inspect.signature(FACTORIES[factory]).parameters if factory in FACTORIES else {}
+    if argument not in parameters:
+        raise ValueError(f"no rule with `{argument}` has this name here. Call `register` for it first.")
+    return parameters[argument].annotation
 
 
 def is_per_leaf(kind: Any) -> bool:

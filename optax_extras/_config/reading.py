@@ -11,7 +11,17 @@ from optax_extras._base.errors import errors_from
 from optax_extras._config import text
 from optax_extras._config.kinds import VERSION, is_per_leaf
 from optax_extras._config.schedules import NamedSchedule, schedule
-from optax_extras._engine.arguments import Convention, Count, Dtype, OptionalCount, Rate
+from optax_extras._engine.arguments import (
+    Convention,
+    Count,
+    Dtype,
+    Integer,
+    OptionalCount,
+    ProductDtype,
+    Rate,
+    Scale,
+    Text,
+)
 from optax_extras._engine.node import FACTORIES, Transformation
 from optax_extras._tree.rules import by_path, weights_only
 
@@ -68,7 +78,7 @@ def _leaf_value(name: str, value: Any) -> Any:
         return {str(key): _leaf_value(name, item) for key, item in value.items()}
     if text.is_list(value):
         items = [_leaf_value(name, item) for item in value]
-        return tuple(items) if name in ("average_axes", "shard_axes") else items
+        return tuple(items) if name in ("average_axes", "input_axes", "shard_axes") else items
     if name in ("shard_axes", "labels"):  # An axis or a part may be called "0", or "X".
         return value
     return text.spelling(value) if text.spelling(value) in ("flax", "torch") else text.whole(value)
@@ -124,9 +134,11 @@ def _argument(name: str, kind: Any, value: Any) -> Any:
     if kind == Rate and isinstance(value, Mapping):
         with errors_from(f"`{name}`"):
             return _schedule(value)
-    if kind in (Count, OptionalCount):
+    if kind == Text:
+        return value
+    if kind in (Count, Integer, OptionalCount):
         return text.whole(value)
-    if kind in (Convention, Dtype) and isinstance(value, str):
+    if kind in (Convention, Dtype, ProductDtype, Scale) and isinstance(value, str):
         value = text.spelling(value)
     value = tuple(_numbers(value)) if text.is_list(value) else text.scalar(value)
     if name == "weight_decay" and value is None:  # As Keras writes "no decay".
@@ -137,7 +149,9 @@ def _argument(name: str, kind: Any, value: Any) -> Any:
 
 def _expand(key: str, value: Any, parameters: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """The arguments, under our names, that one key sets."""
-    if key == "betas":
+    if key in parameters:
+        yield key, value
+    elif key == "betas":
         names = [name for name in ("b1", "b2", "b3") if name in parameters]
         if not text.is_list(value) or len(value) != len(names):
             raise ValueError(
@@ -149,7 +163,7 @@ def _expand(key: str, value: Any, parameters: Mapping[str, Any]) -> Iterator[tup
     elif key == "clip":
         yield "max_grad_norm", _MINDSPORE_CLIP if checks.flag(key, text.scalar(value)) else None
     else:
-        yield _ALIASES.get(key, key), value
+        yield _ALIASES[key], value
 
 
 def _build(config: Any, what: str) -> Transformation:

@@ -15,7 +15,7 @@ from optax_extras._base.traces import is_traced
 from optax_extras._config import text
 from optax_extras._config.kinds import VERSION, is_per_leaf, kind_of
 from optax_extras._config.schedules import NamedSchedule
-from optax_extras._engine.arguments import Dtype
+from optax_extras._engine.arguments import Dtype, ProductDtype
 from optax_extras._engine.node import Described, seen_node
 from optax_extras._tree import paths
 from optax_extras._tree.options import is_function, is_value
@@ -87,7 +87,7 @@ def _argument(name: str, kind: Any, value: Any) -> Any:
             return _parts(value)
         case "labels":
             return _per_leaf(name, value, paths.is_absent)
-    if kind == Dtype and value is not None:
+    if kind in (Dtype, ProductDtype) and value is not None:
         return jnp.dtype(value).name
     return _per_leaf(name, value) if is_per_leaf(kind) else _plain(name, value)
 

@@ -1,1 +1,1 @@
-"""Probes and Hessian products."""
+"""Estimates of the diagonal of the Hessian, and of the Gauss-Newton matrix."""

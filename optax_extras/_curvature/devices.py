@@ -15,6 +15,13 @@ from optax_extras._sharding.splits import mean_over_devices, sum_over_devices, t
 _COLLECTIVES = ("psum", "pmax", "pmin", "all_", "reduce_scatter", "ppermute")
 
 
+def axis_names(axis_name: Any) -> AxisNames:
+    names = () if axis_name is None else (axis_name,) if isinstance(axis_name, str) else axis_name
+    if not isinstance(names, tuple | list) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"`axis_name` must be a name, a tuple of names or None, got {axis_name!r}.")
+    return tuple(names)
+
+
 def _axes_communicated_over(loss: Callable[[Arrays], Any], leaves: Arrays) -> set[str]:
     found: set[str] = set()
     # Without dead code: a collective that only feeds `aux`, such as a logged metric, does not count.
@@ -51,22 +58,22 @@ class Devices:
         self._splits = splits
         self._leaves = leaves
 
-    def _differing(self, array: jax.Array, axes: AxisNames) -> AxisNames:
+    def differing(self, array: jax.Array, axes: AxisNames) -> AxisNames:
         """Those of `axes` over which each device has its own `array`, as far as JAX knows."""
         return tuple(axis for axis in axes if axis in varying_axes(array) or not tracks_variation(axis))
 
     def share(self, value: jax.Array) -> jax.Array:
         """This device's term of the objective. JAX differentiates the sum of these."""
-        axes = self._differing(value, self._averaged)
+        axes = self.differing(value, self._averaged)
         return value / lax.axis_size(axes) if axes else value
 
     def mean(self, value: jax.Array) -> jax.Array:
-        return mean_over_devices(value, self._differing(value, self._averaged))
+        return mean_over_devices(value, self.differing(value, self._averaged))
 
     def total(self, derivatives: Arrays) -> Arrays:
         """Sums over a leaf's replicas, except where `check_vma` has made JAX do so already."""
         totals = []
         for derivative, leaf, split in zip(derivatives, self._leaves, self._splits, strict=True):
-            axes = self._differing(leaf, tuple(axis for axis in self.all if axis not in split))
+            axes = self.differing(leaf, tuple(axis for axis in self.all if axis not in split))
             totals.append(sum_over_devices(derivative, axes))
         return totals

@@ -11,11 +11,11 @@ from jax import lax
 from optax_extras._base import checks
 from optax_extras._base.errors import errors_from
 from optax_extras._base.types import AxisNames, PerLeaf, PyTree
-from optax_extras._curvature.devices import Devices
+from optax_extras._curvature.devices import Devices, axis_names
 from optax_extras._curvature.probes import checked_key, draw_seeds, probe
-from optax_extras._curvature.products import MODES, Arrays, linearize_gradient
+from optax_extras._curvature.products import MODES, Arrays, linearize_gradient, tree_of
 from optax_extras._engine.leaves import Leaves
-from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, is_inexact, real_dtype
+from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, real_dtype
 from optax_extras._sharding.placement import zeros_like
 from optax_extras._sharding.splits import read_layout
 from optax_extras._tree.options import Option
@@ -38,13 +38,6 @@ def _mean_estimate(estimate: Callable[[jax.Array], Arrays], seeds: jax.Array, le
 
     sums, _ = lax.scan(add, [zeros_like(leaf, real_dtype(leaf.dtype)) for leaf in leaves], seeds)
     return [total / len(seeds) for total in sums]
-
-
-def _axis_names(axis_name: Any) -> AxisNames:
-    names = () if axis_name is None else (axis_name,) if isinstance(axis_name, str) else axis_name
-    if not isinstance(names, tuple | list) or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"`axis_name` must be a name, a tuple of names or None, got {axis_name!r}.")
-    return tuple(names)
 
 
 def value_grad_and_hessian_diag(
@@ -87,7 +80,7 @@ def value_grad_and_hessian_diag(
         has_aux = checks.flag("has_aux", has_aux)
         num_samples = checks.positive_integer("num_samples", num_samples)
         checks.choice("mode", mode, MODES)
-        data_axes, layouts = _axis_names(axis_name), Option("shard_axes", shard_axes, read_layout)
+        data_axes, layouts = axis_names(axis_name), Option("shard_axes", shard_axes, read_layout)
 
     @errors_from(_NAME)
     def derivatives(
@@ -97,14 +90,10 @@ def value_grad_and_hessian_diag(
         splits = [split.axes for split in found.splits(layouts)]
         leaves = [cast(entry.value, dtype_of(entry.value)) for entry in found.entries]
 
-        def tree_of(values: Arrays, for_integers: Callable[[Any], Any]) -> PyTree:
-            remaining = iter(values)
-            return jax.tree.map(
-                lambda leaf: next(remaining) if is_inexact(leaf) else for_integers(leaf), params
-            )
-
         def local_loss(values: Arrays) -> tuple[jax.Array, Any]:
-            return checks.value_and_aux(loss(tree_of(values, lambda leaf: leaf), *args, **kwargs), has_aux)
+            return checks.value_and_aux(
+                loss(tree_of(params, values, lambda leaf: leaf), *args, **kwargs), has_aux
+            )
 
         devices = Devices(data_axes, splits, lambda values: local_loss(values)[0], leaves)
 
@@ -122,8 +111,8 @@ def value_grad_and_hessian_diag(
         value = devices.mean(value)
         return (
             (value, aux) if has_aux else value,
-            tree_of(devices.total(gradients), jnp.zeros_like),
-            tree_of(devices.total(diag), lambda leaf: jnp.zeros_like(leaf, np.float32)),
+            tree_of(params, devices.total(gradients), jnp.zeros_like),
+            tree_of(params, devices.total(diag), lambda leaf: jnp.zeros_like(leaf, np.float32)),
         )
 
     return derivatives

@@ -6,12 +6,20 @@ from typing import Any
 import jax
 
 from optax_extras._base.traces import equations
+from optax_extras._base.types import PyTree
+from optax_extras._numerics.dtypes import is_inexact
 
 Arrays = list[jax.Array]
 MODES = ("auto", "forward", "reverse")
 # A `custom_vjp` leaves one of these, which can be transposed but not run. Under `jit` it raises
 # only once the whole step is compiled, far too late to catch.
 _REVERSE_ONLY = ("custom_lin", "call_hi_primitive_linearized")
+
+
+def tree_of(params: PyTree, values: Arrays, for_integers: Callable[[Any], Any]) -> PyTree:
+    """`params` with `values` for the leaves that have derivatives."""
+    remaining = iter(values)
+    return jax.tree.map(lambda leaf: next(remaining) if is_inexact(leaf) else for_integers(leaf), params)
 
 
 def _needs_reverse(product: Callable[[Arrays], Arrays], leaves: Arrays) -> bool:
@@ -35,8 +43,8 @@ def linearize_gradient(
         gradient(leaves)  # If the loss itself is at fault, let its own error speak.
         raise TypeError(
             f"the loss has a gradient but no second derivative: {error}\nThis is usual for callbacks and"
-            " fused kernels, such as cuDNN's or Pallas's attention. Use the plain JAX form of that"
-            " operation, or a first-order optimizer."
+            " fused kernels, such as cuDNN's or Pallas's attention. `value_grad_and_gauss_newton_diag`"
+            " needs only first derivatives: use it, or the plain JAX form of that operation."
         ) from error
     if mode != "reverse" and not _needs_reverse(product, leaves):
         return results, gradients, product

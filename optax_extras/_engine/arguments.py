@@ -47,11 +47,19 @@ def _moment_dtype(name: str, given: Any) -> np.dtype | None:
     return dtype
 
 
+def _product_dtype(name: str, given: Any) -> np.dtype | None:
+    dtype = checks.floating_dtype(name, given)
+    if dtype is not None and (dtype.kind == "c" or dtype.itemsize < 2):
+        raise ValueError(f"`{name}` must be a real dtype of 16 bits or more, or None, got {given!r}.")
+    return dtype
+
+
 def one_of(*allowed: str) -> Callable[[str, Any], str]:
     return lambda name, given: checks.choice(name, given, allowed)
 
 
 DecayRate: TypeAlias = Annotated[Scalar, checks.DECAY_RATE]
+OptionalDecayRate: TypeAlias = Annotated[Scalar | None, OrNone(checks.DECAY_RATE)]
 NonNegative: TypeAlias = Annotated[Scalar, checks.NON_NEGATIVE]
 Positive: TypeAlias = Annotated[Scalar, checks.POSITIVE]
 Limit: TypeAlias = Annotated[Scalar, checks.LIMIT]
@@ -60,8 +68,12 @@ Cap: TypeAlias = Annotated[Scalar | None, OrNone(checks.LIMIT, math.inf)]
 Rate: TypeAlias = Annotated[ScalarOrSchedule, checks.number_or_schedule]
 Flag: TypeAlias = Annotated[bool | np.bool_, checks.flag]
 Count: TypeAlias = Annotated[int | np.integer, checks.positive_integer]
+Integer: TypeAlias = Annotated[int | np.integer, checks.integer]
+Text: TypeAlias = Annotated[str, checks.text]
 OptionalCount: TypeAlias = Annotated[int | np.integer | None, OrNone(checks.positive_integer)]
 Dtype: TypeAlias = Annotated[Any, _moment_dtype]
+ProductDtype: TypeAlias = Annotated[Any, _product_dtype]
+Scale: TypeAlias = Annotated[str, one_of("adamw", "spectral")]
 Convention: TypeAlias = Annotated[str, one_of("paper", "mindspore")]
 Mask: TypeAlias = Annotated[PerLeaf, EachLeaf(read_flag)]
 Stacked: TypeAlias = Annotated[PerLeaf, EachLeaf(read_layer_axes)]

@@ -1,17 +1,19 @@
 """A tree as the flat list of its trainable leaves."""
 
 import collections
+import copy
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
+import optax
 
 from optax_extras._base.types import Path, PyTree
 from optax_extras._numerics.dtypes import at_least_float32, dtype_of, is_inexact
 from optax_extras._sharding.placement import replicated, zeros_like
-from optax_extras._sharding.splits import Layout, Split, split_of
+from optax_extras._sharding.splits import Layout, Shard, Split, split_of
 from optax_extras._tree import paths
 from optax_extras._tree.options import Option
 
@@ -71,6 +73,22 @@ class Leaves:
 
     def split(self, index: int, layout: Layout) -> Split:
         return split_of(self.entries[index].value, self.entries[index].name, layout)
+
+    def shard(self, index: int, layout: Layout, purpose: str) -> Shard:
+        entry = self.entries[index]
+        return self.split(index, layout).shard(np.ndim(entry.value), entry.name, purpose)
+
+    def part(self, indices: Sequence[int]) -> Self:
+        """These leaves alone, for a stage without per-leaf options. Its moments have holes for the rest."""
+        part = copy.copy(self)
+        part.entries, part.names = [self.entries[i] for i in indices], [self.names[i] for i in indices]
+        part.paths = {entry.path for entry in part.entries}
+
+        def shown(entry: paths.Entry) -> Any:
+            return entry.value if entry.path in part.paths or entry.value is None else optax.MaskedNode()
+
+        part.tree = paths.map_entries(shown, self.tree)
+        return part
 
     def splits(self, shard_axes: Option[Layout]) -> list[Split]:
         return [self.split(index, layout) for index, layout in enumerate(self.option(shard_axes))]

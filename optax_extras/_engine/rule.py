@@ -21,7 +21,7 @@ from optax_extras._numerics.dtypes import cast, dtype_of, real_dtype
 from optax_extras._sharding.placement import split_like
 
 
-class Rule(FrozenTree):
+class MomentRule(FrozenTree):
     """An algorithm's maths. Its fields are hyperparameters, and all arrays arrive in one precision."""
 
     # A named tuple of `count` and then the moments, which `state_type` describes.
@@ -42,19 +42,19 @@ class Rule(FrozenTree):
         raise NotImplementedError
 
 
-def _in_precision_of(array: jax.Array, scalars: Any) -> Any:
+def in_precision_of(array: jax.Array, scalars: Any) -> Any:
     dtype = real_dtype(array.dtype)
     return jax.tree.map(lambda value: cast(value, dtype) if isinstance(value, jax.Array) else value, scalars)
 
 
-def _loaded(rule: Rule, slots: Sequence[Slot], dtype: np.dtype) -> SimpleNamespace:
+def _loaded(rule: MomentRule, slots: Sequence[Slot], dtype: np.dtype) -> SimpleNamespace:
     pairs = zip(rule.moments().items(), slots, strict=True)
     return SimpleNamespace(**{name: cast(slot.load(), m.working_dtype(dtype)) for (name, m), slot in pairs})
 
 
 @tricks.kernel
 def advance_leaf(
-    rule: Rule, slots: Sequence[Slot], g: jax.Array, started: jax.Array, gate: Any, never: tricks.Never
+    rule: MomentRule, slots: Sequence[Slot], g: jax.Array, started: jax.Array, gate: Any, never: tricks.Never
 ) -> tuple[list[Slot], list[Slot]]:
     """The slots to keep, and those that the direction reads: the same, so that XLA updates in place."""
     moments, model = rule.moments(), slots[0].load()
@@ -62,7 +62,7 @@ def advance_leaf(
     def advanced(slots: Sequence[Slot]) -> tuple[jax.Array, ...]:
         with jax.numpy_dtype_promotion("standard"):
             old = _loaded(rule, slots, g.dtype)
-            return _in_precision_of(g, rule).advance(old, split_like(g, model), started)
+            return in_precision_of(g, rule).advance(old, split_like(g, model), started)
 
     values = advanced(slots)
     twins = advanced(tricks.disguised(slots)) if any(isinstance(slot, Coded) for slot in slots) else values
@@ -82,11 +82,11 @@ def advance_leaf(
 
 
 @tricks.kernel
-def leaf_direction(rule: Rule, slots: Sequence[Slot], g: jax.Array, factors: Any) -> jax.Array:
+def leaf_direction(rule: MomentRule, slots: Sequence[Slot], g: jax.Array, factors: Any) -> jax.Array:
     new = _loaded(rule, slots, g.dtype)
-    rule, factors = _in_precision_of(g, (rule, factors))
+    rule, factors = in_precision_of(g, (rule, factors))
     with jax.numpy_dtype_promotion("standard"):
-        return rule.direction(new, g, factors)
+        return rule.direction(new, split_like(g, slots[0].load()), factors)
 
 
 class Advanced(NamedTuple):
@@ -100,7 +100,7 @@ class Advanced(NamedTuple):
 class Moments(Stage):
     """Keeps the moments of a rule, and replaces the updates by its direction."""
 
-    rule: Rule
+    rule: MomentRule
 
     def inputs(self, step: Step) -> tuple[list[jax.Array] | None, jax.Array | None]:
         """What advances the moments, if anything does, and a condition for it to count."""
@@ -139,10 +139,10 @@ class Moments(Stage):
         return Advanced(t, read, never), self.rule.State(step.commit(t, state.count), *trees)
 
 
-def set_direction(step: Step, rule: Rule, now: Advanced) -> None:
+def set_direction(step: Step, rule: MomentRule, now: Advanced) -> None:
     t, gradients = jnp.maximum(now.t, 1).astype(step.scalar_dtype), step.updates
     factors = [
-        tricks.computed_once(factor, now.never.on_cpu) for factor in _in_precision_of(t, rule).factors(t)
+        tricks.computed_once(factor, now.never.on_cpu) for factor in in_precision_of(t, rule).factors(t)
     ]
 
     def direction(index: int, factors: Sequence[jax.Array]) -> jax.Array:

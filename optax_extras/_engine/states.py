@@ -22,13 +22,17 @@ class Moment(NamedTuple):
 
     # It is real and never negative.
     squares: bool = False
+    # It is real, even for a complex leaf.
+    real: bool = False
+    # Nobody has said whether it can be negative.
+    of_any_sign: bool = False
     # The other moments that are computed from its old value.
     read_by: tuple[str, ...] = ()
     # What it is stored in, if the user has asked for another dtype.
     dtype: np.dtype | None = None
 
     def working_dtype(self, leaf: np.dtype) -> np.dtype:
-        return real_dtype(leaf) if self.squares else at_least_float32(leaf)
+        return real_dtype(leaf) if self.squares or self.real else at_least_float32(leaf)
 
     def stored_dtype(self, leaf: np.dtype) -> np.dtype:
         return self.working_dtype(leaf) if self.dtype is None else self.dtype

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from optax_extras._base.traces import is_traced
 from optax_extras._base.types import Path, PyTree, Scalar
 from optax_extras._engine.context import Context, Repeats, both
 from optax_extras._engine.leaves import Leaves, require_array
-from optax_extras._engine.storage import is_slot, slot_of, successor
+from optax_extras._engine.storage import is_slot, slot_of, successor, unslotted
 from optax_extras._numerics.dtypes import (
     at_least_float32,
     cast,
@@ -117,6 +117,25 @@ class Step(Leaves):
         looks_whole = isinstance(layout, jax.P) and not varying_axes(weight) and self.rows[index] is None
         return split_of(self.updates[index] if looks_whole else weight, self.entries[index].name, layout)
 
+    def part(self, indices: Sequence[int]) -> Self:
+        part = super().part(indices)
+        for field in ("updates", "rows", "gradient_dtypes", "result_dtypes", "_positions", "moves"):
+            setattr(part, field, [getattr(self, field)[index] for index in indices])
+        part.recompute = None
+        vars(part).pop("params", None)
+        return part
+
+    def join(self, *parts: "Step") -> None:
+        """Takes over the updates of its parts."""
+        found = {place: (part, index) for part in parts for index, place in enumerate(part._positions)}
+        sources = [found[place] for place in self._positions]
+
+        def again(index: int, nth: int = 1) -> jax.Array:
+            part, own = sources[index]
+            return part.updates[own] if part.recompute is None else part.recompute(own, nth)
+
+        self.replace([part.updates[own] for part, own in sources], again)
+
     def _flatten(self, tree: PyTree, what: str) -> list[Any]:
         try:
             return list(self._structure.flatten_up_to(tree))
@@ -176,8 +195,9 @@ class Step(Leaves):
         if "hessian_diag" not in self.context.extra:
             raise TypeError(
                 "`update` needs the argument `hessian_diag`: the third result of"
-                " `value_grad_and_hessian_diag`, or None to reuse the running estimate. Flax's"
-                " TrainState does not forward it; `optax_extras.flax.TrainState` does."
+                " `value_grad_and_hessian_diag` or `value_grad_and_gauss_newton_diag`, or None to reuse the"
+                " running estimate. Flax's TrainState does not forward it;"
+                " `optax_extras.flax.TrainState` does."
             )
         if self.context.extra["hessian_diag"] is None:
             return None
@@ -195,6 +215,12 @@ class Step(Leaves):
     def commit(self, new: Any, old: Any) -> Any:
         """What to store in place of `old`. All that a stage stores goes through this, or a slot."""
         return successor(new, old, self.context.gate)
+
+    def stored(self, moment: PyTree, values: Sequence[jax.Array], only_if: jax.Array | None = None) -> PyTree:
+        """What to store in place of a moment, in whichever format it is."""
+        gate = self.context.gate if only_if is None else both(self.context.gate, only_if)
+        pairs = zip(self.take(moment), values, strict=True)
+        return self.put(moment, [unslotted(slot_of(old).store(new, gate), old) for old, new in pairs])
 
     def counted(self, count: jax.Array) -> jax.Array:
         """What to store in place of a count of the steps."""

@@ -66,6 +66,10 @@ class Shard:
     def axes_of(self, dimension: int) -> AxisNames:
         return self.by_dimension[dimension] if self.by_dimension else ()
 
+    def after(self, layer_axes: int) -> "Shard":
+        """The part of each layer."""
+        return Shard(self.by_dimension[layer_axes:])
+
     def whole_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return tuple(size * math.prod(map(lax.axis_size, self.axes_of(d))) for d, size in enumerate(shape))
 
@@ -90,10 +94,8 @@ class Split(NamedTuple):
             )
         return tuple(axis for dimension in dimensions for axis in self.by_dimension[dimension])
 
-    def shard(self, rank: int, leaf_name: str) -> Shard:
-        return (
-            Shard(tuple(self.over([d], leaf_name, "rounding") for d in range(rank))) if self.axes else WHOLE
-        )
+    def shard(self, rank: int, leaf_name: str, purpose: str = "rounding") -> Shard:
+        return Shard(tuple(self.over([d], leaf_name, purpose) for d in range(rank))) if self.axes else WHOLE
 
 
 def split_of(leaf: Any, leaf_name: str, layout: Layout) -> Split:
@@ -102,9 +104,9 @@ def split_of(leaf: Any, leaf_name: str, layout: Layout) -> Split:
     if layout is None:
         if varying:
             raise ValueError(
-                f"'{leaf_name}' differs between devices over {varying}, so its norm, noise or blocks would be"
-                " one shard's. Give `shard_axes` the parameters' PartitionSpecs, or `shard_axes=()`"
-                " if each device holds a whole array of its own."
+                f"'{leaf_name}' differs between devices over {varying}, so its norm, matrix, noise or blocks"
+                " would be one shard's. Give `shard_axes` the parameters' PartitionSpecs, or"
+                " `shard_axes=()` if each device holds a whole array of its own."
             )
         return Split()
     if isinstance(layout, PartitionSpec):

@@ -116,3 +116,13 @@ def read_layer_axes(label: str, value: Any) -> int:
     if value < 0:
         raise ValueError(message)
     return int(value)
+
+
+def read_axes(label: str, value: Any) -> str | tuple[int, ...]:
+    """A tuple of axes, or the name of a layout."""
+    if isinstance(value, str) and value in ("flax", "torch"):
+        return value
+    axes = () if value is None else value if isinstance(value, tuple) else (value,)
+    if all(isinstance(axis, int | np.integer) and not isinstance(axis, bool) for axis in axes):
+        return tuple(map(int, axes))
+    raise ValueError(f"{label} must be 'flax', 'torch', a tuple of axes or None, got {value!r}.")

@@ -122,7 +122,7 @@ def by_path(patterns: Mapping[str, Any], default: Any = ...) -> ByPath:
         default: The value for the other leaves. If left out, the option's own default.
 
     Returns:
-        A rule for `mask`, `trust_ratio_mask`, `stacked`, `average_axes`, `shard_axes` or `labels`.
+        A rule for `mask`, `trust_ratio_mask`, `stacked`, `labels` or any option for axes.
         Its `resolve(params)` gives the values as a tree, for optax's own masks and labels.
 
     Examples:

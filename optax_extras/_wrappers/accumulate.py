@@ -134,8 +134,8 @@ def accumulate(tx: optax.GradientTransformation, steps: Count) -> Transformation
     were supplied, or `None` if all were `None`, and the last call's other extra arguments.
 
     Args:
-        tx: Any gradient transformation. Curvature is kept only if it holds
-            `hutchinson_precondition`, or its `update` names the argument `hessian_diag`.
+        tx: Any gradient transformation. Curvature is kept only if it holds AdaHessian
+            or Sophia, or its `update` names the argument `hessian_diag`.
         steps: The number of micro-batches in a step.
 
     Examples:

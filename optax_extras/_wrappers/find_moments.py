@@ -61,7 +61,7 @@ def _is_moment(state: Any, field: str) -> bool | None:
 def code_of(state: Any, field: str) -> Code:
     """How the moments in a field are stored in 8 bits."""
     if type(state) in TRAITS and (moment := TRAITS[type(state)].moments.get(field)):
-        return SQUARES if moment.squares else SIGNED
+        return EITHER if moment.of_any_sign else SQUARES if moment.squares else SIGNED
     return _OPTAX_CODES.get(type(state), {}).get(field, EITHER)
 
 

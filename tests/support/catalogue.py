@@ -17,6 +17,21 @@ class Entry(NamedTuple):
     rate: float = 0.1
 
 
+class Damped(ox.Rule):
+    """A user's rule. Its direction reads an old moment, and its moments are of both kinds."""
+
+    b1: float = 0.9
+    moments = ("mu", "nu")
+    elementwise = True
+
+    def step(self, t, g, mu, nu):
+        nu = nu + (abs(g) ** 2 - nu) / t
+        return (mu + g) / (nu + 0.5), self.b1 * mu + (1 - self.b1) * g, nu
+
+
+own_rule = ox.register("own_rule", Damped)
+
+
 def _chain(learning_rate):
     return ox.chain(ox.clip_by_global_norm(2.0), ox.adahessian(learning_rate))
 
@@ -27,6 +42,8 @@ def _partition(learning_rate):
 
 STEP = {"learning_rate": 0.01, "weight_decay": 0.1}
 CLIPPED = {**STEP, "max_grad_norm": 2.0}
+# The shared kernel has a singular Gram matrix along its 8 columns, so any basis of them would do.
+DECIDED = {"max_dim": 4, "refresh_every": 1}
 INNER = ox.adahessian(**STEP)
 
 CATALOGUE = {
@@ -38,10 +55,18 @@ CATALOGUE = {
     "ralars": Entry(ox.ralars, CLIPPED, formulas.ralars, rate=0.02),
     "adahessian": Entry(ox.adahessian, CLIPPED, formulas.adahessian, rate=1.0),
     "adahessian-mindspore": Entry(ox.adahessian, {**STEP, "convention": "mindspore", "hessian_power": 0.5}),
+    "muon": Entry(ox.muon, CLIPPED, formulas.muon),
+    "muon-neurons": Entry(ox.muon, {**STEP, "neuron_b2": 0.9, "scale": "spectral"}),
+    "soap": Entry(ox.soap, CLIPPED | DECIDED, formulas.soap),
+    "sophia": Entry(ox.sophia, CLIPPED, formulas.sophia),
+    "own_rule": Entry(own_rule, CLIPPED, formulas.own_rule),
     "sparse_adan": Entry(ox.sparse_adan, STEP),
     "scale_by_adam": Entry(ox.scale_by_adam, {}),
     "scale_by_rectified_adam": Entry(ox.scale_by_rectified_adam, {}),
     "scale_by_adan": Entry(ox.scale_by_adan, {}),
+    "scale_by_muon": Entry(ox.scale_by_muon, {}),
+    "scale_by_soap": Entry(ox.scale_by_soap, DECIDED),
+    "scale_by_sophia": Entry(ox.scale_by_sophia, {}),
     "hutchinson_precondition": Entry(ox.hutchinson_precondition, {}),
     "scale_by_lamb_trust_ratio": Entry(ox.scale_by_lamb_trust_ratio, {}),
     "scale_by_lars_trust_ratio": Entry(ox.scale_by_lars_trust_ratio, {}),

@@ -1,5 +1,6 @@
 """Each optimizer as its formula, in float64 NumPy, for one leaf at a time."""
 
+import functools
 import inspect
 
 import numpy as np
@@ -64,6 +65,67 @@ def adahessian(w, grads, rate, decay, b1, b2, eps, eps_root, hessian_power, esti
     return w - rate * (
         average(grads, b1) / (np.sqrt(average(h**2, b2) + eps_root) ** hessian_power + eps) + decay * w
     )
+
+
+def from_zero(values, decay):
+    """The running average without bias correction."""
+    return average(values, decay) * (1 - decay ** len(values)) if len(values) else 0.0
+
+
+def orthogonalized(x, steps):
+    """By its singular values, each of which follows the iteration's polynomial."""
+    u, s, vt = np.linalg.svd(x / (norm(x) + 1e-7), full_matrices=False)
+    for _ in range(steps):
+        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+    return u * s @ vt
+
+
+def muon(w, grads, rate, decay, b1, nesterov, ns_steps, scale, neuron_b2, adam_b1, adam_b2, adam_eps):
+    """With Flax's layout, in which a matrix has a column for each output."""
+    if w.ndim < 2 or not w.size:
+        return adamw(w, grads, rate, decay, b1=adam_b1, b2=adam_b2, eps=adam_eps, eps_root=0)
+    ahead = (from_zero(grads[: t + 1], b1) for t in range(len(grads)))
+    ahead = [b1 * m + (1 - b1) * g if nesterov else m for m, g in zip(ahead, grads, strict=True)]
+    *_, x = past = [orthogonalized(m.reshape(-1, w.shape[-1]), ns_steps) for m in ahead]
+    if neuron_b2 is not None:
+        y = x / (np.sqrt(from_zero(np.mean(np.abs(past) ** 2, 1), neuron_b2)) + 1e-10)
+        x = y * norm(x) / (norm(y) + 1e-10)
+    inputs, outputs = x.shape
+    c = 0.2 * max(outputs, inputs) ** 0.5 if scale == "adamw" else max(1, outputs / inputs) ** 0.5
+    return w - rate * (c * x.reshape(w.shape) + decay * w)
+
+
+def soap(w, grads, rate, decay, b1, b2, eps, refresh_every, max_dim):
+    """On flattened leaves, where the rotation is the Kronecker product of the axes' bases."""
+    if len(grads) == 1 or not w.size:
+        return w
+    axes = [axis for axis, size in enumerate(w.shape) if w.ndim > 1 and size <= max_dim]
+
+    def gram(axis, t):
+        rows = np.moveaxis(grads[: t + 1], axis + 1, 1).reshape(t + 1, w.shape[axis], -1)
+        return from_zero(rows @ rows.conj().mT, b2)
+
+    bases, v = {axis: np.linalg.eigh(gram(axis, 0))[1][:, ::-1] for axis in axes}, 0
+    for t in range(1, len(grads)):
+        q = functools.reduce(
+            np.kron, [bases.get(axis, np.eye(n)) for axis, n in enumerate(w.shape)], np.eye(1)
+        )
+        v = b2 * v + (1 - b2) * np.abs(q.conj().T @ grads[t].ravel()).reshape(w.shape) ** 2
+        u = q @ (q.conj().T @ from_zero(grads[1 : t + 1], b1).ravel() / (np.sqrt(v).ravel() + eps))
+        for axis in axes if t % refresh_every == 0 else ():
+            order = np.argsort(-np.diag(bases[axis].conj().T @ gram(axis, t) @ bases[axis]).real)
+            bases[axis], v = np.linalg.qr(gram(axis, t) @ bases[axis][:, order])[0], v.take(order, axis)
+    return (w - rate * u.reshape(w.shape) * np.sqrt(1 - b2**t) / (1 - b1**t)) * (1 - rate * decay)
+
+
+def sophia(w, grads, rate, decay, b1, b2, eps, rho, estimates):
+    ratio = from_zero(grads, b1) / (rho * np.maximum(from_zero(estimates, b2), 0) + eps)
+    return w - rate * (ratio / np.maximum(np.abs(ratio), 1) + decay * w)
+
+
+def own_rule(w, grads, rate, decay, b1):
+    u = (from_zero(grads[:-1], b1) + grads[-1]) / (np.mean(np.abs(grads) ** 2, 0) + 0.5)
+    return w - rate * (u + decay * w)
 
 
 def clipped(grads, max_norm):

@@ -1,0 +1,64 @@
+"""Which leaves Muon takes for matrices, and which of their axes are inputs.
+
+All of this decides what a saved state holds, so no name may join a list here, or leave one.
+"""
+
+import re
+import sys
+from typing import Annotated, TypeAlias
+
+import numpy as np
+
+from optax_extras._base.types import PerLeaf
+from optax_extras._engine.arguments import EachLeaf
+from optax_extras._tree.options import read_axes
+from optax_extras._tree.paths import Entry
+from optax_extras._tree.roles import role
+from optax_extras._tree.rules import weights_only
+
+_HEADS = {"head", "lm_head", "classifier", "logits", "logits_dense", "unembed"}
+_TABLES = {"emb", "embed", "embedding", "embeddings", "wte", "wpe"}
+_INTO_HEADS = {"query", "key", "value", "q", "k", "v", "q_proj", "k_proj", "v_proj"}
+
+InputAxes: TypeAlias = Annotated[PerLeaf, EachLeaf(read_axes, default="flax")]
+
+
+def _is_table(entry: Entry, layer: str, name: str, rank: int) -> bool:
+    """By its role, or by a name such as `pos_embed` or `wte/weight`, where no class says otherwise."""
+    is_linear = entry.holder is not None and entry.holder.__name__.startswith("Linear")
+    telling = layer if name in ("weight", "w") and rank == 2 and not is_linear else name
+    by_name = role(entry) is None and not _TABLES.isdisjoint(re.split(r"[^a-z]+", telling))
+    return role(entry) == "embedding" or by_name
+
+
+def _by_layout(layout: str, entry: Entry, layer_axes: int, rank: int) -> tuple[int, ...]:
+    *_, layer, name = ["", *re.split(r"[./]", "/".join(entry.path).lower())]
+    if {layer, name} & _HEADS or _is_table(entry, layer, name, rank):
+        return ()
+    if not weights_only.value(entry, layer_axes):
+        return ()
+    if layout == "torch":
+        return tuple(range(1, rank))
+    equinox = sys.modules.get("equinox")  # It is optional.
+    if equinox and entry.holder and issubclass(entry.holder, equinox.Module):
+        raise ValueError(
+            f"'{entry.name}' is in an Equinox layer, whose outputs come first, but `input_axes` is"
+            ' "flax". Pass `input_axes="torch"`.'
+        )
+    return (0,) if rank == 3 and {layer, name} & _INTO_HEADS else tuple(range(rank - 1))
+
+
+def input_axes_of(entry: Entry, wanted: str | tuple[int, ...], layer_axes: int) -> tuple[int, ...]:
+    """A layer's input axes, in order; none where the leaf takes AdamW's step."""
+    shape = np.shape(entry.value)[layer_axes:]
+    if (rank := len(shape)) < 2 or 0 in np.shape(entry.value):
+        return ()
+    if isinstance(wanted, str):
+        return _by_layout(wanted, entry, layer_axes, rank)
+    axes = {axis % rank for axis in wanted if -rank <= axis < rank}
+    if not len(axes) == len(wanted) < rank:
+        raise ValueError(
+            f"`input_axes` is {wanted} for '{entry.name}', but must be distinct axes of its shape {shape}"
+            " that leave one for the outputs."
+        )
+    return tuple(sorted(axes))

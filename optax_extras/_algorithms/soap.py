@@ -1,0 +1,258 @@
+"""SOAP."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_extras._algorithms.clipping import clipping
+from optax_extras._algorithms.descent import Decay, DecayAfterStep
+from optax_extras._base.types import FrozenTree, PyTree, Scalar
+from optax_extras._engine import layer_state, tricks
+from optax_extras._engine.arguments import (
+    Count,
+    DecayRate,
+    Mask,
+    NonNegative,
+    OptionalLimit,
+    Rate,
+    ShardAxes,
+    Stacked,
+)
+from optax_extras._engine.leaves import Leaves
+from optax_extras._engine.node import Transformation, public
+from optax_extras._engine.rule import in_precision_of
+from optax_extras._engine.stage import Stage, pipeline
+from optax_extras._engine.states import Moment, state_type
+from optax_extras._engine.step import Step
+from optax_extras._engine.storage import slot_of
+from optax_extras._engine.whole_layers import Arrays, Stack, on_whole_layers
+from optax_extras._numerics.averages import average, bias_correction, divide, root
+from optax_extras._numerics.bases import eigenvectors, near_one, orthonormalized, rayleigh_quotients
+from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, dtype_of, like, real_dtype
+from optax_extras._sharding.placement import split_like
+from optax_extras._sharding.splits import WHOLE, Shard
+from optax_extras._tree.options import Option
+
+# A square matrix for each axis that has one. The keys are text, as a checkpoint would make them.
+ByAxis: TypeAlias = dict[str, jax.Array]
+# As NumPy integers, which `optax.inject_hyperparams` leaves alone.
+_TEN, _TEN_THOUSAND = np.int32(10), np.int32(10_000)
+
+
+@state_type(mu=Moment(), rotated_nu=Moment(squares=True))
+class ScaleBySoapState(NamedTuple):
+    """Calls so far, the averages `m` and `v`, and by path and axis the Gram matrices and their bases."""
+
+    count: jax.Array  # type: ignore[assignment]
+    mu: PyTree
+    rotated_nu: PyTree
+    grams: Any
+    bases: Any
+
+
+def _rotated(x: jax.Array, bases: ByAxis, *, back: bool = False) -> jax.Array:
+    for axis, q in bases.items():
+        x = jnp.moveaxis(jnp.tensordot(x, q.T if back else q.conj(), (int(axis), 0)), -1, int(axis))
+    return x
+
+
+def _gram(g: jax.Array, axis: int) -> jax.Array:
+    others = [other for other in range(g.ndim) if other != axis]
+    return jnp.tensordot(g, g.conj(), (others, others))
+
+
+def _first_bases(grams: ByAxis, _: ByAxis, v: jax.Array) -> tuple[ByAxis, jax.Array]:
+    return {axis: eigenvectors(near_one(gram)) for axis, gram in grams.items()}, v
+
+
+def _refreshed(grams: ByAxis, bases: ByAxis, v: jax.Array) -> tuple[ByAxis, jax.Array]:
+    new = {}
+    for axis, q in bases.items():
+        gram = near_one(grams[axis])
+        order = jnp.argsort(-rayleigh_quotients(gram, q))
+        new[axis], v = orthonormalized(gram @ q[:, order]), jnp.take(v, order, int(axis), mode="clip")
+    return new, v
+
+
+class RotatedAdam(FrozenTree):
+    b1: Scalar
+    b2: Scalar
+    eps: Scalar
+    refresh_every: Any
+
+    def step(self, t: jax.Array, g: jax.Array, m: jax.Array, v: jax.Array, bases: ByAxis) -> Any:
+        """The direction and the next `v`, where `m` has been advanced."""
+        v = average(self.b2, v, abs_squared(_rotated(g, bases)))
+        u = _rotated(divide(_rotated(m, bases), root(v), self.eps), bases, back=True)
+        t = jnp.maximum(t, 1).astype(v.dtype)
+        return u * (bias_correction(self.b1, t) / jnp.sqrt(bias_correction(self.b2, t))), v
+
+    def learn(self, t: jax.Array, g: jax.Array, v: jax.Array, grams: ByAxis, bases: ByAxis) -> Any:
+        """The next Gram matrices, and if they are due, new bases and `v` in their order."""
+        grams = {axis: average(self.b2, gram, _gram(g, int(axis))) for axis, gram in grams.items()}
+        due = jnp.where(t == 0, 2, t % min(self.refresh_every, 2**31 - 1) == 0)
+        return grams, *lax.switch(due, [lambda _, *same: same, _refreshed, _first_bases], grams, bases, v)
+
+
+def _on_layer(shared: tuple[RotatedAdam, jax.Array], _: None, layer: Arrays) -> Arrays:
+    (rule, t), (g, m, v) = shared, layer.like_leaf
+    rule, (grams, bases) = in_precision_of(g, rule), layer_state.matching(layer.beside, g, m, v, t, rule)
+    u, v = rule.step(t, g, m, v, bases)
+    grams, bases, v = rule.learn(t, g, v, grams, bases)
+    return Arrays((u, v), (grams, bases))
+
+
+@tricks.kernel
+def _without_bases(rule: RotatedAdam, t: jax.Array, arrays: Arrays) -> Arrays:
+    with jax.numpy_dtype_promotion("standard"):
+        g, m, v = arrays.like_leaf
+        return Arrays(in_precision_of(g, rule).step(t, g, m, v, {}))
+
+
+class _Plan(NamedTuple):
+    """A leaf's layers, the part of it that this device holds, and the shape of each axis's squares."""
+
+    layer_axes: int
+    shard: Shard
+    shapes: dict[str, tuple[int, ...]]
+
+
+class Soap(Stage):
+    rule: RotatedAdam
+    max_dim: Any
+    stacked: Option[int]
+    shard_axes: Option[Any]
+
+    def _plans(self, leaves: Leaves) -> list[_Plan]:
+        def plan(index: int, layer_axes: int, layout: Any) -> _Plan:
+            shape = np.shape(leaves.entries[index].value)
+            if len(shape) - layer_axes < 2 or 0 in shape:
+                return _Plan(layer_axes, WHOLE, {})
+            shard = leaves.shard(index, layout, "a matrix step")
+            shape = shard.whole_shape(shape)
+            sizes = {str(axis): n for axis, n in enumerate(shape[layer_axes:]) if n <= self.max_dim}
+            return _Plan(layer_axes, shard, {axis: (*shape[:layer_axes], n, n) for axis, n in sizes.items()})
+
+        return list(
+            map(plan, range(len(leaves)), leaves.layer_axes(self.stacked), leaves.option(self.shard_axes))
+        )
+
+    def first_state(self, leaves: Leaves) -> ScaleBySoapState:
+        def squares(leaf: Any, plan: _Plan) -> ByAxis:
+            dtype = at_least_float32(dtype_of(leaf))
+            return {
+                axis: layer_state.square_zeros(leaf, plan.shard, plan.layer_axes, int(axis), dtype)
+                for axis in plan.shapes
+            }
+
+        planned = list(zip(leaves.names, leaves.entries, self._plans(leaves), strict=True))
+        grams, bases = (
+            layer_state.filed(
+                leaves, {name: squares(e.value, plan) for name, e, plan in planned if plan.shapes}
+            )
+            for _ in range(2)
+        )
+        return ScaleBySoapState(leaves.counter(), leaves.zeros(), leaves.zeros(real_dtype), grams, bases)
+
+    def advance(self, step: Step, state: ScaleBySoapState) -> ScaleBySoapState:
+        t, tables = jnp.asarray(state.count), (state.grams, state.bases)
+        stacks, results, momenta = {}, {}, []
+        leaves = zip(self._plans(step), step.take(state.mu), step.take(state.rotated_nu), strict=True)
+        for index, (plan, mu, nu) in enumerate(leaves):
+            m, v = slot_of(mu).load(), slot_of(nu).load()
+            g = split_like(step.updates[index], m)
+            momenta.append(average(like(self.rule.b1, g), cast(m, g.dtype), g))
+            arrays = Arrays((g, momenta[-1], cast(v, real_dtype(g.dtype))))
+            if plan.shapes:
+                squares = (layer_state.looked_up(x, step.names[index], plan.shapes, "bases") for x in tables)
+                stacks[index] = Stack(arrays._replace(beside=tuple(squares)), plan.layer_axes, plan.shard)
+            else:
+                results[index] = _without_bases(self.rule, t, arrays)
+        results |= on_whole_layers(_on_layer, (self.rule, t), stacks, step)
+        directions, nus = ([results[i].like_leaf[which] for i in range(len(step))] for which in (0, 1))
+        step.replace(directions)
+        step.move_only_if(t > 0)  # The first call only finds the bases.
+        return ScaleBySoapState(
+            step.counted(state.count),
+            step.stored(state.mu, momenta, t > 0),
+            step.stored(state.rotated_nu, nus, t > 0),
+            layer_state.refiled(step, state.grams, {i: results[i].beside[0] for i in stacks}),
+            layer_state.refiled(step, state.bases, {i: results[i].beside[1] for i in stacks}),
+        )
+
+
+@public
+def scale_by_soap(
+    b1: DecayRate = 0.95,
+    b2: DecayRate = 0.95,
+    eps: NonNegative = 1e-8,
+    *,
+    refresh_every: Count = _TEN,
+    max_dim: Count = _TEN_THOUSAND,
+    stacked: Stacked = None,
+    shard_axes: ShardAxes = None,
+) -> Transformation:
+    """Rescales updates to Adam's direction in rotated axes: `R⁻¹(Rm/(√v + eps))·√(1 - b2ᵗ)/(1 - b1ᵗ)`.
+
+    `R` rotates each axis of a leaf into the eigenvectors of the gradient's running Gram matrix along
+    it. `m` and `v` are the running averages of `g` and `(Rg)²`. The first call only finds `R`, and
+    gives zeros. The arguments are those of `soap`.
+
+    Examples:
+        >>> tx = ox.scale_by_soap()
+        >>> grads = jnp.diag(jnp.array([100.0, -1.0]))
+        >>> _, state = tx.update(grads, tx.init(grads))
+        >>> print(jnp.diag(tx.update(grads, state)[0]).round(3))
+        [ 1. -1.]
+    """
+    return Soap(RotatedAdam(b1, b2, eps, refresh_every), max_dim, stacked, shard_axes).transformation()
+
+
+@public
+def soap(
+    learning_rate: Rate,
+    b1: DecayRate = 0.95,
+    b2: DecayRate = 0.95,
+    eps: NonNegative = 1e-8,
+    *,
+    refresh_every: Count = _TEN,
+    max_dim: Count = _TEN_THOUSAND,
+    stacked: Stacked = None,
+    weight_decay: Rate = 0.0,
+    mask: Mask = None,
+    max_grad_norm: OptionalLimit = None,
+    shard_axes: ShardAxes = None,
+) -> Transformation:
+    """Adam in the axes that Shampoo finds: `w ← (w - ηu)(1 - ηλ)`, with `u` from `scale_by_soap`.
+
+    The first call only finds the bases, and moves nothing. Leaves of rank 0 or 1 are not rotated.
+    See Vyas et al., [SOAP](https://github.com/nikhilvyas/SOAP).
+
+    Args:
+        learning_rate: `η`: a number >= 0, or a schedule.
+        b1: Decay rate of the gradient's average `m`, in [0, 1).
+        b2: Decay rate of the second moment `v` and of the Gram matrices, in [0, 1).
+        eps: Added to the square root.
+        refresh_every: The steps between two QR decompositions, which bring the bases up to date.
+        max_dim: A longer axis is not rotated. An axis of length n keeps two n×n float32 matrices.
+        stacked: The number of leading axes that index layers. Each layer gets its own bases.
+        weight_decay: `λ`: a number >= 0, or a schedule.
+        mask: The leaves that decay; by default all.
+        max_grad_norm: Clip the gradient to this global norm first.
+        shard_axes: How the parameters are split inside `shard_map`.
+
+    Examples:
+        >>> tx = ox.soap(0.1, weight_decay=1.0)
+        >>> first, state = tx.update(1.0, tx.init(1.0), 1.0)
+        >>> second, state = tx.update(1.0, state, 1.0)
+        >>> float(first), round(1.0 + float(second), 5)
+        (0.0, 0.81)
+    """
+    return pipeline(
+        clipping(max_grad_norm, shard_axes),
+        Soap(RotatedAdam(b1, b2, eps, refresh_every), max_dim, stacked, shard_axes),
+        DecayAfterStep(learning_rate, Decay(weight_decay, mask, stacked)),
+    )

@@ -1,0 +1,172 @@
+"""An estimate of the Gauss-Newton matrix's diagonal, from first derivatives alone."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_extras._base import checks
+from optax_extras._base.errors import errors_from
+from optax_extras._base.traces import is_traced
+from optax_extras._base.types import AxisNames, PyTree, Scalar
+from optax_extras._curvature.devices import Devices, axis_names
+from optax_extras._curvature.labels import SAMPLED_ERRORS
+from optax_extras._curvature.probes import checked_key, draw_seeds
+from optax_extras._curvature.products import Arrays, tree_of
+from optax_extras._engine.leaves import Leaves
+from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, dtype_of, like
+from optax_extras._sharding.placement import split_like, vary_over, varying_axes, zeros_like
+from optax_extras._sharding.splits import Shard, sum_over_devices
+
+_NAME = "value_grad_and_gauss_newton_diag"
+
+
+def value_outputs_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2 + has_aux:
+        wanted = "(value, outputs, aux)" if has_aux else "(value, outputs)"
+        got = f"{len(result)} results" if isinstance(result, tuple | list) else type(result).__name__
+        raise TypeError(f"with `has_aux={has_aux}` the loss must give {wanted}, got {got}.")
+    return result[0], result[1], result[2] if has_aux else None
+
+
+def _check_results(value: Any, outputs: Any, likelihood: str) -> None:
+    def is_real(array: Any) -> bool:
+        return isinstance(array, jax.Array) and bool(jnp.issubdtype(array.dtype, jnp.floating))
+
+    if not is_real(value) or value.ndim:
+        raise TypeError(f"the loss's `value` must be one real number, got {value!r}.")
+    if not is_real(outputs) or not outputs.ndim or not outputs.size:
+        raise TypeError(f"the loss's `outputs` must be a real array with at least one axis, got {outputs!r}.")
+    if likelihood == "softmax" and outputs.shape[-1] == 1:
+        raise ValueError(
+            "the loss's `outputs` have one class, whose softmax is constant. For a sigmoid, join a logit of"
+            ' 0 to each. For a squared error, pass `likelihood="gaussian"`.'
+        )
+
+
+def _check_devices(data_axes: AxisNames, found: Leaves, value: jax.Array, outputs: jax.Array) -> None:
+    for entry in found.entries:
+        if axes := set(varying_axes(entry.value)) & set(data_axes):
+            raise ValueError(
+                f"'{entry.name}' differs between the devices of `axis_name` {sorted(axes)}, which must hold"
+                " copies of the parameters. Gather it first, or take the derivatives under `jit`."
+            )
+    for axis in set(varying_axes(outputs)) - set(data_axes):
+        if not all(axis in varying_axes(array) for array in (value, *(e.value for e in found.entries))):
+            raise ValueError(
+                f"the loss's `outputs` differ between devices over {axis!r}. If that splits the examples,"
+                " pass it as `axis_name`. If it splits their last axis, gather that in the loss."
+            )
+
+
+def _shares(example_weights: Any, outputs: jax.Array, devices: AxisNames) -> jax.Array:
+    """Each example's share of the weight of all, on a last axis of length 1."""
+    shape = outputs.shape[:-1]
+    weights = jnp.ones(shape) if example_weights is None else jnp.asarray(example_weights)
+    if weights.ndim != len(shape) or any(n not in (1, m) for n, m in zip(weights.shape, shape, strict=True)):
+        raise ValueError(
+            f"`example_weights` must have the shape of `outputs` without its last axis, {shape},"
+            f" got {weights.shape}."
+        )
+    if not is_traced(weights) and not bool(jnp.all((weights >= 0) & jnp.isfinite(weights))):
+        raise ValueError("`example_weights` must be finite and not negative.")
+    weights = jnp.broadcast_to(weights.astype(outputs.dtype), shape)
+    weights = vary_over(weights, tuple(axis for axis in devices if axis in varying_axes(outputs)))
+    total = sum_over_devices(weights.sum(), devices)
+    return jnp.expand_dims(weights / jnp.where(total == 0, 1, jnp.abs(total)), -1)
+
+
+def value_grad_and_gauss_newton_diag(
+    loss: Callable[..., Any],
+    *,
+    likelihood: str = "softmax",
+    has_aux: bool = False,
+    axis_name: str | AxisNames | None = None,
+) -> Callable[..., tuple[Any, PyTree, PyTree]]:
+    """Like `jax.value_and_grad`, with an unbiased estimate of the Gauss-Newton matrix's diagonal as well.
+
+    That is the curvature of the likelihood's mean over the examples, with the model taken as linear.
+    The estimate is the squared gradient for labels drawn from the model, in at least float32. It
+    takes one forward and two backward passes and no second derivative, so fused attention works.
+
+    Args:
+        loss: A function `loss(params, *args, **kwargs)` that gives `(value, outputs)`. The last axis of
+            `outputs` holds one example's logits or predictions, and all others index examples.
+        likelihood: `"softmax"` for cross-entropy, or `"gaussian"` for ½‖error‖².
+        has_aux: Whether `loss` gives `(value, outputs, aux)`.
+        axis_name: The data-parallel axis of an enclosing `shard_map` or `pmap`. The value and gradient
+            become means over it, and the estimate is that of all devices' examples.
+
+    Returns:
+        A function `(params, *args, key, example_weights=None, loss_scale=1.0, **kwargs)` that gives
+        `(value, grads, diag)`, or `((value, aux), grads, diag)`. Give it a new `key` at every step.
+        `example_weights` makes the estimate that of a weighted mean, as for padding; `loss` does not get
+        it. Leave `loss` unscaled: `grads` and `diag` come back multiplied by `loss_scale`, `value` not.
+
+    Examples:
+        >>> def loss(logits):
+        ...     return -jax.nn.log_softmax(logits)[0], logits
+        >>> derivatives = ox.value_grad_and_gauss_newton_diag(loss)
+        >>> value, grads, diag = derivatives(jnp.zeros(2), key=jax.random.key(0))
+        >>> grads.tolist(), diag.tolist()
+        ([-0.5, 0.5], [0.25, 0.25])
+    """
+    with errors_from(_NAME):
+        if not callable(loss):
+            raise TypeError(f"`loss` must be a function of the parameters, got {loss!r}.")
+        sampled_error = SAMPLED_ERRORS[checks.choice("likelihood", likelihood, tuple(SAMPLED_ERRORS))]
+        has_aux, data_axes = checks.flag("has_aux", has_aux), axis_names(axis_name)
+
+    @errors_from(_NAME)
+    def derivatives(
+        params: PyTree,
+        /,
+        *args: Any,
+        key: jax.Array,
+        example_weights: Any = None,
+        loss_scale: Scalar = 1.0,
+        **kwargs: Any,
+    ) -> tuple[Any, PyTree, PyTree]:
+        key, found, scale = checked_key(key), Leaves(params), checks.POSITIVE("loss_scale", loss_scale)
+        leaves = [cast(entry.value, dtype_of(entry.value)) for entry in found.entries]
+        devices = Devices(data_axes, [()] * len(leaves), loss, leaves)
+
+        def forward(values: Arrays) -> tuple[tuple[jax.Array, jax.Array], Any]:
+            results = loss(tree_of(params, values, lambda leaf: leaf), *args, **kwargs)
+            value, outputs, aux = value_outputs_and_aux(results, has_aux)
+            _check_results(value, outputs, likelihood)
+            _check_devices(data_axes, found, value, outputs)
+            value, outputs = (cast(array, at_least_float32(array.dtype)) for array in (value, outputs))
+            return (devices.share(value), outputs), (results[0], aux)
+
+        (share, outputs), backward, (value, aux) = jax.vjp(forward, leaves, has_aux=True)
+        no_share, no_outputs = zeros_like(share, share.dtype), zeros_like(outputs, outputs.dtype)
+        gradients = devices.total(backward((no_share + like(scale, share), no_outputs))[0])
+
+        axes = devices.differing(outputs, data_axes)
+        examples = math.prod(outputs.shape[:-1]) * math.prod(map(lax.axis_size, axes))
+        seeds, shard = draw_seeds(key, 1, 1, data_axes)[0, 0], Shard((axes, *[()] * (outputs.ndim - 1)))
+        shares = _shares(example_weights, outputs, axes)
+        # The errors get a gradient's usual size, so that one loss scale suits both backward passes.
+        errors = sampled_error(outputs, seeds, shard) * jnp.sqrt(shares / examples) * like(scale, outputs)
+        errors = no_outputs + split_like(jnp.where(shares == 0, 0, errors), outputs)
+
+        def squared(sampled: jax.Array) -> jax.Array:
+            sampled = cast(sampled, at_least_float32(sampled.dtype))
+            # For a complex number, the mean of the curvatures along its real and imaginary parts.
+            factor = examples / (2 if jnp.iscomplexobj(sampled) else 1) / scale
+            return abs_squared(sampled * like(factor**0.5, sampled))
+
+        diag = list(map(squared, devices.total(backward((no_share, errors))[0])))
+        value = devices.mean(value)
+        return (
+            (value, aux) if has_aux else value,
+            tree_of(params, gradients, jnp.zeros_like),
+            tree_of(params, diag, lambda leaf: jnp.zeros_like(leaf, np.float32)),
+        )
+
+    return derivatives

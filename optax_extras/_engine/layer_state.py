@@ -1,0 +1,88 @@
+"""What a rule keeps for each layer in a shape of its own. It is filed by path, and is never rounded."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_extras._base.types import PyTree
+from optax_extras._engine import tricks
+from optax_extras._engine.leaves import Leaves
+from optax_extras._engine.step import Step
+from optax_extras._numerics.dtypes import cast
+from optax_extras._sharding import dealing
+from optax_extras._sharding.placement import (
+    explicit_sharding,
+    manual_axes,
+    replicated,
+    vary_over,
+    varying_axes,
+    zeros_like,
+)
+from optax_extras._sharding.splits import Shard
+
+
+def filed(leaves: Leaves, arrays: dict[str, PyTree]) -> Any:
+    # `optax.tree.map_params` calls `init` without leaves. An array tells it that this is one field.
+    return arrays or leaves.scalar(0)
+
+
+def looked_up(table: Any, name: str, shapes: PyTree, what: str) -> PyTree:
+    """The arrays that `filed` holds for one leaf, which must have `shapes`."""
+    found = table.get(name) if isinstance(table, Mapping) else None
+    if (held := jax.tree.map(np.shape, found)) != shapes:
+        raise ValueError(
+            f"the state has {what} of shape {held} for '{name}', not {shapes}. It was made for other"
+            " parameters or options, or a `shard_map` has split what it must pass whole."
+        )
+    return jax.tree.map(jnp.asarray, found)
+
+
+def refiled(step: Step, table: Any, new: Mapping[int, PyTree]) -> Any:
+    """What to store in place of `table`, given the new arrays of some of the step's leaves."""
+    named = {step.names[index]: arrays for index, arrays in new.items()}
+    kept = {name: jax.tree.map(step.commit, arrays, table[name]) for name, arrays in named.items()}
+    return {**table, **kept} if kept else table
+
+
+def whole_zeros(leaf: Any, shard: Shard, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+    """Zeros that every device of `leaf` holds whole."""
+    zeros = jnp.zeros(shape, dtype) + replicated(0, dtype, leaf)
+    return vary_over(zeros, tuple(a for a in varying_axes(leaf) if a not in dealing.cutting_axes(shard)))
+
+
+def square_zeros(leaf: Any, shard: Shard, layer_axes: int, axis: int, dtype: np.dtype) -> jax.Array:
+    """For each layer, a square as long as one axis of it. Outside `shard_map` it is split if the leaf is."""
+    whole = shard.whole_shape(np.shape(leaf))
+    shape = (*whole[:layer_axes], *[whole[layer_axes + axis]] * 2)
+    if manual_axes() or shard.by_dimension:
+        return whole_zeros(leaf, shard, shape, dtype)
+    return _split_squares(zeros_like(leaf, dtype), layer_axes, layer_axes + axis, shape)
+
+
+@tricks.kernel
+def _split_squares(zeros: jax.Array, layer_axes: int, axis: int, shape: tuple[int, ...]) -> jax.Array:
+    if (sharding := explicit_sharding(zeros)) is not None:
+        mesh = sharding.mesh
+        shard = dealing.shard_beside(Shard(tuple(dealing.named_axes(sharding.spec))), layer_axes, shape, mesh)
+        origin = jax.sharding.reshard(zeros.sum(), sharding.update(spec=jax.P()))
+        wanted = sharding.update(spec=dealing.spec_of(shard, mesh.explicit_axes))
+        return jnp.broadcast_to(origin, shape, out_sharding=wanted)
+
+    # An Auto mesh hands a split on only to what is computed from the leaf.
+    def line(along: int) -> jax.Array:
+        values = zeros.sum([other for other in range(layer_axes, zeros.ndim) if other != along])
+        common = math.gcd(values.shape[-1], shape[-1])
+        return jnp.repeat(values.reshape(*shape[:-2], common, -1).sum(-1), shape[-1] // common, -1)
+
+    columns: Any = sum(line(other) for other in range(layer_axes, zeros.ndim) if other != axis)
+    return jnp.expand_dims(line(axis), -1) + jnp.expand_dims(columns, -2)
+
+
+def matching(arrays: PyTree, gradient: jax.Array, *others: PyTree) -> PyTree:
+    """`arrays` with the type of what is computed from these inputs, as the branches of a choice need."""
+    axes = {axis: None for leaf in jax.tree.leaves((gradient, others)) for axis in varying_axes(leaf)}
+    return jax.tree.map(lambda array: vary_over(cast(array, gradient.dtype), tuple(axes)), arrays)

@@ -1,0 +1,102 @@
+"""Deals a batch of layers out to the devices, so that each holds some of them whole, and takes it back."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optax_extras._base.types import AxisNames
+from optax_extras._sharding.placement import manual_axes, vary_over, varying_axes
+from optax_extras._sharding.splits import Shard, tracks_variation
+
+
+def _own_places(share: int, axes: AxisNames) -> jax.Array:
+    return lax.axis_index(axes) * share + jnp.arange(share, dtype=jnp.int32)
+
+
+def own_part(array: jax.Array, dimension: int, axes: AxisNames) -> jax.Array:
+    """This device's share of an array that all hold whole. Zeros fill a share that falls short."""
+    places = _own_places(-(-array.shape[dimension] // lax.axis_size(axes)), axes)
+    return jnp.take(array, places, dimension, mode="fill", fill_value=0)
+
+
+def all_parts(part: jax.Array, dimension: int, axes: AxisNames, size: int) -> jax.Array:
+    """Undoes `own_part`. It is a sum, since a gather would make room for the filling too."""
+    part = jnp.moveaxis(part, dimension, 0)
+    whole = jnp.zeros((size, *part.shape[1:]), part.dtype)
+    whole = whole.at[_own_places(len(part), axes)].set(part, mode="drop")
+    return jnp.moveaxis(lax.psum(whole, axes), 0, dimension)
+
+
+def _dimension(shard: Shard, axis: str) -> int | None:
+    return next((d for d, axes in enumerate(shard.by_dimension) if axis in axes), None)
+
+
+def deal(batch: jax.Array, shard: Shard, axes: AxisNames) -> jax.Array:
+    """Some whole layers of `batch`, of whose every layer this device holds the part `shard`."""
+    for axis in axes:
+        if (dimension := _dimension(shard, axis)) is None:
+            batch = own_part(batch, 0, (axis,))
+        else:
+            filling = [(0, -len(batch) % lax.axis_size(axis))] + [(0, 0)] * (batch.ndim - 1)
+            batch = vary_over(jnp.pad(batch, filling), (axis,) if tracks_variation(axis) else ())
+            batch = lax.all_to_all(batch, axis, 0, 1 + dimension, tiled=True)
+    return batch
+
+
+def take_back(batch: jax.Array, shard: Shard, axes: AxisNames, count: int) -> jax.Array:
+    """Undoes `deal`, for a batch of `count` layers."""
+    for turn, axis in reversed(list(enumerate(axes))):
+        before = -(-count // math.prod(map(lax.axis_size, axes[:turn])))
+        if (dimension := _dimension(shard, axis)) is None:
+            batch = all_parts(batch, 0, (axis,), before)
+        else:
+            batch = lax.all_to_all(batch, axis, 1 + dimension, 0, tiled=True)[:before]
+    return batch
+
+
+def cutting_axes(shard: Shard) -> AxisNames:
+    """The axes that split a layer, in the order in which its parts are joined: neighbours first."""
+    return tuple(axis for axes in shard.by_dimension for axis in reversed(axes))
+
+
+def dealing_axes(shard: Shard, count: int, inputs: Any, apart: AxisNames) -> AxisNames:
+    """The axes that cut the layers, and then those along which all `inputs` are known to be copies."""
+    axes = cutting_axes(shard)
+    differing = {*apart, *axes, *(axis for array in jax.tree.leaves(inputs) for axis in varying_axes(array))}
+    for axis in manual_axes():
+        has_more = count > math.prod(map(lax.axis_size, axes))
+        if has_more and axis not in differing and lax.axis_size(axis) > 1 and tracks_variation(axis):
+            axes += (axis,)
+    return axes
+
+
+def named_axes(spec: Sequence[Any]) -> list[AxisNames]:
+    return [() if part is None else part if isinstance(part, tuple) else (part,) for part in spec]
+
+
+def likely_shard(leaf: jax.Array) -> Shard:
+    """How `jit` splits a leaf. An Auto axis does not say, so it gets the first dimension that it divides."""
+    sharding = jax.typeof(leaf).sharding
+    parts, sizes = named_axes(sharding.spec), list(sharding.shard_shape(leaf.shape))
+    for axis in sharding.mesh.auto_axes:
+        devices = sharding.mesh.shape[axis]
+        if fitting := [d for d, size in enumerate(sizes) if size % devices == 0]:
+            parts[fitting[0]] += (axis,)
+            sizes[fitting[0]] //= devices
+    return Shard(tuple(parts))
+
+
+def shard_beside(shard: Shard, layer_axes: int, shape: Sequence[int], mesh: Any) -> Shard:
+    """For an array that a leaf keeps for each layer: the same layers, and its rows cut as often."""
+    axes = cutting_axes(shard.after(layer_axes))[::-1]
+    fits = shape[layer_axes] % math.prod(mesh.shape[axis] for axis in axes) == 0
+    rest = [()] * (len(shape) - layer_axes - 1)
+    return Shard((*shard.by_dimension[:layer_axes], axes if fits else (), *rest))
+
+
+def spec_of(shard: Shard, among: Sequence[str]) -> jax.P:
+    return jax.P(*(tuple(axis for axis in axes if axis in among) or None for axes in shard.by_dimension))
