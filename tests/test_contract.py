@@ -23,7 +23,7 @@ from support import (
     train,
     types,
 )
-from support.catalogue import CATALOGUE, DECIDED, INNER, OPTIMIZERS, build
+from support.catalogue import CATALOGUE, INNER, OPTIMIZERS, build
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -110,7 +110,9 @@ def test_inside_optax_combinators(name, tx, expected):
 @pytest.mark.slow
 def test_injected_and_vmapped_hyperparameters(name, expected):
     factory, arguments, *_ = CATALOGUE[name]
-    static = {"steps", "growth_interval", *DECIDED} & set(inspect.signature(factory).parameters)
+    static = {"steps", "growth_interval", "max_dim", "refresh_every"} & set(
+        inspect.signature(factory).parameters
+    )
     static |= {"bits"} if name == "with_master_weights-24" else set()
     tx = optax.inject_hyperparams(factory, static_args=static)(**arguments)
     pair = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), (PARAMS, tx.init(PARAMS)))

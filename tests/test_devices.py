@@ -1,6 +1,7 @@
 """Every optimizer on four devices, against one."""
 
 import functools
+import re
 import socket
 
 import chex
@@ -26,7 +27,7 @@ from support import (
     stepper,
     train,
 )
-from support.catalogue import CATALOGUE, OPTIMIZERS, accepted, takes
+from support.catalogue import CATALOGUE, MATRIX_METHODS, OPTIMIZERS, accepted, takes
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compilation")]
 
@@ -50,7 +51,14 @@ BATCH = random_tree(1, (16, 8))
 def optimizer(name, **options):
     if takes(name, "stacked"):
         options["stacked"] = ox.by_path({"layers": 1})
-    return CATALOGUE[name].factory(0.1, weight_decay=0.1, max_grad_norm=1.0, **options)
+    return CATALOGUE[name].factory(
+        0.1, weight_decay=0.1, max_grad_norm=1.0, **options, **accepted(name, max_dim=4)
+    )
+
+
+def plain(name):
+    # SOAP's bases of longer axes would be arbitrary, since these gradients do not fill them.
+    return CATALOGUE[name].factory(0.01, max_grad_norm=1.0, **accepted(name, max_dim=4))
 
 
 @functools.cache
@@ -79,10 +87,11 @@ def test_split_parameters(name, layout, mode):
     expected, expected_state = on_one_device(name)
     assert_close((params, state.inner_state), (expected, expected_state), 1e-5, 1e-5)
     assert state.grad_norm == pytest.approx(float(ox.diagnostics(expected_state)["grad_norm"]), rel=1e-5)
-    assert not any(collective in compiled.as_text() for collective in ("all-gather", "all-to-all"))
+    assert name in MATRIX_METHODS or not re.search("all-gather|all-to-all", compiled.as_text())
+    moments = optax.tree.map_params(tx, lambda leaf: leaf, state, transform_non_params=lambda _: None)
     assert all(
         leaf.addressable_shards[0].data.size == leaf.size // 4
-        for leaf in jax.tree.leaves(state)
+        for leaf in jax.tree.leaves(moments)
         if leaf.ndim > 1
     )
 
@@ -107,14 +116,14 @@ def training(tx, loss=model_loss, **options):
 
 @functools.cache
 def trained_on_one_device(name):
-    return jax.jit(training(CATALOGUE[name].factory(0.01, max_grad_norm=1.0)))(MODEL, BATCH)
+    return jax.jit(training(plain(name)))(MODEL, BATCH)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("layout", MODEL_SPECS)
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_training_under_jit(name, layout, kind):
-    mesh, tx = cpu_mesh((2, 2), ("x", "y"), kind), CATALOGUE[name].factory(0.01, max_grad_norm=1.0)
+    mesh, tx = cpu_mesh((2, 2), ("x", "y"), kind), plain(name)
     params, batch = place(MODEL, mesh, MODEL_SPECS[layout]), place(BATCH, mesh, P("x"))
 
     def explicit_loss(params, batch):
@@ -128,7 +137,7 @@ def test_training_under_jit(name, layout, kind):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("mode", ["pmap", "shard_map", "shard_map unchecked"])
 def test_data_parallel_training(name, mode):
-    run, mesh = training(CATALOGUE[name].factory(0.01, max_grad_norm=1.0), axis_name="x"), cpu_mesh()
+    run, mesh = training(plain(name), axis_name="x"), cpu_mesh()
     if mode == "pmap":
         mapped = jax.pmap(run, "x", in_axes=(None, 0), devices=jax.devices("cpu"))
         result = jax.tree.map(
@@ -272,7 +281,7 @@ def test_blocks_and_wrappers_on_a_mesh_without_a_retrace(kind, spec):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_training_step_lowers(name, platform):
-    run = training(mixed_precision(CATALOGUE[name].factory(0.01, max_grad_norm=1.0)))
+    run = training(mixed_precision(plain(name)))
     text = jax.export.export(jax.jit(run), platforms=[platform])(MODEL, BATCH).mlir_module()
     assert "f64" not in text and "callback" not in text
 
@@ -323,7 +332,12 @@ def test_a_split_leaf_that_a_rule_leaves_out_is_an_error():
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [*((name, {}) for name in OPTIMIZERS), ("lamb", {"stacked": 1}), ("adamw", {"max_grad_norm": 1.0})],
+    # SOAP's `init` needs the whole shape, and refuses the state that it then gets.
+    [
+        *((name, {}) for name in OPTIMIZERS if name != "soap"),
+        ("lamb", {"stacked": 1}),
+        ("adamw", {"max_grad_norm": 1.0}),
+    ],
 )
 @pytest.mark.parametrize("spec", [P("x"), P(None, "x")])
 def test_shards_that_start_equal_are_still_shards(name, options, spec):

@@ -96,7 +96,7 @@ def test_a_nesting_follows_its_model(seed):
     for _ in range(CALLS):
         grads, diag = draw(gradient_dtype), draw(jnp.float32, 2) if generator.random() < 0.7 else None
         if may_fail and generator.random() < 0.25:
-            in_curvature = diag is not None and name == "adahessian" and generator.random() < 0.5
+            in_curvature = diag is not None and name in ("adahessian", "sophia") and generator.random() < 0.5
             broken = diag if in_curvature else grads
             broken["kernel"] = broken["kernel"].at[0, 0].set(float(generator.choice([np.nan, np.inf])))
         for model in models if dtype == jnp.float32 else ():

@@ -26,7 +26,7 @@ from support import (
     train,
     types,
 )
-from support.catalogue import CATALOGUE, OPTIMIZERS, build
+from support.catalogue import CATALOGUE, MATRIX_METHODS, OPTIMIZERS, build
 from support.formats import assert_same_run
 
 LEAVES = [jnp.ones((48, 1024)), jnp.ones((48, 1024)), jnp.ones(8), jnp.ones(8)]
@@ -47,7 +47,7 @@ def test_a_cpus_tricks_stay_out_of_other_targets(name, trick):
     assert found == {"cpu": True, "cuda": False, "tpu": False}
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name not in MATRIX_METHODS])
 @pytest.mark.parametrize("spec", [jax.P("x"), jax.P(None, "x")])
 def test_a_step_exported_without_a_mesh_gathers_nothing_on_one(name, spec):
     tx, mesh = build(name), cpu_mesh()

@@ -58,11 +58,16 @@ def _norm(x: jax.Array) -> jax.Array:
 
 def newton_schulz(x: jax.Array, steps: int, dtype: np.dtype | None) -> jax.Array:
     """Takes every singular value of a wide matrix to about 1."""
-    y = cast(x / (_norm(x) + 1e-7), x.dtype if dtype is None or jnp.iscomplexobj(x) else dtype)
+    wide, narrow = x.dtype, x.dtype if dtype is None or jnp.iscomplexobj(x) else dtype
+
+    def mixed(p: float, first: jax.Array, q: float, second: jax.Array) -> jax.Array:
+        return cast(p * cast(first, wide) + q * cast(second, wide), narrow)  # bfloat16 would round p and q.
+
+    x = cast(x / (_norm(x) + 1e-7), narrow)
     for _ in range(steps):
-        a = y @ y.conj().T
-        y = 3.4445 * y + (-4.775 * a + 2.0315 * (a @ a)) @ y
-    return cast(y, x.dtype)
+        a = x @ x.conj().T
+        x = mixed(3.4445, x, 1.0, mixed(-4.775, a, 2.0315, a @ a) @ x)
+    return cast(x, wide)
 
 
 class Orthogonalize(FrozenTree):

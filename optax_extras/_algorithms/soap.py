@@ -59,6 +59,12 @@ def _rotated(x: jax.Array, bases: ByAxis, *, back: bool = False) -> jax.Array:
     return x
 
 
+def _rounding_error(x: jax.Array, bases: ByAxis) -> jax.Array:
+    """The square of a rotation's error. Where a singular gradient leaves `v` at 0, `Rm` is still as large."""
+    errors = lax.stop_gradient(x) * float(jnp.finfo(x.dtype).eps)
+    return jnp.mean(abs_squared(errors), tuple(map(int, bases)), keepdims=True)
+
+
 def _gram(g: jax.Array, axis: int) -> jax.Array:
     others = [other for other in range(g.ndim) if other != axis]
     return jnp.tensordot(g, g.conj(), (others, others))
@@ -86,7 +92,8 @@ class RotatedAdam(FrozenTree):
     def step(self, t: jax.Array, g: jax.Array, m: jax.Array, v: jax.Array, bases: ByAxis) -> Any:
         """The direction and the next `v`, where `m` has been advanced."""
         v = average(self.b2, v, abs_squared(_rotated(g, bases)))
-        u = _rotated(divide(_rotated(m, bases), root(v), self.eps), bases, back=True)
+        size = root(jnp.maximum(v, _rounding_error(m, bases)) if bases else v)
+        u = _rotated(divide(_rotated(m, bases), size, self.eps), bases, back=True)
         t = jnp.maximum(t, 1).astype(v.dtype)
         return u * (bias_correction(self.b1, t) / jnp.sqrt(bias_correction(self.b2, t))), v
 

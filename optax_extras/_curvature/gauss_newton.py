@@ -11,7 +11,6 @@ from jax import lax
 
 from optax_extras._base import checks
 from optax_extras._base.errors import errors_from
-from optax_extras._base.traces import is_traced
 from optax_extras._base.types import AxisNames, PyTree, Scalar
 from optax_extras._curvature.devices import Devices, axis_names
 from optax_extras._curvature.labels import SAMPLED_ERRORS
@@ -72,7 +71,13 @@ def _shares(example_weights: Any, outputs: jax.Array, devices: AxisNames) -> jax
             f"`example_weights` must have the shape of `outputs` without its last axis, {shape},"
             f" got {weights.shape}."
         )
-    if not is_traced(weights) and not bool(jnp.all((weights >= 0) & jnp.isfinite(weights))):
+    # An array's values would have to come back from its devices, if they are known at all.
+    on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(example_weights))
+    if (
+        on_host
+        and example_weights is not None
+        and not all(w in checks.NON_NEGATIVE for w in np.unique(example_weights))
+    ):
         raise ValueError("`example_weights` must be finite and not negative.")
     weights = jnp.broadcast_to(weights.astype(outputs.dtype), shape)
     weights = vary_over(weights, tuple(axis for axis in devices if axis in varying_axes(outputs)))

@@ -36,7 +36,7 @@ def looked_up(table: Any, name: str, shapes: PyTree, what: str) -> PyTree:
     if (held := jax.tree.map(np.shape, found)) != shapes:
         raise ValueError(
             f"the state has {what} of shape {held} for '{name}', not {shapes}. It was made for other"
-            " parameters or options, or a `shard_map` has split what it must pass whole."
+            " parameters or options. For `shard_map`, call `init` outside it, and pass these arrays whole."
         )
     return jax.tree.map(jnp.asarray, found)
 

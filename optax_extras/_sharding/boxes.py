@@ -46,4 +46,9 @@ def _refitted(box: Any) -> Any:
 
 
 def with_fitting_names(tree: Any) -> Any:
-    return jax.tree.map(lambda node: _refitted(node) if is_box(node) else node, tree, is_leaf=is_box)
+    def refitted(node: Any) -> Any:
+        return (
+            _refitted(node) if is_box(node) and jax.tree.leaves(node) else node
+        )  # A hidden leaf's is empty.
+
+    return jax.tree.map(refitted, tree, is_leaf=is_box)

@@ -84,9 +84,16 @@ def place(tree, mesh, specs):
 
 
 def state_specs(tx, params, specs):
-    state = jax.eval_shape(tx.init, params)
+    def is_hidden(node):
+        return isinstance(node, optax.MaskedNode)
+
     return optax.tree.map_params(
-        tx, lambda _, spec: spec, state, specs, transform_non_params=lambda _: jax.P()
+        tx,
+        lambda moment, spec: moment if is_hidden(moment) else spec,
+        jax.eval_shape(tx.init, params),
+        specs,
+        transform_non_params=lambda _: jax.P(),
+        is_leaf=is_hidden,
     )
 
 

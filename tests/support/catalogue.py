@@ -43,7 +43,8 @@ def _partition(learning_rate):
 STEP = {"learning_rate": 0.01, "weight_decay": 0.1}
 CLIPPED = {**STEP, "max_grad_norm": 2.0}
 # The shared kernel has a singular Gram matrix along its 8 columns, so any basis of them would do.
-DECIDED = {"max_dim": 4, "refresh_every": 1}
+# Without a large eps, the first step is a sign, which has no slope.
+DECIDED = {"max_dim": 4, "refresh_every": 1, "eps": 0.01}
 INNER = ox.adahessian(**STEP)
 
 CATALOGUE = {
@@ -102,3 +103,5 @@ def build(name):
 
 
 OPTIMIZERS = tuple(name for name in CATALOGUE if "-" not in name and takes(name, "max_grad_norm"))
+# These need each layer whole, and so must move it between devices.
+MATRIX_METHODS = ("muon", "soap")

@@ -32,7 +32,7 @@ class Optimizer:
         self.gradients.append(formulas.clipped(grads, options.pop("max_grad_norm")))
         self.estimates += [] if diag is None else [diag]
         curved = "estimates" in inspect.signature(self.formula).parameters
-        if curved and not self.estimates:
+        if self.formula is formulas.adahessian and not self.estimates:
             return weights
 
         def leaf(i, w):

@@ -1,0 +1,194 @@
+"""Muon, SOAP and a user's rule that needs whole layers, on four devices against one."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+
+import optax_extras as ox
+from support import (
+    assert_close,
+    cpu_mesh,
+    place,
+    random_tree,
+    seven_bytes,
+    state_specs,
+    stepper,
+    train,
+    types,
+)
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compilation")]
+
+
+class Whitened(ox.Rule):
+    moments = ("mu",)
+
+    def step(self, t, g, mu):
+        return (mu + g - g.mean()) * g.shape[0] / jnp.linalg.norm(g), mu / 2 + g
+
+
+STACKED = {"stacked": ox.by_path({"layers": 1})}
+METHODS = {
+    "muon": functools.partial(ox.muon, 0.1, neuron_b2=0.9),
+    "soap": functools.partial(ox.soap, 0.1, eps=0.01, refresh_every=2),
+    "own": functools.partial(ox.register("whitened", Whitened), 0.1),
+}
+# No Gram matrix is singular, and three leaves leave one device without any.
+SHAPES = {"layers": (4, 8, 8), "same": [(8, 8)] * 3, "cube": (4, 4, 8), "bias": (8,)}
+PARAMS, *GRADIENTS = (random_tree(seed, SHAPES) for seed in range(5))
+BOTH = ("x", "y")
+LAYOUTS = {
+    "copies": {"layers": P(), "same": [P()] * 3, "cube": P(), "bias": P()},
+    "first": {"layers": P(BOTH), "same": [P(BOTH)] * 3, "cube": P(("y", "x")), "bias": P("x")},
+    "mixed": {
+        "layers": P("y", None, "x"),
+        "same": [P("x", "y"), P("y"), P("y")],
+        "cube": P(None, "y"),
+        "bias": P(),
+    },
+}
+
+
+@functools.cache
+def on_one_device(name):
+    return train(METHODS[name](**STACKED), PARAMS, GRADIENTS)[0]
+
+
+def shard_shapes(tree):
+    return jax.tree.map(lambda leaf: leaf.sharding.shard_shape(leaf.shape), tree)
+
+
+@pytest.mark.parametrize("name", ["muon", "soap"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_under_jit_everything_stays_where_it_was(name, layout, kind):
+    mesh, tx = cpu_mesh((2, 2), BOTH, kind), ox.accumulate(METHODS[name](**STACKED), 1)
+    params, *gradients = (place(tree, mesh, LAYOUTS[layout]) for tree in (PARAMS, *GRADIENTS))
+    with jax.set_mesh(mesh):
+        first = last = params, jax.jit(tx.init)(params)
+        assert shard_shapes(tx.init(params)) == shard_shapes(first[1])
+        step = jax.jit(stepper(tx)).lower(*first, params).compile()
+        for grads in gradients:
+            last = step(*last, grads)
+    assert shard_shapes(last) == shard_shapes(first) and types(last) == types(first)
+    assert_close(last[0], on_one_device(name), atol=2e-4)
+    if layout == "copies":
+        for leaf in jax.tree.leaves(last):
+            assert all((shard.data == np.asarray(leaf)).all() for shard in leaf.addressable_shards)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("spec", [P("x"), P(None, "x")])
+def test_soaps_bases_are_born_split(kind, spec):
+    params = place(jnp.ones((8, 32)), cpu_mesh(kind=kind), spec)
+    for state in (ox.soap(0.1).init(params), jax.jit(ox.soap(0.1).init)(params)):
+        squares = jax.tree.leaves((state[1].grams, state[1].bases))
+        assert [leaf.addressable_shards[0].data.size for leaf in squares] == [16, 256] * 2
+
+
+@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_inside_shard_map(name, layout, check_vma):
+    mesh, specs = cpu_mesh((2, 2), BOTH), LAYOUTS[layout]
+    tx = ox.accumulate(METHODS[name](**STACKED, shard_axes=specs), 1)
+    states, mapped = (
+        state_specs(tx, PARAMS, specs),
+        functools.partial(jax.shard_map, mesh=mesh, check_vma=check_vma),
+    )
+    params, *gradients = (place(tree, mesh, specs) for tree in (PARAMS, *GRADIENTS))
+    state = jax.jit(mapped(tx.init, in_specs=(specs,), out_specs=states))(params)
+    step = jax.jit(mapped(stepper(tx), in_specs=(specs, states, specs), out_specs=(specs, states)))
+    for grads in gradients:
+        params, state = step(params, state, grads)
+    assert_close(params, on_one_device(name), atol=2e-4)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_split_matrix_without_its_spec_is_refused(name):
+    def mapped(tx):
+        return jax.shard_map(
+            lambda w: train(tx, w, [w])[0], mesh=cpu_mesh(), in_specs=P("x"), out_specs=P("x")
+        )
+
+    for shard_axes in (None, "x"):
+        with pytest.raises(ValueError, match="PartitionSpecs"):
+            jax.eval_shape(mapped(METHODS[name](shard_axes=shard_axes)), jnp.ones((8, 8)))
+
+
+@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_an_ensemble_keeps_its_members_apart(name, check_vma):
+    def member(params, *gradients):
+        return train(METHODS[name](shard_axes=()), params, gradients)[0]
+
+    trees = [random_tree(seed, [(16, 4)] * 4) for seed in range(5)]
+    mapped = jax.shard_map(member, mesh=cpu_mesh(), in_specs=P("x"), out_specs=P("x"), check_vma=check_vma)
+    found = jax.jit(mapped)(*place(trees, cpu_mesh(), P("x")))
+    expected = jax.vmap(member)(*jax.tree.map(lambda leaf: leaf.reshape(4, 4, 4), trees))
+    assert_close(found, [leaf.reshape(16, 4) for leaf in expected], atol=2e-4)
+
+
+@pytest.mark.parametrize("name", ["muon", "soap"])
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("spec", [P(), P("x"), P(None, "x"), P(None, None, "x")])
+def test_no_two_devices_repeat_a_layers_work(name, kind, spec):
+    tx, params = METHODS[name](stacked=1), jnp.ones((8, 128, 128))
+
+    def compiled(params):
+        return jax.jit(stepper(tx)).lower(params, tx.init(params), params).compile()
+
+    four, one = compiled(place(params, cpu_mesh(kind=kind), spec)), compiled(params)
+    assert four.cost_analysis()["flops"] < 0.28 * one.cost_analysis()["flops"]
+    if name == "soap":  # NorMuon keeps its small averages whole.
+        assert spec == P() or "all-gather" not in four.as_text()
+        assert spec != P("x") or not re.search("all-to-all|all-reduce|collective", four.as_text())
+
+
+@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_the_small_formats_on_a_mesh(name, kind):
+    tx, mesh = ox.skip_nonfinite(seven_bytes(METHODS[name]())), cpu_mesh(kind=kind)
+    params, *gradients = (random_tree(seed, [(64, 64)] * 2, jnp.bfloat16) for seed in range(3))
+    expected = ox.get_master_weights(*train(tx, params, gradients)[::-1])
+    with jax.set_mesh(mesh):
+        params, state = train(tx, place(params, mesh, P("x")), place(gradients, mesh, P("x")))
+        assert_close(ox.get_master_weights(state, params), expected, atol=5e-3)
+    assert shard_shapes(params) == [(16, 64)] * 2
+
+
+@pytest.mark.parametrize("name", ["muon", "soap"])
+def test_where_only_some_axes_are_manual(name):
+    mesh, tx = cpu_mesh((2, 2), BOTH, "Explicit"), METHODS[name](shard_axes=P("x"))
+    trees = [tree["same"] for tree in (PARAMS, *GRADIENTS)]
+
+    def run(params, *gradients):
+        return train(tx, params, gradients)[0]
+
+    with jax.set_mesh(mesh):
+        mapped = jax.shard_map(run, axis_names={"x"}, in_specs=P("x"), out_specs=P("x"))
+        found = jax.jit(mapped)(*place(trees, mesh, P("x", "y")))
+    assert_close(found, run(*trees), atol=2e-4)
+
+
+@pytest.mark.parametrize("name", ["muon", "soap"])
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_grad_and_vmap_on_a_mesh(name, kind):
+    def outcome(size, params, *gradients):
+        gradients = [jax.tree.map(lambda g, w: g + size * w, grads, params) for grads in gradients]
+        return jnp.sum(train(METHODS[name](), params, gradients)[0][0] * params[0])
+
+    slopes = jax.jit(jax.vmap(jax.grad(outcome), (0, None, None, None)))
+    trees, sizes, mesh = (
+        [tree["same"] for tree in (PARAMS, *GRADIENTS[:2])],
+        np.array([0.0, 0.5]),
+        cpu_mesh(kind=kind),
+    )
+    with jax.set_mesh(mesh):
+        found = slopes(sizes, *place(trees, mesh, P("x")))
+    assert_close(found, slopes(sizes, *trees), 1e-2)
