@@ -30,9 +30,9 @@ def classification(model: nn.Module, batch_size: int, steps: int) -> study.Probl
         chosen = jax.random.randint(key, (batch_size,), 0, len(train.labels))
         return Examples(train.inputs[chosen], train.labels[chosen])
 
-    def loss(params: Any, examples: Examples) -> jax.Array:
+    def loss(params: Any, examples: Examples) -> tuple[jax.Array, jax.Array]:
         logits = model.apply(params, examples.inputs)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, examples.labels).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(logits, examples.labels).mean(), logits
 
     def error(examples: Examples, params: Any) -> jax.Array:
         return jnp.mean(model.apply(params, examples.inputs).argmax(-1) != examples.labels)
@@ -48,7 +48,10 @@ def accuracy(outcome: study.Outcome) -> str:
 def main() -> None:
     for name, model, published in (("cnn", ConvNet(), 94), ("mlp", Perceptron(), 68)):
         outcomes = study.compete(
-            classification(model, 100, 6000), study.CONTESTANTS, shrink=0.003, tune_decay=True
+            classification(model, 100, 6000),
+            study.CONTESTANTS | study.FEWER_STEPS,
+            shrink=0.003,
+            tune_decay=True,
         )
         reporting.print_table(
             f"MNIST-1D, {name.upper()} (published: {published}%)",

@@ -26,8 +26,10 @@ def second_derivative(function: Any, x: jax.Array) -> jax.Array:
     return jax.jvp(lambda x: jax.jvp(function, (x,), (ones,))[1], (x,), (ones,))[1]
 
 
-def residual(params: Any, x: jax.Array) -> jax.Array:
-    return jnp.mean(second_derivative(lambda x: network(params, x) - solution(x), x) ** 2)
+def residual(params: Any, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The mean squared residual, and for each point the error of which that is half the square."""
+    errors = second_derivative(lambda x: network(params, x) - solution(x), x)
+    return jnp.mean(errors**2), 2**0.5 * errors[:, None]
 
 
 def relative_error(params: Any) -> jax.Array:
@@ -41,14 +43,15 @@ def main() -> None:
         lambda key: jax.random.uniform(key, (POINTS,), minval=-1),
         residual,
         # Tuning sees only the equation, as it would without a known solution.
-        lambda params: residual(params, jnp.linspace(-1, 1, 512)),
+        lambda params: residual(params, jnp.linspace(-1, 1, 512))[0],
         relative_error,
         STEPS,
+        "gaussian",
     )
     contestants = dict(study.CONTESTANTS)
     second_order = contestants.pop("adahessian")
     contestants |= {f"adahessian, every {n}": second_order._replace(curvature_every=n) for n in (1, 5, 10)}
-    outcomes = study.compete(problem, contestants, shrink=0.0)
+    outcomes = study.compete(problem, contestants | study.FEWER_STEPS, shrink=0.0)
     reporting.print_table(
         f"Physics-informed network, {STEPS} steps",
         ["Optimizer", "Peak rate", "Relative L2 error", "Seconds", f"Steps to {GOAL:.0%}", "Seconds to it"],

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 import optax_extras as ox
-from benchmarks import reporting, study, transformer
+from benchmarks import fewer_steps, reporting, study, transformer
 from optax_extras._demo import settings, tasks, training
 from optax_extras._demo.training import RECIPES, Recipe
 
@@ -19,20 +19,24 @@ SETUPS = {
     "7 bytes": RECIPES["7byte"],
     "6 bytes": RECIPES["6byte"],
 }
-# The peak rates that `benchmarks.transformer` finds in float32.
+# The peak rates that the studies of the transformer find in float32.
 RATES = {"adamw": 0.0095, "adan": 0.01, "lamb": 0.0095, "ralars": 0.0095, "adahessian": 0.095}
-CONTESTANTS = transformer.CONTESTANTS | {"adan": transformer.CONTESTANTS["adan, b1=0.9"]}
+RATES |= {"muon": 0.0095, "soap": 0.0095, "sophia": 0.00095}
+CONTESTANTS = transformer.CONTESTANTS | fewer_steps.contestants()
+CONTESTANTS["adan"] = CONTESTANTS["adan, b1=0.9"]
 
 
 def accuracies(name: str, recipe: Recipe) -> list[float]:
     task, (steps, tuned) = tasks.load_task("mnist1d"), settings.TASKS["mnist1d"]
     tx = training.make_optimizer(name, tuned[name], steps)
-    train = functools.partial(training.train, task, tx, needs_curvature=name == "adahessian", steps=steps)
+    train = functools.partial(training.train, task, tx, curvature=settings.CURVATURE.get(name), steps=steps)
     return [100 * train(seed=seed, recipe=recipe).curve[-1].accuracy for seed in study.SEEDS]
 
 
 def losses(name: str, recipe: Recipe) -> list[float]:
-    trainer = study.Trainer(transformer.language_modelling(transformer.STEPS), CONTESTANTS[name], recipe)
+    trainer = study.Trainer(
+        transformer.language_modelling(transformer.SMALL.steps), CONTESTANTS[name], recipe
+    )
     setting = study.Setting(RATES[name], transformer.SHRINK)
     return [trainer.run(setting, seed).validation[-1] for seed in study.SEEDS]
 

@@ -20,14 +20,15 @@ _MOST_WIDENINGS = 6
 
 
 class Problem(NamedTuple):
-    """`batch(key)` draws a batch. `validate` and `test` score parameters, and lower is better."""
+    """`loss` gives a value and the model's outputs. Lower is better for `validate` and `test`."""
 
     init: Callable[[jax.Array], Any]
     batch: Callable[[jax.Array], Any]
-    loss: Callable[[Any, Any], jax.Array]
+    loss: Callable[[Any, Any], tuple[jax.Array, jax.Array]]
     validate: Callable[[Any], jax.Array]
     test: Callable[[Any], jax.Array]
     steps: int
+    likelihood: str = "softmax"
 
 
 class Contestant(NamedTuple):
@@ -36,6 +37,7 @@ class Contestant(NamedTuple):
     factory: Callable[..., optax.GradientTransformation]
     first_rate: float
     curvature_every: int = 0
+    gauss_newton: bool = False
 
 
 CONTESTANTS = {
@@ -49,11 +51,20 @@ CONTESTANTS = {
 }
 
 
+FEWER_STEPS = {
+    "muon": Contestant(ox.muon, 0.03),
+    "normuon": Contestant(functools.partial(ox.muon, neuron_b2=0.95), 0.03),
+    "soap": Contestant(ox.soap, 0.03),
+    "sophia": Contestant(ox.sophia, 0.003, curvature_every=10, gauss_newton=True),
+}
+
+
 class Setting(NamedTuple):
     """The peak rate, and the decay as rate x weight_decay, which means the same at any rate."""
 
     rate: float
     shrink: float
+    b1: float | None = None
 
 
 class Run(NamedTuple):
@@ -74,34 +85,53 @@ class Outcome(NamedTuple):
 class Trainer:
     """Compiles a contestant's step once, for every setting and seed."""
 
-    def __init__(self, problem: Problem, contestant: Contestant, recipe: Recipe = RECIPES["float32"]) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        contestant: Contestant,
+        recipe: Recipe = RECIPES["float32"],
+        *,
+        with_b1: bool = False,
+    ) -> None:
         self.problem, self.every = problem, contestant.curvature_every
 
         def optimizer(setting: Setting) -> optax.GradientTransformation:
             rate = warmup_cosine(setting.rate, problem.steps)
-            decay = setting.shrink / setting.rate
-            return recipe.around(contestant.factory(rate, weight_decay=decay, mask=ox.weights_only.resolve))
+            options = {"weight_decay": setting.shrink / setting.rate, "mask": ox.weights_only.resolve}
+            return recipe.around(
+                contestant.factory(rate, **options, **({"b1": setting.b1} if with_b1 else {}))
+            )
+
+        first = Setting(1.0, 0.0, 0.9 if with_b1 else None)
 
         def step(carry: Any, setting: Setting, refresh: bool) -> Any:
             params, state, key = carry
             key, batch_key, probe_key = jax.random.split(key, 3)
             batch, diag = problem.batch(batch_key), None
-            if refresh:
-                _, grads, diag = ox.value_grad_and_hessian_diag(problem.loss)(params, batch, key=probe_key)
+
+            def value(params: Any) -> jax.Array:
+                return problem.loss(params, batch)[0]
+
+            if not refresh:
+                grads = jax.grad(value)(params)
+            elif contestant.gauss_newton:
+                derivatives = ox.value_grad_and_gauss_newton_diag(problem.loss, likelihood=problem.likelihood)
+                _, grads, diag = derivatives(params, batch, key=probe_key)
             else:
-                grads = jax.grad(problem.loss)(params, batch)
-            updates, state = optimizer(setting).update(grads, state, params, hessian_diag=diag)
+                _, grads, diag = ox.value_grad_and_hessian_diag(value)(params, key=probe_key)
+            # optax's Sophia makes its own estimates, from `obj_fn`.
+            updates, state = optimizer(setting).update(grads, state, params, hessian_diag=diag, obj_fn=value)
             return optax.apply_updates(params, updates), state, key
 
         @jax.jit
         def start(key: jax.Array) -> Any:
             init_key, key = jax.random.split(key)
             params = optax.tree.cast(problem.init(init_key), recipe.dtype)
-            return params, optimizer(Setting(1.0, 0.0)).init(params), key
+            return params, optimizer(first).init(params), key
 
         self.start = start
         self.score = jax.jit(lambda params: (problem.validate(params), problem.test(params)))
-        example = jax.eval_shape(start, jax.random.key(0)), Setting(np.float32(1), np.float32(0))
+        example = jax.eval_shape(start, jax.random.key(0)), jax.tree.map(np.float32, first)
         self.steps = {
             refresh: jax.jit(functools.partial(step, refresh=refresh), donate_argnums=0)
             .lower(*example)
@@ -110,7 +140,7 @@ class Trainer:
         }
 
     def run(self, setting: Setting, seed: int, points: int = 1) -> Run:
-        carry, on_device = self.start(jax.random.key(seed)), jax.device_put(Setting(*np.float32(setting)))
+        carry, on_device = self.start(jax.random.key(seed)), jax.device_put(jax.tree.map(np.float32, setting))
         rows, seconds, done = [], 0.0, 0
         for target in np.linspace(0, self.problem.steps, points + 1).astype(int)[1:]:
             began = time.perf_counter()
@@ -121,32 +151,34 @@ class Trainer:
             rows.append((done, seconds, *map(float, self.score(carry[0]))))
         return Run(*np.array(rows).T)
 
+    def scorer(self) -> Any:
+        """The final validation score of a setting on the tuning seed. It remembers those that it has run."""
+        return functools.cache(
+            lambda setting: float(np.nan_to_num(self.run(setting, TUNING_SEED).validation[-1], nan=np.inf))
+        )
 
-def _best_on_grid(score: Callable[[float], float], centre: float) -> float:
-    """Tries three values half a decade apart, and widens the grid while its best is on an edge."""
+
+def best_on_grid(score: Callable[[float], float], centre: float, factor: float = GRID_FACTOR) -> float:
+    """Tries three values `factor` apart, and widens the grid while its best is on an edge."""
     powers = [-1, 0, 1]
     for _ in range(_MOST_WIDENINGS + 1):
         # Among equals, such as runs that all diverged, prefer the smallest value.
-        best = min(powers, key=lambda power: (score(centre * GRID_FACTOR**power), power))
+        best = min(powers, key=lambda power: (score(centre * factor**power), power))
         if min(powers) < best < max(powers):
             break
         powers.append(best - 1 if best == min(powers) else best + 1)
     else:
-        print(f"  the best value, {centre * GRID_FACTOR**best:.2g}, is still on the grid's edge")
-    return centre * GRID_FACTOR**best
+        print(f"  the best value, {centre * factor**best:.2g}, is still on the grid's edge")
+    return centre * factor**best
 
 
 def tune_and_run(name: str, trainer: Trainer, first: Setting, *, tune_decay: bool = False) -> Outcome:
     """Tunes the rate, then perhaps the decay, on the validation score; then runs fresh seeds."""
-
-    @functools.cache
-    def score(setting: Setting) -> float:
-        return float(np.nan_to_num(trainer.run(setting, TUNING_SEED).validation[-1], nan=np.inf))
-
-    best = first._replace(rate=_best_on_grid(lambda rate: score(first._replace(rate=rate)), first.rate))
+    score = trainer.scorer()
+    best = first._replace(rate=best_on_grid(lambda rate: score(first._replace(rate=rate)), first.rate))
     if tune_decay:
         best = best._replace(
-            shrink=_best_on_grid(lambda shrink: score(best._replace(shrink=shrink)), first.shrink)
+            shrink=best_on_grid(lambda shrink: score(best._replace(shrink=shrink)), first.shrink)
         )
     outcome = Outcome(
         best, score.cache_info().currsize, [trainer.run(best, seed, points=40) for seed in SEEDS]

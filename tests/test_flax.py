@@ -268,7 +268,7 @@ def test_partition_of_adahessian_and_adamw_learns_digits():
     parts = {name: training.make_optimizer(name, tuned[name], steps) for name in ("adahessian", "adamw")}
     tx = optax.partition(parts, ox.by_path({"*/Dense_0/*": "adamw"}, default="adahessian").resolve)
     assert (
-        training.train(tasks.load_task("digits"), tx, needs_curvature=True, steps=steps).curve[-1].accuracy
+        training.train(tasks.load_task("digits"), tx, curvature="hessian", steps=steps).curve[-1].accuracy
         >= 0.96
     )
 

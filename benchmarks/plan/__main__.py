@@ -13,7 +13,8 @@ import optax
 import optax_extras as ox
 from benchmarks import reporting
 from benchmarks.plan import h100, largest
-from benchmarks.speed.optimizers import MATCHES, OPTIONS, SMALL
+from benchmarks.speed import matrices
+from benchmarks.speed.optimizers import CURVED, MATCHES, OPTIONS, SMALL
 from benchmarks.speed.trees import TREES
 
 
@@ -28,6 +29,7 @@ class Case(NamedTuple):
     most_state: float = math.inf
     most_all_reduces: int = 2
     dtype: str = "float32"
+    most_other_collectives: int = 0
 
 
 _CLIPPED = ox.adamw(**OPTIONS, max_grad_norm=5.0)
@@ -53,6 +55,16 @@ CASES = {
     "lamb": _matched("lamb", 40, 100),
     "ralars": _matched("ralars", 40),
     "adahessian": _matched("adahessian", 32),
+    "sophia": _matched("sophia", 32),
+    "muon": Case(matrices.MUON, matrices.PEER, 155, most_scratch=16.5, most_other_collectives=6),
+    "muon, bfloat16 products": Case(
+        ox.muon(**OPTIONS, ns_dtype="bfloat16"),
+        matrices.PEER,
+        130,
+        most_scratch=20.5,
+        most_other_collectives=6,
+    ),
+    "soap": Case(matrices.SOAP, MATCHES["adamw"].peer, 415, most_scratch=80, most_other_collectives=100),
     "adamw, clipped": Case(_CLIPPED, _PEER_CLIPPED, 32, 81),
     "adamw, clipped and guarded": _matched("guarded adamw", 32),
     "adamw, accumulated": Case(
@@ -105,7 +117,12 @@ def count(tx: Any, cards: int, dtype: str = "float32", curvature: bool = False) 
 def misses(case: Case, counts: Counts, cards: int) -> Iterator[str]:
     limits = Counts(case.most_state, case.most_bytes, case.most_scratch, case.most_kernels, 0, 0)
     if cards > 1:
-        limits = limits._replace(moved=math.inf, kernels=math.inf, all_reduces=case.most_all_reduces)
+        limits = limits._replace(
+            moved=math.inf,
+            kernels=math.inf,
+            all_reduces=case.most_all_reduces,
+            other_collectives=case.most_other_collectives,
+        )
     for field, found, most in zip(Counts._fields, counts, limits, strict=True):
         if found > most:
             yield f"{field} is {found}, over the limit of {most}"
@@ -114,6 +131,7 @@ def misses(case: Case, counts: Counts, cards: int) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plan", description=__doc__)
     parser.add_argument("--cards", nargs="+", type=int, choices=[1, 8], default=[1, 8])
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), metavar="STEP")
     parser.add_argument("--largest", action="store_true", help=f"instead: {largest.__doc__}")
     options, failures = parser.parse_args(), []
     print(f"A compiled plan, not a timing. JAX {jax.__version__}, optax {optax.__version__}; ours / optax's.")
@@ -122,9 +140,10 @@ def main() -> None:
     count_peer = functools.cache(count)
     for cards in options.cards:
         rows = []
-        for name, case in CASES.items():
+        for name in options.only:
+            case = CASES[name]
             ours, peer = (
-                count(case.ours, cards, case.dtype, name.startswith("adahessian")),
+                count(case.ours, cards, case.dtype, name.startswith(CURVED)),
                 count_peer(case.peer, cards),
             )
             rows.append([name, *(f"{a} / {b}" for a, b in zip(ours, peer, strict=True))])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import reporting
-from benchmarks.speed import curvature, optimizers, sparse
+from benchmarks.speed import curvature, matrices, optimizers, sparse
 from benchmarks.speed.timing import Row
 from benchmarks.speed.trees import TREES
 
@@ -19,7 +19,12 @@ def _cell(value: Any) -> str:
 
 def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU.
-    others = {"small": optimizers.measure_small, "curvature": curvature.measure, "sparse": sparse.measure}
+    others = {
+        "small": optimizers.measure_small,
+        "matrices": matrices.measure,
+        "curvature": curvature.measure,
+        "sparse": sparse.measure,
+    }
     parts = [*TREES, *others]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)

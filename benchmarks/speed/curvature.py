@@ -1,4 +1,4 @@
-"""The Hutchinson estimate alone, and whole AdaHessian training steps."""
+"""The estimates alone, and whole AdaHessian training steps."""
 
 import functools
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from flax import linen as nn
 import optax_extras as ox
 from benchmarks.speed.timing import Row, Timed, against, compile_step, interleave
 from benchmarks.speed.trees import TREES, filled
-from benchmarks.transformer import BATCH, CONTEXT, Transformer
+from benchmarks.transformer import SMALL, Transformer
 from optax_extras._demo.tasks import ConvNet
 
 KEY_SEED = 0
@@ -38,6 +38,25 @@ def _estimate(repeats: int) -> Row:
     contestants = {
         "estimate": compile_step(ours, buffers[0], params, key),
         "optax's estimator": compile_step(theirs, (buffers[1], peer.init(params)), params),
+    }
+    return against(*contestants, interleave(contestants, repeats))
+
+
+def _gauss_newton(repeats: int) -> Row:
+    key, model = jax.random.key(KEY_SEED), Transformer(100)
+    tokens = jax.random.randint(key, (SMALL.batch, SMALL.context), 0, 100)
+
+    def loss(params: Any, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+        logits = model.apply(params, tokens)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens).mean(), logits
+
+    def timed(derivatives: Any) -> Timed:
+        inputs = jax.jit(model.init)(key, tokens), tokens, key
+        return compile_step(lambda _, *inputs: derivatives(*inputs), jax.jit(derivatives)(*inputs), *inputs)
+
+    contestants = {
+        "Gauss-Newton": timed(lambda w, x, key: ox.value_grad_and_gauss_newton_diag(loss)(w, x, key=key)),
+        "a gradient": timed(lambda w, x, key: jax.grad(loss, has_aux=True)(w, x)[0]),
     }
     return against(*contestants, interleave(contestants, repeats))
 
@@ -80,7 +99,11 @@ def _training(name: str, model: nn.Module, inputs: jax.Array, repeats: int) -> I
 def measure(repeats: int) -> Iterator[Row]:
     key = jax.random.key(KEY_SEED)
     yield _estimate(repeats)
+    yield _gauss_newton(repeats)
     yield from _training("CNN", ConvNet(), jax.random.normal(key, (100, 40)), repeats)
     yield from _training(
-        "transformer", Transformer(100), jax.random.randint(key, (BATCH, CONTEXT), 0, 100), repeats
+        "transformer",
+        Transformer(100),
+        jax.random.randint(key, (SMALL.batch, SMALL.context), 0, 100),
+        repeats,
     )

@@ -46,7 +46,10 @@ MATCHES = {
     ),
     # optax has no AdaHessian. AdamW shows what reading and averaging the curvature adds.
     "adahessian": Match(ox.adahessian(**OPTIONS), "optax.adamw", optax.adamw(**OPTIONS), 8),
+    # optax's Sophia cannot be given an estimate: it computes its own from the loss.
+    "sophia": Match(ox.sophia(**OPTIONS), "optax.adamw", optax.adamw(**OPTIONS), 8),
 }
+CURVED = ("adahessian", "sophia")
 
 
 class Small(NamedTuple):
@@ -103,7 +106,7 @@ def measure(tree: str, dtype: str, repeats: int) -> Iterator[Row]:
     params, grads = (filled(TREES[tree], dtype, seed) for seed in range(2))
     size, sgd = sum(leaf.nbytes for leaf in params.values()), timed_step(optax.sgd(1e-3), params, grads)
     for name, match in MATCHES.items():
-        diag = filled(TREES[tree], "float32", 2) if name == "adahessian" else None
+        diag = filled(TREES[tree], "float32", 2) if name in CURVED else None
         ours, peer = timed_step(match.ours, params, grads, diag), timed_step(match.peer, params, grads)
         contestants = {"sgd": sgd, name: ours, match.peer_name: peer}
         if tree == "21M" and dtype == "float32" and importlib.util.find_spec("torch"):

@@ -104,7 +104,7 @@ def register(name: str, rule: type[Rule]) -> Callable[..., Transformation]:
 
     def factory(*args: Any, **kwargs: Any) -> Transformation:
         given = signature.bind(*args, **kwargs).arguments
-        maths = rule(**{field.name: given[field.name] for field in dataclasses.fields(rule)})  # type: ignore[arg-type]
+        maths = rule(**{field.name: given[field.name] for field in dataclasses.fields(rule)})
         return pipeline(
             clipping(given["max_grad_norm"], given["shard_axes"]),
             OwnRule(maths, given["stacked"], given["shard_axes"]),

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import jax
 
-from optax_extras._demo.settings import BATCH_SIZE, OPTIMIZERS, PRECISIONS, TASKS
+from optax_extras._demo.settings import BATCH_SIZE, CURVATURE, OPTIMIZERS, PRECISIONS, TASKS
 
 _EXTRAS = ("flax", "matplotlib", "tqdm")
 _DATA_PACKAGES = {"mnist1d": "mnist1d", "digits": "sklearn"}
@@ -106,7 +106,7 @@ def _run(options: argparse.Namespace, output: Path) -> None:
             results[name] = training.train(
                 task,
                 training.make_optimizer(name, settings.optimizers[name], steps),
-                needs_curvature=name == "adahessian",
+                curvature=CURVATURE.get(name),
                 steps=steps,
                 seed=options.seed,
                 recipe=training.RECIPES[options.precision],
@@ -120,6 +120,8 @@ def _run(options: argparse.Namespace, output: Path) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # On a busy host, OpenBLAS's threads make SOAP's small decompositions many times slower.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     parser = _parser()
     options = parser.parse_args(arguments)
     missing = [

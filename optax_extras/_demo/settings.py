@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-OPTIMIZERS = ("adamw", "adan", "lamb", "ralars", "adahessian")
+OPTIMIZERS = ("adamw", "adan", "lamb", "ralars", "adahessian", "muon", "soap", "sophia")
+CURVATURE = {"adahessian": "hessian", "sophia": "gauss_newton"}
 PRECISIONS = ("float32", "bfloat16", "float16", "7byte", "6byte")
 BATCH_SIZE = 100
 
@@ -26,6 +27,9 @@ TASKS = {
             "lamb": Setting(0.03, 0.1),
             "ralars": Setting(0.03, 0.1),
             "adahessian": Setting(0.5, 0.003),
+            "muon": Setting(0.03, 0.1),
+            "soap": Setting(0.03, 0.1),
+            "sophia": Setting(0.003, 1.0),
         },
     ),
     "digits": TaskSettings(
@@ -36,6 +40,9 @@ TASKS = {
             "lamb": Setting(0.03, 0.1),
             "ralars": Setting(0.03, 0.1),
             "adahessian": Setting(0.15, 0.003),
+            "muon": Setting(0.01, 0.1),
+            "soap": Setting(0.01, 0.1),
+            "sophia": Setting(0.003, 0.3),
         },
     ),
 }

@@ -83,7 +83,7 @@ def train(
     task: Task,
     tx: optax.GradientTransformation,
     *,
-    needs_curvature: bool,
+    curvature: str | None,
     steps: int,
     seed: int = 0,
     recipe: Recipe = RECIPES["float32"],
@@ -101,18 +101,25 @@ def train(
     def logits_of(params: Any, inputs: jax.Array) -> jax.Array:
         return jnp.asarray(task.model.apply(params, inputs.astype(recipe.dtype)), jnp.float32)
 
-    def loss_of(params: Any, examples: Examples, scale: Any = 1.0) -> jax.Array:
+    def loss_and_logits(params: Any, examples: Examples) -> tuple[jax.Array, jax.Array]:
         logits = logits_of(params, examples.inputs)
-        return scale * optax.softmax_cross_entropy_with_integer_labels(logits, examples.labels).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(logits, examples.labels).mean(), logits
+
+    def loss_of(params: Any, examples: Examples, scale: Any = 1.0) -> jax.Array:
+        return scale * loss_and_logits(params, examples)[0]
 
     @functools.partial(jax.jit, donate_argnums=0)
     def step(state: TrainState, examples: Examples, chosen: jax.Array) -> TrainState:
         batch = jax.lax.with_sharding_constraint(jax.tree.map(lambda array: array[chosen], examples), split)
         scale = ox.get_loss_scale(state.opt_state) if recipe.dtype == "float16" else 1.0
-        if not needs_curvature:
+        if curvature is None:
             return state.apply_gradients(grads=jax.grad(loss_of)(state.params, batch, scale))
         key = jax.random.fold_in(probe_key, state.step)
-        _, grads, diag = ox.value_grad_and_hessian_diag(loss_of)(state.params, batch, scale, key=key)
+        if curvature == "hessian":
+            _, grads, diag = ox.value_grad_and_hessian_diag(loss_of)(state.params, batch, scale, key=key)
+        else:
+            derivatives = ox.value_grad_and_gauss_newton_diag(loss_and_logits)
+            _, grads, diag = derivatives(state.params, batch, key=key, loss_scale=scale)
         return state.apply_gradients(grads=grads, hessian_diag=diag)
 
     @jax.jit

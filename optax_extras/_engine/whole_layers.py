@@ -143,12 +143,12 @@ def _placed_like(results: Arrays, inputs: Arrays) -> Arrays:
 @tricks.kernel
 def _batch(maths: Maths, shared: Any, stacks: list[Stack], wanted: jax.Array | None) -> list[Arrays]:
     first, kinds = stacks[0], []
-    flat, structure = jax.tree.flatten(shared)
+    flat = jax.tree.leaves(shared)
     on_mesh = not manual_axes() and _devices(first) > 1
 
     def layer(traced: list[Any], option: Any, arrays: Arrays) -> Arrays:
         values = [constant if value is None else value for constant, value in zip(flat, traced, strict=True)]
-        return maths(structure.unflatten(values), option, arrays)
+        return maths(jax.tree.unflatten(jax.tree.structure(shared), values), option, arrays)
 
     def work() -> list[Arrays]:
         run = functools.partial(_dealt_out, layer, first.option, first.layer_axes)

@@ -74,7 +74,7 @@ def dealing_axes(shard: Shard, count: int, inputs: Any, apart: AxisNames) -> Axi
     return axes
 
 
-def named_axes(spec: Sequence[Any]) -> list[AxisNames]:
+def named_axes(spec: Any) -> list[AxisNames]:
     return [() if part is None else part if isinstance(part, tuple) else (part,) for part in spec]
 
 

@@ -1,0 +1,60 @@
+"""Muon's step against optax's, and SOAP's against Muon's."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+
+import optax_extras as ox
+from benchmarks.speed.optimizers import OPTIONS, timed_step
+from benchmarks.speed.timing import Row, Timed, against, interleave
+from benchmarks.speed.trees import TREES, filled, transformer
+
+_REFRESH_EVERY = 10
+
+
+def _matrices(params: dict[str, Any]) -> dict[str, Any]:
+    matrix = optax.contrib.MuonDimensionNumbers()
+    return {
+        name: matrix if jnp.ndim(leaf) == 2 and name != "embedding" else None for name, leaf in params.items()
+    }
+
+
+MUON, SOAP = ox.muon(**OPTIONS), ox.soap(**OPTIONS, refresh_every=_REFRESH_EVERY)
+# With our settings, and the same leaves as matrices.
+PEER = optax.contrib.muon(
+    **OPTIONS,
+    adam_b2=0.95,
+    adam_weight_decay=OPTIONS["weight_decay"],
+    consistent_rms=0.2,
+    muon_weight_dimension_numbers=_matrices,
+)
+
+
+def _row(name: str, ours: Timed, peer_name: str, peer: Timed, size: int, repeats: int) -> Row:
+    return against(name, peer_name, interleave({name: ours, peer_name: peer}, repeats)) | {
+        "temporaries": ours.temporary_bytes / size,
+        "peer_temporaries": peer.temporary_bytes / size,
+        "compile_s": ours.compile_seconds,
+        "peer_compile_s": peer.compile_seconds,
+    }
+
+
+def _ten_steps(timed: Timed) -> Timed:
+    return Timed(
+        lambda rounds: timed.run(_REFRESH_EVERY * rounds), timed.compile_seconds, timed.temporary_bytes
+    )
+
+
+def measure(repeats: int) -> Iterator[Row]:
+    trees = {"150-leaves": TREES["150-leaves"], "4M": transformer(4, 4096, 256), "21M": TREES["21M"]}
+    for tree, shapes in trees.items():
+        params, grads = (filled(shapes, "float32", seed) for seed in range(2))
+        size, muon = sum(leaf.nbytes for leaf in params.values()), timed_step(MUON, params, grads)
+        yield _row(
+            f"muon, {tree}", muon, "optax.contrib.muon", timed_step(PEER, params, grads), size, repeats
+        )
+        if tree != "21M":  # That would take a CPU a quarter of an hour.
+            soap = _ten_steps(timed_step(SOAP, params, grads))
+            yield _row(f"soap, {tree}, 10 steps", soap, "muon", _ten_steps(muon), size, max(3, repeats // 5))
