@@ -99,7 +99,8 @@ def test_the_state_holds_what_the_manual_says(shape, block):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_our_optimizers_follow_float32(name):
     found, expected = both(CATALOGUE[name].factory(0.1, max_grad_norm=1.0), NOISY[:40])
-    assert 0 < distance(found, expected) < 0.05
+    # Orthogonalisation gives the rounding's noise the weight of any other direction.
+    assert 0 < distance(found, expected) < (0.06 if name == "muon" else 0.05)
 
 
 class Sums(NamedTuple):

@@ -82,7 +82,7 @@ def test_four_devices_make_the_draw_of_one(likelihood, weights, mode):
         specs = {"in_specs": (P(), P("x"), P("x")), "out_specs": P(), "check_vma": mode == "shard_map"}
         function = run if mode in ("Auto", "Explicit") else jax.shard_map(named, mesh=mesh, **specs)
         with jax.set_mesh(mesh):
-            found = jax.jit(function)(place(PARAMS, mesh, P()), *place((INPUTS, weights), mesh, P("x")))
+            found = jax.jit(function)(place(PARAMS, mesh, P()), place(INPUTS, mesh, P("x")), weights)
     assert_close(found, run(PARAMS, INPUTS, weights), 1e-4)
 
 

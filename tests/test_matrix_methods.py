@@ -288,3 +288,12 @@ def test_a_state_with_other_bases_is_refused():
     params = {"w": jnp.ones((2, 5))}
     with pytest.raises(ValueError, match=r"bases of shape .* for 'w'"):
         ox.soap(0.1).update(params, ox.soap(0.1, max_dim=2).init(params), params)
+
+
+def test_soap_trains_a_leaf_that_misses_its_first_calls():
+    tx, params = ox.soap(0.1, refresh_every=4), {"a": jnp.ones((4, 4)), "late": jnp.ones((4, 4))}
+    state, update = tx.init(params), jax.jit(tx.update)
+    for call in range(8):
+        grads = random_tree(call, (4, 4))
+        updates, state = update({"a": grads, "late": grads if call > 1 else None}, state, params)
+        assert call <= 1 or 0.02 < np.abs(updates["late"]).max() < 0.3

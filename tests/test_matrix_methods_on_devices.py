@@ -192,3 +192,33 @@ def test_grad_and_vmap_on_a_mesh(name, kind):
     with jax.set_mesh(mesh):
         found = slopes(sizes, *place(trees, mesh, P("x")))
     assert_close(found, slopes(sizes, *trees), 1e-2)
+
+
+@pytest.mark.parametrize("name", ["muon", "soap"])
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("spec", [P(BOTH), P("x", "y")])
+def test_an_ensemble_whose_vmap_owns_mesh_axes(name, kind, spec):
+    def member(params, *gradients):
+        return train(METHODS[name](), params, gradients)[0]
+
+    mesh, trees = cpu_mesh((2, 2), BOTH, kind), [tree["layers"] for tree in (PARAMS, *GRADIENTS)]
+    mapped = jax.vmap(member, spmd_axis_name=spec[0] if kind == "Auto" else None)
+    with jax.set_mesh(mesh):
+        found = jax.jit(mapped)(*place(trees, mesh, spec))
+    assert_close(found, on_one_device(name)["layers"], atol=2e-4)
+
+
+def test_a_traced_hyperparameter_of_a_users_rule_does_not_leak():
+    class Scaled(ox.Rule):
+        size: float
+
+        def step(self, t, g):
+            return self.size * g / jnp.linalg.norm(g)
+
+    def run(size, grads):
+        tx = ox.register("scaled", Scaled)(1.0, size, shard_axes=P("x"))
+        return tx.update(grads, tx.init(grads))[0]
+
+    mapped = jax.shard_map(run, mesh=cpu_mesh(), in_specs=(P(), P("x")), out_specs=P("x"))
+    with jax.checking_leaks():
+        assert_close(jax.jit(mapped)(6.0, jnp.ones(4)), np.full(4, -3))

@@ -128,6 +128,7 @@ def rule(**body):
         ("mine", rule(moments="mu"), "`moments`"),
         ("mine", rule(moments=("mu", "mu")), "`moments`"),
         ("mine", rule(__annotations__={"weight_decay": float}), "`weight_decay` needs another name"),
+        ("mine", rule(__annotations__={"moments": tuple}), "no annotation"),
         ("mine", rule(__annotations__={"betas": tuple}), "`betas` must be annotated"),
     ],
 )
@@ -147,3 +148,13 @@ def test_a_state_with_other_moments_is_refused():
     first, second = (ox.register("mine", rule(moments=(name,)))(0.1) for name in ("mu", "nu"))
     with pytest.raises(ValueError, match="the state has the moments"):
         second.update(1.0, first.init(1.0))
+
+
+def test_a_complex_step_for_a_real_leaf_is_refused():
+    with pytest.raises(TypeError, match="complex"):
+        first_update(ox.register("mine", rule(step=lambda self, t, g: 1j * g))(0.1), 1.0, 1.0)
+
+
+def test_a_default_integer_survives_injection():
+    tx = optax.inject_hyperparams(normalized)(1.0, 2.0)
+    assert jax.jit(tx.update)(3.0, tx.init(0.0), 0.0)[0] == -2

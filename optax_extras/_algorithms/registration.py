@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
+import numpy as np
+
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend
 from optax_extras._base import checks
@@ -24,17 +26,7 @@ _KINDS = {
 }
 # As a config's reader spells its keys.
 _NAME = re.compile(r"[a-z][a-z0-9_]*")
-_TAKEN = {
-    "name",
-    "version",
-    "tx",
-    "transformations",
-    "transforms",
-    "labels",
-    "moments",
-    "elementwise",
-    "step",
-}
+_TAKEN = {"name", "version", "tx", "transformations", "transforms", "labels", "step"}
 _REGISTERED: set[str] = set()
 
 
@@ -53,6 +45,8 @@ def _common(
 def _signature(rule: Any) -> inspect.Signature:
     common, own = inspect.signature(_common).parameters, []
     for field in dataclasses.fields(rule):
+        if field.name in ("moments", "elementwise"):
+            raise TypeError(f"`{field.name}` is no hyperparameter, so it must have no annotation.")
         if field.name in _TAKEN or field.name in common or not _NAME.fullmatch(field.name):
             raise ValueError(
                 f"the hyperparameter `{field.name}` needs another name: a free one, in lower case."
@@ -60,7 +54,10 @@ def _signature(rule: Any) -> inspect.Signature:
         kind = _KINDS.get(getattr(field.type, "__name__", str(field.type)))
         if kind is None:
             raise TypeError(f"the hyperparameter `{field.name}` must be annotated {' or '.join(_KINDS)}.")
-        own.append(inspect.signature(rule).parameters[field.name].replace(annotation=kind))
+        parameter = inspect.signature(rule).parameters[field.name].replace(annotation=kind)
+        if kind == Integer and type(field.default) is int:  # `optax.inject_hyperparams` would trace an int.
+            parameter = parameter.replace(default=np.int64(field.default))
+        own.append(parameter)
     rate, *others = common.values()
     return inspect.Signature([rate, *own, *others], return_annotation=Transformation)
 

@@ -148,20 +148,18 @@ class Soap(Stage):
         )
 
     def first_state(self, leaves: Leaves) -> ScaleBySoapState:
-        def squares(leaf: Any, plan: _Plan) -> ByAxis:
-            dtype = at_least_float32(dtype_of(leaf))
-            return {
-                axis: layer_state.square_zeros(leaf, plan.shard, plan.layer_axes, int(axis), dtype)
-                for axis in plan.shapes
-            }
-
-        planned = list(zip(leaves.names, leaves.entries, self._plans(leaves), strict=True))
-        grams, bases = (
-            layer_state.filed(
-                leaves, {name: squares(e.value, plan) for name, e, plan in planned if plan.shapes}
-            )
-            for _ in range(2)
-        )
+        grams: dict[str, ByAxis] = {}
+        bases: dict[str, ByAxis] = {}
+        for name, entry, plan in zip(leaves.names, leaves.entries, self._plans(leaves), strict=True):
+            dtype = at_least_float32(dtype_of(entry.value))
+            for axis, shape in plan.shapes.items():
+                zeros = layer_state.square_zeros(entry.value, plan.shard, plan.layer_axes, int(axis), dtype)
+                grams.setdefault(name, {})[axis] = zeros
+                # These serve a leaf whose first gradient is `None`, until they are refreshed.
+                bases.setdefault(name, {})[axis] = zeros + jnp.broadcast_to(
+                    jnp.eye(shape[-1], dtype=dtype), shape
+                )
+        grams, bases = layer_state.filed(leaves, grams), layer_state.filed(leaves, bases)
         return ScaleBySoapState(leaves.counter(), leaves.zeros(), leaves.zeros(real_dtype), grams, bases)
 
     def advance(self, step: Step, state: ScaleBySoapState) -> ScaleBySoapState:

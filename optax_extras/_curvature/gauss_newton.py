@@ -17,6 +17,7 @@ from optax_extras._curvature.labels import SAMPLED_ERRORS
 from optax_extras._curvature.probes import checked_key, draw_seeds
 from optax_extras._curvature.products import Arrays, tree_of
 from optax_extras._engine.leaves import Leaves
+from optax_extras._numerics.averages import safe_sqrt
 from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, dtype_of, like
 from optax_extras._sharding.placement import split_like, vary_over, varying_axes, zeros_like
 from optax_extras._sharding.splits import Shard, sum_over_devices
@@ -79,7 +80,7 @@ def _shares(example_weights: Any, outputs: jax.Array, devices: AxisNames) -> jax
         and not all(w in checks.NON_NEGATIVE for w in np.unique(example_weights))
     ):
         raise ValueError("`example_weights` must be finite and not negative.")
-    weights = jnp.broadcast_to(weights.astype(outputs.dtype), shape)
+    weights = split_like(jnp.broadcast_to(weights.astype(outputs.dtype), shape), outputs.sum(-1))
     weights = vary_over(weights, tuple(axis for axis in devices if axis in varying_axes(outputs)))
     total = sum_over_devices(weights.sum(), devices)
     return jnp.expand_dims(weights / jnp.where(total == 0, 1, jnp.abs(total)), -1)
@@ -157,7 +158,7 @@ def value_grad_and_gauss_newton_diag(
         seeds, shard = draw_seeds(key, 1, 1, data_axes)[0, 0], Shard((axes, *[()] * (outputs.ndim - 1)))
         shares = _shares(example_weights, outputs, axes)
         # The errors get a gradient's usual size, so that one loss scale suits both backward passes.
-        errors = sampled_error(outputs, seeds, shard) * jnp.sqrt(shares / examples) * like(scale, outputs)
+        errors = sampled_error(outputs, seeds, shard) * safe_sqrt(shares / examples) * like(scale, outputs)
         errors = no_outputs + split_like(jnp.where(shares == 0, 0, errors), outputs)
 
         def squared(sampled: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import mlir
 
 from optax_extras._numerics.dtypes import cast
 from optax_extras._sharding.placement import split_like
@@ -25,13 +25,11 @@ def _lowered(_: Any, operand: Any) -> list[Any]:
     ]
 
 
-# JAX has no function for this operation of its partitioner.
+# JAX has no function for this operation of its partitioner. It has no rule for `vmap` or `grad`.
 _fence = core.Primitive("sharding_fence")
 _fence.def_impl(lambda array: array)
 _fence.def_abstract_eval(lambda kind: kind)
 mlir.register_lowering(_fence, _lowered)
-ad.deflinear2(_fence, lambda cotangent, _: [_fence.bind(cotangent)])
-batching.defvectorized(_fence)
 
 
 def fenced(array: jax.Array) -> jax.Array:

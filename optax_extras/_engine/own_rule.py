@@ -71,6 +71,8 @@ def _on_layer(shared: tuple[Rule, dict[str, jax.Array], jax.Array], _: None, lay
             f"`{type(rule).__name__}.step` must give the direction and then the moments"
             f" {tuple(rule.moments)}, each an array of the gradient's shape {g.shape}. It gave {found}."
         )
+    if not jnp.iscomplexobj(g) and any(map(jnp.iscomplexobj, results)):
+        raise TypeError(f"`{type(rule).__name__}.step` gave a complex array for a real gradient.")
     return Arrays(tuple(cast(result, g.dtype) for result in results))
 
 
@@ -88,7 +90,9 @@ class OwnRule(Stage):
             raise ValueError(f"the state has the moments {tuple(state.moments)}, not {self.rule.moments}.")
         olds = {name: step.take(state.moments[name]) for name in self.rule.moments}
         traced = {name: value for name, value in vars(self.rule).items() if isinstance(value, jax.Array)}
-        shared = self.rule, traced, optax.safe_increment(jnp.asarray(state.count))
+        constants = copy.copy(self.rule) if traced else self.rule
+        vars(constants).update(dict.fromkeys(traced))  # `jit`'s cache would keep a tracer alive.
+        shared = constants, traced, optax.safe_increment(jnp.asarray(state.count))
         options, results, cut = (step.layer_axes(self.stacked), step.option(self.shard_axes)), {}, {}
         for index, (g, layer_axes, layout) in enumerate(zip(step.updates, *options, strict=True)):
             moments = [cast(slot_of(leaves[index]).load(), g.dtype) for leaves in olds.values()]

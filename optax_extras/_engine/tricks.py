@@ -123,6 +123,24 @@ def second_mean(total: jax.Array, term: jax.Array, share: Any) -> jax.Array:
     return (lax.optimization_barrier(total) + cast(term, total.dtype)) * share
 
 
+def unless_transformed(fast: Callable[..., T], plain: Callable[..., T]) -> Callable[..., T]:
+    """`fast`, but `plain` under `vmap` and `grad`. A `vmap` may own the mesh axes that `fast` splits over."""
+    batched = jax.custom_batching.custom_vmap(fast)
+
+    @batched.def_vmap
+    def _(size: int, mapped: Any, *args: Any) -> tuple[T, Any]:
+        axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
+        results = jax.vmap(plain, axes, axis_size=size)(*args)
+        return results, jax.tree.map(lambda _: True, results)
+
+    @jax.custom_jvp
+    def function(*args: Any) -> T:
+        return batched(*args)
+
+    function.defjvp(functools.partial(jax.jvp, plain))
+    return function
+
+
 def cast_after_select(array: jax.Array, dtype: np.dtype) -> jax.Array:
     """A cast. For AVX2, LLVM aborts the process on a select that is then converted to bfloat16."""
     return _to_bfloat16(array) if dtype == jnp.bfloat16 and array.dtype == np.float32 else cast(array, dtype)

@@ -89,7 +89,7 @@ def _dealt_out(
 def _by_hand(
     run: Callable[..., list[Arrays]], first: Stack, shared: Any, leaves: list[Arrays]
 ) -> list[Arrays]:
-    """Without a mesh, or inside the user's `shard_map`."""
+    """Splits the work over no axes but those of the user's `shard_map`. Any others are the compiler's."""
     split = [(d, axes) for d in range(first.layer_axes) if (axes := first.shard.axes_of(d))]
 
     def own_layers(array: jax.Array) -> jax.Array:
@@ -107,11 +107,12 @@ def _by_hand(
         results = run((first.shard, jax.tree.map(lambda _: WHOLE, first.arrays.beside)), shared, leaves)
         return [leaf._replace(beside=jax.tree.map(all_layers, leaf.beside)) for leaf in results]
 
-    if any(map(explicit_sharding, jax.tree.leaves(leaves))):  # The axes that are left are the compiler's.
-        axes = jax.sharding.get_abstract_mesh().explicit_axes
-        results = jax.sharding.auto_axes(work, axes=axes, out_sharding=jax.P())(shared, leaves)
-        return list(map(_placed_like, results, leaves))
-    return work(shared, leaves)
+    if not any(map(explicit_sharding, jax.tree.leaves(leaves))):
+        return work(shared, leaves)
+    placed = jax.tree.map(lambda array: jax.typeof(array).sharding, leaves)
+    placed = [leaf._replace(like_leaf=leaf.like_leaf[0]) for leaf in placed]
+    axes = placed[0].like_leaf.mesh.explicit_axes
+    return jax.sharding.auto_axes(work, axes=axes, out_sharding=placed)(shared, leaves)
 
 
 def _on_mesh(
@@ -119,7 +120,7 @@ def _on_mesh(
 ) -> list[Arrays]:
     """Under `jit`. Left to itself, the partitioner would repeat the work or sum every product."""
     leaf = leaves[0].like_leaf[0]
-    mesh, shard = jax.typeof(leaf).sharding.mesh, dealing.likely_shard(leaf)
+    mesh, shard = jax.typeof(leaf).sharding.mesh, dealing.likely_shard(leaf, first.layer_axes)
     beside = functools.partial(dealing.shard_beside, shard, first.layer_axes, mesh=mesh)
     shards = shard, jax.tree.map(lambda array: beside(array.shape), first.arrays.beside)
 
@@ -144,7 +145,7 @@ def _placed_like(results: Arrays, inputs: Arrays) -> Arrays:
 def _batch(maths: Maths, shared: Any, stacks: list[Stack], wanted: jax.Array | None) -> list[Arrays]:
     first, kinds = stacks[0], []
     flat = jax.tree.leaves(shared)
-    on_mesh = not manual_axes() and _devices(first) > 1
+    on_mesh = not manual_axes() and _devices(first) > 1 and _has_free_axes(first)
 
     def layer(traced: list[Any], option: Any, arrays: Arrays) -> Arrays:
         values = [constant if value is None else value for constant, value in zip(flat, traced, strict=True)]
@@ -153,7 +154,9 @@ def _batch(maths: Maths, shared: Any, stacks: list[Stack], wanted: jax.Array | N
     def work() -> list[Arrays]:
         run = functools.partial(_dealt_out, layer, first.option, first.layer_axes)
         traced = [value if is_traced(value) else None for value in flat]
-        results = (_on_mesh if on_mesh else _by_hand)(run, first, traced, [stack.arrays for stack in stacks])
+        by_hand, spread = (functools.partial(way, run, first) for way in (_by_hand, _on_mesh))
+        way = tricks.unless_transformed(spread, by_hand) if on_mesh else by_hand
+        results = way(traced, [stack.arrays for stack in stacks])
         kinds.append(jax.tree.map(jax.typeof, results))
         return results
 
@@ -165,6 +168,16 @@ def _batch(maths: Maths, shared: Any, stacks: list[Stack], wanted: jax.Array | N
 
 def _devices(stack: Stack) -> int:
     return max(1, jax.typeof(stack.arrays.like_leaf[0]).sharding.mesh.size)
+
+
+def _has_free_axes(stack: Stack) -> bool:
+    """JAX tells that a `vmap` has taken every axis of an Explicit mesh only by refusing a `shard_map`."""
+    mesh = jax.typeof(stack.arrays.like_leaf[0]).sharding.mesh
+    try:
+        jax.eval_shape(jax.shard_map(lambda: (), mesh=mesh, in_specs=(), out_specs=()))
+    except ValueError:
+        return False
+    return True
 
 
 def _batches(stacks: Mapping[int, Stack]) -> Iterator[list[int]]:

@@ -78,15 +78,16 @@ def named_axes(spec: Any) -> list[AxisNames]:
     return [() if part is None else part if isinstance(part, tuple) else (part,) for part in spec]
 
 
-def likely_shard(leaf: jax.Array) -> Shard:
-    """How `jit` splits a leaf. An Auto axis does not say, so it gets the first dimension that it divides."""
+def likely_shard(leaf: jax.Array, layer_axes: int) -> Shard:
+    """How `jit` splits a leaf. An Auto axis does not say, so it gets the layers, or else a free dimension."""
     sharding = jax.typeof(leaf).sharding
     parts, sizes = named_axes(sharding.spec), list(sharding.shard_shape(leaf.shape))
     for axis in sharding.mesh.auto_axes:
         devices = sharding.mesh.shape[axis]
         if fitting := [d for d, size in enumerate(sizes) if size % devices == 0]:
-            parts[fitting[0]] += (axis,)
-            sizes[fitting[0]] //= devices
+            chosen = min(fitting, key=lambda d: 0 if d < layer_axes else 1 + len(parts[d]))
+            parts[chosen] += (axis,)
+            sizes[chosen] //= devices
     return Shard(tuple(parts))
 
 

@@ -10,7 +10,7 @@ from flax import serialization
 
 import optax_extras as ox
 from support import DATA, mixed_precision, seven_bytes, six_bytes, train
-from support.catalogue import CATALOGUE, build
+from support.catalogue import CATALOGUE, build, own_rule
 
 OPTIONS = {"learning_rate": optax.linear_schedule(0.1, 0.01, 10), "weight_decay": 0.1}
 CLIPPED = OPTIONS | {"max_grad_norm": 1.0}
@@ -39,9 +39,15 @@ SMALL = {
     "seven_bytes": seven_bytes(ox.adan(**CLIPPED)),
     "six_bytes": six_bytes(ox.adamw(**OPTIONS)),
     "seven_bytes_optax": seven_bytes(optax.adamw(**OPTIONS)),
+    "seven_bytes_muon": seven_bytes(
+        ox.muon(**OPTIONS, input_axes={"whole": (0,), "ragged": None, "small": None})
+    ),
+    "six_bytes_soap": six_bytes(ox.soap(**OPTIONS, max_dim=8, eps=0.01)),
+    "six_bytes_sophia": six_bytes(ox.sophia(**OPTIONS, rho=30.0)),
+    "six_bytes_own_rule": six_bytes(own_rule(**OPTIONS)),
     "six_bytes_unknown": six_bytes(optax.contrib.ademamix(**OPTIONS)),
 }
-SAVED |= SMALL
+SAVED |= SMALL | {"normuon": build("muon-neurons")}
 
 
 def path_of(name):
