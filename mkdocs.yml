@@ -5,6 +5,7 @@ theme:
 nav:
   - index.md
   - choosing.md
+  - matrix-methods.md
   - memory.md
   - porting.md
   - composing.md
@@ -13,6 +14,7 @@ nav:
   - devices.md
   - mixed-precision.md
   - sparse-rows.md
+  - own-algorithms.md
   - configs-and-checkpoints.md
   - diagnostics.md
   - performance.md

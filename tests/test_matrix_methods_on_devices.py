@@ -198,6 +198,9 @@ def test_grad_and_vmap_on_a_mesh(name, kind):
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("spec", [P(BOTH), P("x", "y")])
 def test_an_ensemble_whose_vmap_owns_mesh_axes(name, kind, spec):
+    if name == "soap" and jax.__version_info__ < (0, 11):
+        pytest.skip("JAX 0.10 cannot map a branch over a split axis.")
+
     def member(params, *gradients):
         return train(METHODS[name](), params, gradients)[0]
 

@@ -22,7 +22,8 @@ def _softmax_error(logits: jax.Array, seeds: jax.Array, shard: Shard) -> jax.Arr
 
 
 def _gaussian_error(means: jax.Array, seeds: jax.Array, shard: Shard) -> jax.Array:
-    return jax.scipy.special.ndtri(_uniform(random_bits(means, seeds, shard), means.dtype))
+    centred = 2 * _uniform(random_bits(means, seeds, shard), means.dtype) - 1
+    return 2**0.5 * jax.lax.erf_inv(jnp.maximum(centred, 2.0**-23 - 1))
 
 
 # The covariance of each is the Hessian of its likelihood with respect to the outputs.

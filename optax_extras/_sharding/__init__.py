@@ -1,1 +1,1 @@
-"""Where a leaf lives, which devices split it, and its blocks."""
+"""Where a leaf lives, which devices split it, its blocks, and dealing layers out."""

@@ -43,8 +43,8 @@ def _partition(learning_rate):
 STEP = {"learning_rate": 0.01, "weight_decay": 0.1}
 CLIPPED = {**STEP, "max_grad_norm": 2.0}
 # The shared kernel has a singular Gram matrix along its 8 columns, so any basis of them would do.
-# Without a large eps, the first step is a sign, which has no slope.
-DECIDED = {"max_dim": 4, "refresh_every": 1, "eps": 0.01}
+# Without a large eps, the first step is a sign, which is flat or else magnifies rounding.
+DECIDED = {"max_dim": 4, "refresh_every": 1, "eps": 0.5}
 INNER = ox.adahessian(**STEP)
 
 CATALOGUE = {
