@@ -59,14 +59,12 @@ def _norm(x: jax.Array) -> jax.Array:
 def newton_schulz(x: jax.Array, steps: int, dtype: np.dtype | None) -> jax.Array:
     """Takes every singular value of a wide matrix to about 1."""
     wide, narrow = x.dtype, x.dtype if dtype is None or jnp.iscomplexobj(x) else dtype
-
-    def mixed(p: float, first: jax.Array, q: float, second: jax.Array) -> jax.Array:
-        return cast(p * cast(first, wide) + q * cast(second, wide), narrow)  # bfloat16 would round p and q.
-
     x = cast(x / (_norm(x) + 1e-7), narrow)
     for _ in range(steps):
         a = x @ x.conj().T
-        x = mixed(3.4445, x, 1.0, mixed(-4.775, a, 2.0315, a @ a) @ x)
+        # Summed in the wide dtype, since bfloat16 would round the coefficients.
+        factor = 3.4445 * jnp.eye(len(a), dtype=wide) - 4.775 * cast(a, wide) + 2.0315 * cast(a @ a, wide)
+        x = cast(factor, narrow) @ x
     return cast(x, wide)
 
 
