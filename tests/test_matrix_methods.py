@@ -241,7 +241,7 @@ def test_soaps_bases_are_never_rounded(wrap):
         optax.tree.get(train(tx, params, gradients)[1], "ScaleBySoapState")
         for tx in (wrap(ox.soap(0.1)), ox.soap(0.1))
     )
-    assert bytes_each((found.mu, found.rotated_nu), params) <= 4
+    assert bytes_each((found.rotated_mu, found.rotated_nu), params) <= 4
     assert_identical(found.bases, expected.bases)
     assert_close(found.grams, expected.grams)
 
@@ -297,3 +297,17 @@ def test_soap_trains_a_leaf_that_misses_its_first_calls():
         grads = random_tree(call, (4, 4))
         updates, state = update({"a": grads, "late": grads if call > 1 else None}, state, params)
         assert call <= 1 or 0.02 < np.abs(updates["late"]).max() < 0.3
+
+
+@pytest.mark.parametrize("wrap", [ox.with_bfloat16_state, ox.with_8bit_state])
+def test_soap_does_not_magnify_the_rounding_of_its_moments(wrap):
+    """Real gradients all but miss some directions, so an error there would be divided by almost 0."""
+    left, right = random_tree(0, [(64, 8), (8, 64)])
+    gradients = jnp.stack([left @ random_tree(seed, (8, 8)) @ right for seed in range(40)])
+
+    def largest_step(tx):
+        return jnp.abs(
+            jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(gradients[0]), gradients)[1]
+        ).max()
+
+    assert largest_step(wrap(ox.scale_by_soap())) < 1.5 * largest_step(ox.scale_by_soap()) < 10

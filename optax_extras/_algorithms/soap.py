@@ -31,7 +31,7 @@ from optax_extras._engine.storage import slot_of
 from optax_extras._engine.whole_layers import Arrays, Stack, on_whole_layers
 from optax_extras._numerics.averages import average, bias_correction, divide, root
 from optax_extras._numerics.bases import eigenvectors, near_one, orthonormalized, rayleigh_quotients
-from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, dtype_of, like, real_dtype
+from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, dtype_of, real_dtype
 from optax_extras._sharding.placement import split_like
 from optax_extras._sharding.splits import WHOLE, Shard
 from optax_extras._tree.options import Option
@@ -42,12 +42,13 @@ ByAxis: TypeAlias = dict[str, jax.Array]
 _TEN, _TEN_THOUSAND = np.int32(10), np.int32(10_000)
 
 
-@state_type(mu=Moment(), rotated_nu=Moment(squares=True))
+# `m` is kept rotated too. Unrotated, a small format's error would reach directions whose `v` is almost 0.
+@state_type(rotated_mu=Moment(), rotated_nu=Moment(squares=True))
 class ScaleBySoapState(NamedTuple):
-    """Calls so far, the averages `m` and `v`, and by path and axis the Gram matrices and their bases."""
+    """Calls so far, the averages `Rm` and `v`, and by path and axis the Gram matrices and their bases."""
 
     count: jax.Array  # type: ignore[assignment]
-    mu: PyTree
+    rotated_mu: PyTree
     rotated_nu: PyTree
     grams: Any
     bases: Any
@@ -70,17 +71,19 @@ def _gram(g: jax.Array, axis: int) -> jax.Array:
     return jnp.tensordot(g, g.conj(), (others, others))
 
 
-def _first_bases(grams: ByAxis, _: ByAxis, v: jax.Array) -> tuple[ByAxis, jax.Array]:
-    return {axis: eigenvectors(near_one(gram)) for axis, gram in grams.items()}, v
+def _first_bases(grams: ByAxis, _: ByAxis, m: jax.Array, v: jax.Array) -> tuple[ByAxis, jax.Array, jax.Array]:
+    return {axis: eigenvectors(near_one(gram)) for axis, gram in grams.items()}, m, v
 
 
-def _refreshed(grams: ByAxis, bases: ByAxis, v: jax.Array) -> tuple[ByAxis, jax.Array]:
+def _refreshed(
+    grams: ByAxis, bases: ByAxis, m: jax.Array, v: jax.Array
+) -> tuple[ByAxis, jax.Array, jax.Array]:
     new = {}
     for axis, q in bases.items():
         gram = near_one(grams[axis])
         order = jnp.argsort(-rayleigh_quotients(gram, q))
         new[axis], v = orthonormalized(gram @ q[:, order]), jnp.take(v, order, int(axis), mode="clip")
-    return new, v
+    return new, _rotated(_rotated(m, bases, back=True), new), v
 
 
 class RotatedAdam(FrozenTree):
@@ -90,26 +93,26 @@ class RotatedAdam(FrozenTree):
     refresh_every: Any
 
     def step(self, t: jax.Array, g: jax.Array, m: jax.Array, v: jax.Array, bases: ByAxis) -> Any:
-        """The direction and the next `v`, where `m` has been advanced."""
-        v = average(self.b2, v, abs_squared(_rotated(g, bases)))
+        """The direction, and the next `m` and `v`. Both are in the rotated axes."""
+        g, t = _rotated(g, bases), jnp.maximum(t, 1).astype(v.dtype)
+        m, v = average(self.b1, m, g), average(self.b2, v, abs_squared(g))
         size = root(jnp.maximum(v, _rounding_error(m, bases)) if bases else v)
-        u = _rotated(divide(_rotated(m, bases), size, self.eps), bases, back=True)
-        t = jnp.maximum(t, 1).astype(v.dtype)
-        return u * (bias_correction(self.b1, t) / jnp.sqrt(bias_correction(self.b2, t))), v
+        u = _rotated(divide(m, size, self.eps), bases, back=True)
+        return u * (bias_correction(self.b1, t) / jnp.sqrt(bias_correction(self.b2, t))), m, v
 
-    def learn(self, t: jax.Array, g: jax.Array, v: jax.Array, grams: ByAxis, bases: ByAxis) -> Any:
-        """The next Gram matrices, and if they are due, new bases and `v` in their order."""
+    def learn(self, t: jax.Array, g: jax.Array, grams: ByAxis, *rotated: Any) -> Any:
+        """The next Gram matrices. Then the bases, `m` and `v`, which change only when that is due."""
         grams = {axis: average(self.b2, gram, _gram(g, int(axis))) for axis, gram in grams.items()}
         due = jnp.where(t == 0, 2, t % min(self.refresh_every, 2**31 - 1) == 0)
-        return grams, *lax.switch(due, [lambda _, *same: same, _refreshed, _first_bases], grams, bases, v)
+        return grams, *lax.switch(due, [lambda _, *same: same, _refreshed, _first_bases], grams, *rotated)
 
 
 def _on_layer(shared: tuple[RotatedAdam, jax.Array], _: None, layer: Arrays) -> Arrays:
     (rule, t), (g, m, v) = shared, layer.like_leaf
     rule, (grams, bases) = in_precision_of(g, rule), layer_state.matching(layer.beside, g, m, v, t, rule)
-    u, v = rule.step(t, g, m, v, bases)
-    grams, bases, v = rule.learn(t, g, v, grams, bases)
-    return Arrays((u, v), (grams, bases))
+    u, m, v = rule.step(t, g, m, v, bases)
+    grams, bases, m, v = rule.learn(t, g, grams, bases, m, v)
+    return Arrays((u, m, v), (grams, bases))
 
 
 @tricks.kernel
@@ -164,25 +167,24 @@ class Soap(Stage):
 
     def advance(self, step: Step, state: ScaleBySoapState) -> ScaleBySoapState:
         t, tables = jnp.asarray(state.count), (state.grams, state.bases)
-        stacks, results, momenta = {}, {}, []
-        leaves = zip(self._plans(step), step.take(state.mu), step.take(state.rotated_nu), strict=True)
+        stacks, results = {}, {}
+        leaves = zip(self._plans(step), step.take(state.rotated_mu), step.take(state.rotated_nu), strict=True)
         for index, (plan, mu, nu) in enumerate(leaves):
             m, v = slot_of(mu).load(), slot_of(nu).load()
             g = split_like(step.updates[index], m)
-            momenta.append(average(like(self.rule.b1, g), cast(m, g.dtype), g))
-            arrays = Arrays((g, momenta[-1], cast(v, real_dtype(g.dtype))))
+            arrays = Arrays((g, cast(m, g.dtype), cast(v, real_dtype(g.dtype))))
             if plan.shapes:
                 squares = (layer_state.looked_up(x, step.names[index], plan.shapes, "bases") for x in tables)
                 stacks[index] = Stack(arrays._replace(beside=tuple(squares)), plan.layer_axes, plan.shard)
             else:
                 results[index] = _without_bases(self.rule, t, arrays)
         results |= on_whole_layers(_on_layer, (self.rule, t), stacks, step)
-        directions, nus = ([results[i].like_leaf[which] for i in range(len(step))] for which in (0, 1))
+        directions, mus, nus = ([results[i].like_leaf[n] for i in range(len(step))] for n in range(3))
         step.replace(directions)
         step.move_only_if(t > 0)  # The first call only finds the bases.
         return ScaleBySoapState(
             step.counted(state.count),
-            step.stored(state.mu, momenta, t > 0),
+            step.stored(state.rotated_mu, mus, t > 0),
             step.stored(state.rotated_nu, nus, t > 0),
             layer_state.refiled(step, state.grams, {i: results[i].beside[0] for i in stacks}),
             layer_state.refiled(step, state.bases, {i: results[i].beside[1] for i in stacks}),
