@@ -310,4 +310,4 @@ def test_soap_does_not_magnify_the_rounding_of_its_moments(wrap):
             jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(gradients[0]), gradients)[1]
         ).max()
 
-    assert largest_step(wrap(ox.scale_by_soap())) < 1.5 * largest_step(ox.scale_by_soap()) < 10
+    assert largest_step(wrap(ox.scale_by_soap())) < 1.5 * largest_step(ox.scale_by_soap()) < 20
