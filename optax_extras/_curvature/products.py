@@ -44,7 +44,8 @@ def linearize_gradient(
         raise TypeError(
             f"the loss has a gradient but no second derivative: {error}\nThis is usual for callbacks and"
             " fused kernels, such as cuDNN's or Pallas's attention. `value_grad_and_gauss_newton_diag`"
-            " needs only first derivatives: use it, or the plain JAX form of that operation."
+            " needs only first derivatives: use it, the plain JAX form of that operation,"
+            " or a first-order optimizer."
         ) from error
     if mode != "reverse" and not _needs_reverse(product, leaves):
         return results, gradients, product
