@@ -10,7 +10,7 @@ import pytest
 
 import optax_extras as ox
 from support import nestings
-from support.catalogue import CATALOGUE, OPTIMIZERS
+from support.catalogue import CATALOGUE, OPTIMIZERS, accepted
 from support.nestings import LAYERS
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -43,6 +43,8 @@ def build(name, layers, generator):
         "learning_rate": RATE,
         "weight_decay": 0.1,
         "max_grad_norm": [None, 1.0][generator.integers(2)],
+        # At Sophia's default, these curvatures make nearly every step a sign, which hides them.
+        **accepted(name, rho=4.0),
     }
     tx = CATALOGUE[name].factory(**options)
     defaults = {key: p.default for key, p in inspect.signature(CATALOGUE[name].factory).parameters.items()}
