@@ -14,6 +14,7 @@ from optax_extras._base.types import AxisNames
 from optax_extras._engine import tricks
 from optax_extras._engine.step import Step
 from optax_extras._numerics.averages import safe_sqrt
+from optax_extras._sharding.dealing import all_parts
 from optax_extras._sharding.placement import zeros_like
 from optax_extras._sharding.splits import Split, mean_over_devices, sum_over_devices
 
@@ -83,8 +84,5 @@ class Layers(NamedTuple):
         """Where `shard_map` splits the layers themselves, gives every device the values of all."""
         for dimension in range(values.ndim):
             if axes := self.split.over([dimension], self.name, "`stacked`"):
-                shape = list(values.shape)
-                shape[dimension] *= lax.axis_size(axes)
-                start, zeros = lax.axis_index(axes) * values.shape[dimension], jnp.zeros(shape, values.dtype)
-                values = lax.psum(lax.dynamic_update_slice_in_dim(zeros, values, start, dimension), axes)
+                values = all_parts(values, dimension, axes, values.shape[dimension] * lax.axis_size(axes))
         return values

@@ -47,8 +47,7 @@ def _refitted(box: Any) -> Any:
 
 def with_fitting_names(tree: Any) -> Any:
     def refitted(node: Any) -> Any:
-        return (
-            _refitted(node) if is_box(node) and jax.tree.leaves(node) else node
-        )  # A hidden leaf's is empty.
+        # The box of a hidden leaf is empty.
+        return _refitted(node) if is_box(node) and jax.tree.leaves(node) else node
 
     return jax.tree.map(refitted, tree, is_leaf=is_box)
