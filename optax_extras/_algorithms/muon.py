@@ -230,7 +230,7 @@ def muon(
         nesterov: If false, `m` itself is orthogonalised.
         ns_steps: The number of Newton-Schulz iterations.
         ns_dtype: The dtype in which real matrices are iterated; by default at least float32.
-            The originals use bfloat16, which accelerators multiply much faster.
+            The originals use bfloat16.
         scale: `"adamw"` for `c = 0.2·√max(outputs, inputs)`, with which AdamW's rate and decay
             carry over, or `"spectral"` for the authors' `c = √max(1, outputs/inputs)`.
         neuron_b2: If given, NorMuon: each row of `X` is divided by the root of its running mean
