@@ -96,16 +96,19 @@ class Normalized(ox.Rule):
         return (-1 if self.negate else 1) * self.beta1 * t**self.power * g / jnp.linalg.norm(g)
 
 
-normalized = ox.register("normalized", Normalized)
+@pytest.fixture
+def normalized():
+    # For each test, since the guide registers this name too.
+    return ox.register("normalized", Normalized)
 
 
-def test_a_rule_sees_one_layer_at_a_time():
+def test_a_rule_sees_one_layer_at_a_time(normalized):
     grads = jnp.array([[3.0, 4.0], [0.0, 0.1]])
     moved = train(normalized(1.0, 2.0, 2, stacked=True), jnp.zeros((2, 2)), [grads] * 2)[0]
     assert_close(moved, -2 * (1 + 4) * np.array([[0.6, 0.8], [0, 1]]))
 
 
-def test_hyperparameters_of_each_kind_come_from_a_config():
+def test_hyperparameters_of_each_kind_come_from_a_config(normalized):
     given = {"name": "normalized", "lr": 1, "beta1": "2", "power": "2e0", "negate": "True", "note": "3"}
     config = ox.get_config(ox.from_config(given))
     assert [config[key] for key in ("beta1", "power", "negate", "note")] == [2, 2, True, "3"]
@@ -155,6 +158,6 @@ def test_a_complex_step_for_a_real_leaf_is_refused():
         first_update(ox.register("mine", rule(step=lambda self, t, g: 1j * g))(0.1), 1.0, 1.0)
 
 
-def test_a_default_integer_survives_injection():
+def test_a_default_integer_survives_injection(normalized):
     tx = optax.inject_hyperparams(normalized)(1.0, 2.0)
     assert jax.jit(tx.update)(3.0, tx.init(0.0), 0.0)[0] == -2
