@@ -23,7 +23,6 @@ from optax_extras._config.schedules import NamedSchedule, schedule
 from optax_extras._config.writing import get_config
 from optax_extras._curvature.estimator import value_grad_and_hessian_diag
 from optax_extras._curvature.gauss_newton import value_grad_and_gauss_newton_diag
-from optax_extras._diagnostics import diagnostics
 from optax_extras._engine.apply import apply_updates
 from optax_extras._engine.composition import chain, partition
 from optax_extras._engine.own_rule import Rule, RuleState
@@ -33,19 +32,29 @@ from optax_extras._engine.states import (
     GuardState,
     MasterWeights24State,
     MasterWeightsState,
+    SpikeState,
     StochasticRoundingState,
+    WeightAverageState,
+    WindowState,
 )
 from optax_extras._engine.trust_ratio import TrustRatioState
+from optax_extras._tree.layerwise import layerwise_decay
 from optax_extras._tree.rows import SparseRows
 from optax_extras._tree.rules import ByPath, LeafRule, WeightsOnly, by_path, weights_only
+from optax_extras._views.describe import describe
+from optax_extras._views.description import Description
+from optax_extras._views.diagnostics import diagnostics
 from optax_extras._wrappers.accumulate import accumulate
 from optax_extras._wrappers.bfloat16_state import Bfloat16State, with_bfloat16_state
 from optax_extras._wrappers.eight_bit_state import EightBitMoment, EightBitState, with_8bit_state
 from optax_extras._wrappers.exported_weights import get_master_weights
+from optax_extras._wrappers.freeze import freeze
 from optax_extras._wrappers.guard import skip_nonfinite
 from optax_extras._wrappers.loss_scale import get_loss_scale, with_dynamic_loss_scale
 from optax_extras._wrappers.master_weights import with_master_weights
 from optax_extras._wrappers.rounded_weights import with_stochastic_rounding
+from optax_extras._wrappers.spikes import skip_spikes
+from optax_extras._wrappers.weight_average import get_weight_average, with_weight_average
 
 __version__ = "0.1.0"
 
@@ -54,6 +63,7 @@ __all__ = [
     "Bfloat16State",
     "ByPath",
     "ClipByGlobalNormState",
+    "Description",
     "DynamicLossScaleState",
     "EightBitMoment",
     "EightBitState",
@@ -74,9 +84,12 @@ __all__ = [
     "SophiaState",
     "SparseAdanState",
     "SparseRows",
+    "SpikeState",
     "StochasticRoundingState",
     "TrustRatioState",
+    "WeightAverageState",
     "WeightsOnly",
+    "WindowState",
     "accumulate",
     "adahessian",
     "adamw",
@@ -86,13 +99,17 @@ __all__ = [
     "by_path",
     "chain",
     "clip_by_global_norm",
+    "describe",
     "diagnostics",
+    "freeze",
     "from_config",
     "get_config",
     "get_loss_scale",
     "get_master_weights",
+    "get_weight_average",
     "hutchinson_precondition",
     "lamb",
+    "layerwise_decay",
     "muon",
     "partition",
     "ralars",
@@ -108,6 +125,7 @@ __all__ = [
     "scale_by_sophia",
     "schedule",
     "skip_nonfinite",
+    "skip_spikes",
     "soap",
     "sophia",
     "sparse_adan",
@@ -119,6 +137,7 @@ __all__ = [
     "with_dynamic_loss_scale",
     "with_master_weights",
     "with_stochastic_rounding",
+    "with_weight_average",
 ]
 
 _pickles.keep_old_module_names()

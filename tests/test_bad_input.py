@@ -22,12 +22,19 @@ BAD = {
         name: [0, *NEVER_A_NUMBER]
         for name in ("max_norm", "max_grad_norm", "loss_scale", "max_ratio", "initial_scale")
     },
-    **{name: ["yes", 1, None] for name in ("proximal", "nesterov", "lazy", "force_adaptive_momentum")},
+    **{
+        name: ["yes", 1, None]
+        for name in ("proximal", "nesterov", "lazy", "weighted", "force_adaptive_momentum")
+    },
     **{
         name: [0, -1, 2.5, True, "2"]
         for name in ("block_size", "steps", "growth_interval", "ns_steps", "refresh_every", "max_dim")
     },
     **{name: ["kernel", 0.5, {"a": 2}, ox.by_path({"*": "no"})] for name in ("mask", "trust_ratio_mask")},
+    "window": [1, 0, 2.5, True, "8", 10**7],
+    "factor": [0, *NEVER_A_NUMBER],
+    "decay": [1, None, *NEVER_A_NUMBER],
+    "axis_name": [3, ("x", 0)],
     "min_ratio": [-1, 11.0],
     "scale_clip": [3.0, (3.0, 1.0), (-1.0, 1.0), (1.0, 2.0, 3.0)],
     "bits": [16, 0, 24.5, "24", None, True, np.ones(2)],

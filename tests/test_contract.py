@@ -23,7 +23,7 @@ from support import (
     train,
     types,
 )
-from support.catalogue import CATALOGUE, INNER, OPTIMIZERS, build
+from support.catalogue import CATALOGUE, INNER, OPTIMIZERS, SPIKE_WINDOW, build
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -110,7 +110,7 @@ def test_inside_optax_combinators(name, tx, expected):
 @pytest.mark.slow
 def test_injected_and_vmapped_hyperparameters(name, expected):
     factory, arguments, *_ = CATALOGUE[name]
-    static = {"steps", "growth_interval", "max_dim", "refresh_every"} & set(
+    static = {"steps", "growth_interval", "max_dim", "refresh_every", "window"} & set(
         inspect.signature(factory).parameters
     )
     static |= {"bits"} if name == "with_master_weights-24" else set()
@@ -132,7 +132,7 @@ def test_map_params_finds_exactly_the_moments(tx):
 
     def check_other(field):
         by_path = isinstance(field, dict) and all("/" in key for key in field)
-        assert by_path or all(leaf.ndim == 0 for leaf in jax.tree.leaves(field))
+        assert by_path or all(leaf.shape in ((), (SPIKE_WINDOW,)) for leaf in jax.tree.leaves(field))
         return field
 
     state = tx.init(PARAMS)
@@ -181,7 +181,10 @@ def test_moments_are_born_and_stay_sharded(name, tx, expected, kind):
         params, last = train(tx, params, gradients, jitted)
     assert types(eager) == types(jitted) == types(last)
     for leaf in jax.tree.leaves((eager, jitted, last), lambda node: isinstance(node, ox.NeuronState)):
-        assert getattr(leaf, "ndim", 0) == 0 or leaf.addressable_shards[0].data.size == leaf.size // 4
+        assert (
+            getattr(leaf, "shape", ()) in ((), (SPIKE_WINDOW,))
+            or leaf.addressable_shards[0].data.size == leaf.size // 4
+        )
     assert_close(params, expected, **tolerance(name))
 
 

@@ -5,7 +5,8 @@ import optax
 import pytest
 
 import optax_extras as ox
-from support import assert_close, first_update, train
+from support import assert_close, first_update, seven_bytes, train
+from support.catalogue import CATALOGUE, OPTIMIZERS, own_rule
 
 PARAMS = {"a": {"w": jnp.array([3.0, 4.0])}, "b": jnp.array([[6.0, 8.0], [0.0, 0.0]])}
 GRADS = {"a": {"w": jnp.array([0.0, 3.0])}, "b": jnp.array([[0.0, 4.0], [0.0, 0.0]])}
@@ -76,3 +77,47 @@ def test_a_masked_part_does_not_speak_for_the_whole():
 def test_the_optimizer_is_no_state():
     with pytest.raises(TypeError, match="the optimizer itself"):
         ox.diagnostics(ox.lamb(0.1))
+
+
+RAMP = optax.linear_schedule(0.0, 1.0, 4)
+
+
+@pytest.mark.parametrize("name", [*OPTIMIZERS, "sparse_adan", "lamb-mindspore"])
+def test_the_rates_of_the_next_step(name):
+    inner = CATALOGUE[name].factory(
+        **CATALOGUE[name].arguments | {"learning_rate": RAMP, "weight_decay": 0.1}
+    )
+    tx = ox.freeze(ox.skip_nonfinite(ox.accumulate(seven_bytes(inner), 2)), {"a": True, "b": False})
+    state = train(tx, PARAMS, [GRADS, optax.tree.scale(np.nan, GRADS), *[GRADS] * 4])[1]
+    found = jax.jit(ox.diagnostics, static_argnums=1)(state, tx)
+    assert_close(found, ox.diagnostics(state) | {"step": 2, "learning_rate": 0.5, "weight_decay": 0.1})
+
+
+@pytest.mark.parametrize("make", [ox.adamw, ox.muon, ox.sparse_adan, own_rule])
+def test_a_rule_gives_a_rate_for_each_leaf(make):
+    rate = ox.layerwise_decay(RAMP, 0.5, layers="b", before="a/*", stacked=True)
+    tx = ox.with_8bit_state(make(rate, weight_decay=ox.by_path({"b": 0.1})))
+    rates = {
+        "learning_rate": 1 / 4,
+        "learning_rate/a/w": 1 / 32,
+        "learning_rate/b": np.array([1 / 16, 1 / 8]),
+    }
+    expected = {"step": 1, **rates, "weight_decay/a/w": 0, "weight_decay/b": 0.1}
+    assert_close(ox.diagnostics(train(tx, PARAMS, [GRADS])[1], tx), expected)
+
+
+def test_the_rates_of_parts_keep_their_labels():
+    tx = ox.partition({"x": ox.adamw(0.1), "y": ox.adan(ox.by_path({"b": 0.2}))}, {"a": "x", "b": "y"})
+    expected = {"learning_rate/x": 0.1, "learning_rate/b": 0.2, "weight_decay/x": 0, "weight_decay/y": 0}
+    assert_close(ox.diagnostics(tx.init(PARAMS), tx), expected | {"step": 0})
+
+
+def test_an_opaque_stage_gives_only_its_step():
+    for tx in (optax.chain(ox.adahessian(RAMP)), ox.skip_nonfinite(optax.adam(0.1))):
+        state = train(tx, PARAMS, [GRADS] * 2)[1]
+        assert ox.diagnostics(state, tx) == ox.diagnostics(state) | {"step": 2}
+
+
+def test_the_state_of_another_optimizer():
+    with pytest.raises(ValueError, match="not a state of `tx`"):
+        ox.diagnostics(ox.adan(0.1).init(PARAMS), ox.adamw(0.1))

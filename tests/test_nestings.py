@@ -16,7 +16,7 @@ from support.nestings import LAYERS
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 SHAPES = {"bias": (3,), "kernel": (2, 3)}
-GUARDS = ("skip_nonfinite", "with_dynamic_loss_scale")
+GUARDS = ("skip_nonfinite", "skip_spikes", "with_dynamic_loss_scale")
 RATE, CALLS = 0.25, 12
 SEEDS = [seed if seed < 15 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(120)]
 
@@ -72,7 +72,9 @@ def test_a_nesting_follows_its_model(seed):
     gradient_dtype = jnp.float32 if branching or generator.random() < 0.5 else dtype
     guards = [index for index, layer in enumerate(layers) if layer in GUARDS]
     may_fail = guards and "optax.MultiSteps" not in layers[: guards[0]]
-    shapes = SHAPES | ({"frozen": (1,)} if any("partition" in layer for layer in layers) else {})
+    shapes = SHAPES | (
+        {"frozen": (1,)} if any("partition" in layer or layer == "freeze" for layer in layers) else {}
+    )
 
     def draw(dtype, offset=0):
         values = {key: offset + generator.uniform(-1, 1, shape) for key, shape in shapes.items()}

@@ -155,7 +155,7 @@ def adahessian(
     See Yao et al., [AdaHessian](https://arxiv.org/abs/2006.00719).
 
     Args:
-        learning_rate: `η`: a number >= 0, or a schedule.
+        learning_rate: `η`: a number >= 0, a schedule, or a rule such as `by_path`.
         b1: Decay rate of the gradient's average `m`, in [0, 1).
         b2: Decay rate of the squared curvature's average `s`, in [0, 1).
         eps: Added to the denominator.
@@ -167,7 +167,7 @@ def adahessian(
         stacked: The number of leading axes that index layers.
         convention: `"paper"`, or `"mindspore"`: `eps` is added before the bias correction,
             and `λw` is added to the gradient.
-        weight_decay: `λ`: a number >= 0, or a schedule.
+        weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
         mask: The leaves that decay; by default all.
         max_grad_norm: Clip the gradient to this global norm first.
         shard_axes: How the parameters are split inside `shard_map`.

@@ -109,14 +109,14 @@ def adamw(
     and PyTorch's, it does not decay unless asked to.
 
     Args:
-        learning_rate: `η`: a number >= 0, or a schedule.
+        learning_rate: `η`: a number >= 0, a schedule, or a rule such as `by_path`.
         b1: Decay rate of the gradient's average `m`, in [0, 1).
         b2: Decay rate of the squared gradient's average `v`, in [0, 1).
         eps: Added to the square root.
         eps_root: Added under the square root; keeps derivatives of the step finite.
         mu_dtype: Dtype in which `m` is stored. By default at least float32.
         loss_scale: The fixed factor that the loss was multiplied by. It is removed before clipping.
-        weight_decay: `λ`: a number >= 0, or a schedule.
+        weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
         mask: The leaves that decay; by default all.
         max_grad_norm: Clip the gradient to this global norm first.
         shard_axes: How the parameters are split inside `shard_map`.

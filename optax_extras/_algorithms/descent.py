@@ -1,19 +1,22 @@
 """What surrounds a direction: unscaling, weight decay and the learning rate."""
 
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from optax_extras._base.types import Scalar, ScalarOrSchedule
 from optax_extras._engine.arguments import Mask, Rate
 from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.node import Transformation, public
+from optax_extras._engine.rates import Rates, Value, each_leaf
 from optax_extras._engine.stage import Stage
 from optax_extras._engine.states import state_type
 from optax_extras._engine.step import Step
-from optax_extras._numerics.dtypes import cast, is_zero, like
+from optax_extras._numerics.dtypes import is_zero, like
 from optax_extras._tree.options import Option
+from optax_extras._tree.rules import LeafRule
 
 
 @state_type()
@@ -27,11 +30,13 @@ def _tick(step: Step, state: ScheduleState) -> ScheduleState:
     return ScheduleState(step.counted(state.count))
 
 
-def _scheduled(name: str, value: ScalarOrSchedule, step: Step, state: ScheduleState) -> float | jax.Array:
-    result = value(state.count) if callable(value) else value
-    if np.shape(result) != ():
-        raise ValueError(f"the schedule `{name}` must give one number, got shape {np.shape(result)}.")
-    return float(result) if isinstance(result, int | float) else cast(result, step.scalar_dtype)
+def _scale(step: Step, formula: Callable[..., Value], *columns: Sequence[Value]) -> None:
+    factors = each_leaf(formula, *columns)
+    step.map(lambda index, update: update * like(factors[index], update))
+
+
+def _add_weights(step: Step, decays: Sequence[Value]) -> None:
+    step.map(lambda i, u: u if is_zero(decays[i]) else u + like(decays[i], u) * step.params[i])
 
 
 class Unscale(Stage):
@@ -44,54 +49,65 @@ class Unscale(Stage):
 
 
 class Descend(Stage):
-    learning_rate: ScalarOrSchedule
+    learning_rate: ScalarOrSchedule | LeafRule
+
+    @property
+    def rate(self) -> Rates:
+        return Rates("learning_rate", self.learning_rate)
+
+    def rates(self) -> list[Rates]:
+        return [self.rate]
 
     def first_state(self, leaves: Leaves) -> ScheduleState:
+        self.rate.check(leaves)
         return ScheduleState(leaves.counter())
 
     def advance(self, step: Step, state: ScheduleState) -> ScheduleState:
-        step.scale(-_scheduled("learning_rate", self.learning_rate, step, state))
+        _scale(step, operator.neg, self.rate.at(step, state.count))
         return _tick(step, state)
 
 
 class Decay(Stage):
-    weight_decay: ScalarOrSchedule
+    weight_decay: ScalarOrSchedule | LeafRule
     mask: Option[bool]
     stacked: Option[int] | None = None
 
+    @property
+    def rate(self) -> Rates:
+        return Rates("weight_decay", self.weight_decay, 0.0, self.mask, self.stacked)
+
+    def rates(self) -> list[Rates]:
+        return [self.rate]
+
     def first_state(self, leaves: Leaves) -> ScheduleState:
-        leaves.option(self.mask, self.stacked)  # A mask that does not fit should fail here, not in a step.
+        self.rate.check(leaves)
         return ScheduleState(leaves.counter())
 
     def advance(self, step: Step, state: ScheduleState) -> ScheduleState:
         self.add(step, state)
         return _tick(step, state)
 
-    def chosen(self, step: Step, state: ScheduleState) -> tuple[float | jax.Array, list[bool]]:
-        """λ, and which leaves decay."""
-        decay = _scheduled("weight_decay", self.weight_decay, step, state)
-        return decay, [selected and not is_zero(decay) for selected in step.option(self.mask, self.stacked)]
-
-    def add(self, step: Step, state: ScheduleState) -> tuple[float | jax.Array, list[bool]]:
-        """Adds λw to the updates, and returns what `chosen` does."""
-        decay, decays = self.chosen(step, state)
-        step.map(lambda i, update: update + like(decay, update) * step.params[i] if decays[i] else update)
-        return decay, decays
+    def add(self, step: Step, state: ScheduleState) -> None:
+        _add_weights(step, self.rate.at(step, state.count))
 
 
-class ProximalStep(Stage):
-    learning_rate: ScalarOrSchedule
+class ProximalStep(Descend):
     decay: Decay
 
+    def rates(self) -> list[Rates]:
+        return [self.rate, self.decay.rate]
+
     def first_state(self, leaves: Leaves) -> ScheduleState:
-        return self.decay.first_state(leaves)
+        self.decay.rate.check(leaves)
+        return super().first_state(leaves)
 
     def advance(self, step: Step, state: ScheduleState) -> ScheduleState:
         # Written as -η(u + λw)/(1 + ηλ): subtracting w from the new weight would lose a small step.
-        rate = _scheduled("learning_rate", self.learning_rate, step, state)
-        decay, decays = self.decay.add(step, state)
-        plain, proximal = -rate, -rate / (1 + rate * decay)
-        step.map(lambda index, update: update * like(proximal if decays[index] else plain, update))
+        rates, decays = (each.at(step, state.count) for each in self.rates())
+        _add_weights(step, decays)
+        _scale(
+            step, lambda rate, decay: -rate if is_zero(decay) else -rate / (1 + rate * decay), rates, decays
+        )
         return _tick(step, state)
 
 
@@ -99,11 +115,10 @@ class DecayAfterStep(ProximalStep):
     """Takes `w` to (w - ηu)(1 - ηλ)."""
 
     def advance(self, step: Step, state: ScheduleState) -> ScheduleState:
-        rate = _scheduled("learning_rate", self.learning_rate, step, state)
-        decay, decays = self.decay.chosen(step, state)
-        step.map(lambda i, update: update * like(1 - rate * decay, update) if decays[i] else update)
-        self.decay.add(step, state)
-        step.scale(-rate)
+        rates, decays = (each.at(step, state.count) for each in self.rates())
+        _scale(step, lambda rate, decay: 1.0 if is_zero(decay) else 1 - rate * decay, rates, decays)
+        _add_weights(step, decays)
+        _scale(step, operator.neg, rates)
         return _tick(step, state)
 
 
@@ -112,7 +127,7 @@ def add_decayed_weights(weight_decay: Rate = 0.0, mask: Mask = None) -> Transfor
     """Adds `weight_decay * w` to the updates.
 
     Args:
-        weight_decay: A number >= 0, or a schedule.
+        weight_decay: A number >= 0, a schedule, or a rule such as `by_path`.
         mask: The leaves that decay; by default all.
 
     Examples:
@@ -134,8 +149,8 @@ def scale_by_proximal_step(
     This is Adan's last stage. It owns the learning rate and the sign, so nothing should follow it.
 
     Args:
-        learning_rate: `η`: a number >= 0, or a schedule.
-        weight_decay: `λ`: a number >= 0, or a schedule.
+        learning_rate: `η`: a number >= 0, a schedule, or a rule such as `by_path`.
+        weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
         mask: The leaves that decay; by default all.
 
     Examples:

@@ -13,7 +13,7 @@ from optax_extras._base.types import PerLeaf
 from optax_extras._engine.arguments import EachLeaf
 from optax_extras._tree.options import read_axes
 from optax_extras._tree.paths import Entry
-from optax_extras._tree.roles import role
+from optax_extras._tree.roles import as_nested, role
 from optax_extras._tree.rules import weights_only
 
 _HEADS = {"head", "lm_head", "classifier", "logits", "logits_dense", "unembed"}
@@ -32,8 +32,9 @@ def _is_table(entry: Entry, layer: str, name: str, rank: int) -> bool:
 
 
 def _by_layout(layout: str, entry: Entry, layer_axes: int, rank: int) -> tuple[int, ...]:
-    *_, layer, name = ["", *re.split(r"[./]", "/".join(entry.path).lower())]
-    if {layer, name} & _HEADS or _is_table(entry, layer, name, rank):
+    nested = as_nested(entry)
+    *_, layer, name = ["", "", *map(str.lower, nested.path)]
+    if {layer, name} & _HEADS or _is_table(nested, layer, name, rank):
         return ()
     if not weights_only.value(entry, layer_axes):
         return ()

@@ -121,7 +121,7 @@ def lamb(
     See You et al., [LAMB](https://arxiv.org/abs/1904.00962).
 
     Args:
-        learning_rate: `η`: a number >= 0, or a schedule.
+        learning_rate: `η`: a number >= 0, a schedule, or a rule such as `by_path`.
         b1: Decay rate of the gradient's average `m`, in [0, 1).
         b2: Decay rate of the squared gradient's average `v`, in [0, 1).
         eps: Added to the square root.
@@ -132,7 +132,7 @@ def lamb(
         stacked: The number of leading axes that index layers. Each layer gets its own ratio.
         convention: `"paper"`, or `"mindspore"`: the ratio's `u` has `eps` under the root, and
             the ratio is 1 where the gradient is 0.
-        weight_decay: `λ`: a number >= 0, or a schedule.
+        weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
         mask: The leaves that decay; by default all.
         max_grad_norm: Clip the gradient to this global norm first.
         shard_axes: How the parameters are split inside `shard_map`.

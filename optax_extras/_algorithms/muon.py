@@ -119,7 +119,7 @@ class Muon(Stage):
     stacked: Option[int]
     shard_axes: Option[Any]
 
-    def _matrices(self, leaves: Leaves) -> tuple[dict[int, _Matrix], list[int]]:
+    def matrices(self, leaves: Leaves) -> tuple[dict[int, _Matrix], list[int]]:
         """The matrices by their place, and the places of the other leaves."""
         options = (
             leaves.option(self.input_axes),
@@ -134,7 +134,7 @@ class Muon(Stage):
         return found, [index for index in range(len(leaves)) if index not in found]
 
     def first_state(self, leaves: Leaves) -> tuple[Any, ...]:
-        (matrices, others), neurons = self._matrices(leaves), {}
+        (matrices, others), neurons = self.matrices(leaves), {}
         for index, matrix in matrices.items() if self.rule.neuron_b2 is not None else ():
             leaf = leaves.entries[index].value
             zeros = layer_state.whole_zeros(
@@ -148,7 +148,7 @@ class Muon(Stage):
         )
 
     def advance(self, step: Step, state: Sequence[Any]) -> tuple[Any, ...]:
-        matrices, others = self._matrices(step)
+        matrices, others = self.matrices(step)
         ours, adams = step.part(list(matrices)), step.part(others)
         momentum = self.momentum.advance(ours, state[0])
         neurons = self._orthogonalize(ours, list(matrices.values()), state[1].mean_squares)
@@ -225,7 +225,7 @@ def muon(
     and Li et al., [NorMuon](https://github.com/zichongli5/NorMuon).
 
     Args:
-        learning_rate: `η`: a number >= 0, or a schedule.
+        learning_rate: `η`: a number >= 0, a schedule, or a rule such as `by_path`.
         b1: Decay rate of a matrix's average gradient `m`, in [0, 1).
         nesterov: If false, `m` itself is orthogonalised.
         ns_steps: The number of Newton-Schulz iterations.
@@ -242,7 +242,7 @@ def muon(
         adam_b1: AdamW's `b1`.
         adam_b2: AdamW's `b2`.
         adam_eps: AdamW's `eps`.
-        weight_decay: `λ`: a number >= 0, or a schedule.
+        weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
         mask: The leaves that decay; by default all.
         max_grad_norm: Clip the gradient to this global norm first.
         shard_axes: How the parameters are split inside `shard_map`.

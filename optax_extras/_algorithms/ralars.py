@@ -181,7 +181,7 @@ def ralars(
     You et al., [LARS](https://arxiv.org/abs/1708.03888).
 
     Args:
-        learning_rate: `η`: a number >= 0, or a schedule.
+        learning_rate: `η`: a number >= 0, a schedule, or a rule such as `by_path`.
         b1: Decay rate of the gradient's average `m`, in [0, 1).
         b2: Decay rate of the squared gradient's average `v`, in [0, 1).
         eps: Added to the square root.
@@ -190,7 +190,7 @@ def ralars(
         scale_clip: The bounds of the weight norm; an upper bound of `None` lifts the cap.
         trust_ratio_mask: The leaves that get a trust ratio; by default all.
         stacked: The number of leading axes that index layers. Each layer gets its own ratio.
-        weight_decay: `λ`: a number >= 0, or a schedule.
+        weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
         mask: The leaves that decay; by default all.
         max_grad_norm: Clip the gradient to this global norm first.
         shard_axes: How the parameters are split inside `shard_map`.

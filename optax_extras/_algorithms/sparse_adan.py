@@ -14,6 +14,7 @@ from optax_extras._engine import tricks
 from optax_extras._engine.arguments import DecayRate, Flag, NonNegative, Rate
 from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.node import Transformation, public
+from optax_extras._engine.rates import Rates
 from optax_extras._engine.rule import Advanced, Moments, advance_leaf, set_direction
 from optax_extras._engine.states import TRAITS, state_type
 from optax_extras._engine.step import Step
@@ -41,7 +42,11 @@ class SparseAdan(Moments):
 
     takes_rows = True
 
+    def rates(self) -> list[Rates]:
+        return self.descent.rates()
+
     def first_state(self, leaves: Leaves) -> SparseAdanState:
+        self.descent.first_state(leaves)
         return SparseAdanState._make([*super().first_state(leaves), leaves.zeros(lambda _: np.dtype(bool))])
 
     def advance(self, step: Step, state: SparseAdanState) -> SparseAdanState:
@@ -89,12 +94,12 @@ def sparse_adan(
     gradient lists every row, and then this is `adan`.
 
     Args:
-        learning_rate: A number >= 0, or a schedule.
+        learning_rate: A number >= 0, a schedule, or a rule such as `by_path`.
         b1: Decay rate of the gradient's average, in [0, 1).
         b2: Decay rate of the average of the gradient's change, in [0, 1).
         b3: Decay rate of the second moment, in [0, 1).
         eps: Added to the square root.
-        weight_decay: Proximal decay: a number >= 0, or a schedule.
+        weight_decay: Proximal decay: a number >= 0, a schedule, or a rule such as `by_path`.
         lazy: Step and decay only the listed rows, at a cost that does not depend on the
             table's size. If false, every row moves, as in tf_adan, and updates are dense.
 

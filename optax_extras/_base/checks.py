@@ -81,7 +81,8 @@ def number_or_schedule(name: str, value: Any) -> ScalarOrSchedule:
         return number(name, value, NON_NEGATIVE, half_precision_ok=True)
     except TypeError:
         raise TypeError(
-            f"`{name}` must be a number >= 0 or a schedule, got {value!r}.{_complex_hint(value)}"
+            f"`{name}` must be a number >= 0, a schedule, or a `by_path` rule of those,"
+            f" got {value!r}.{_complex_hint(value)}"
         ) from None
 
 

@@ -1,7 +1,8 @@
 """From a config, as people bring it, to a transformation."""
 
+import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jax.sharding import PartitionSpec
@@ -12,8 +13,10 @@ from optax_extras._config import text
 from optax_extras._config.kinds import VERSION, is_per_leaf
 from optax_extras._config.schedules import NamedSchedule, schedule
 from optax_extras._engine.arguments import (
+    AxisName,
     Convention,
     Count,
+    CountOrSchedule,
     Dtype,
     Integer,
     OptionalCount,
@@ -21,9 +24,11 @@ from optax_extras._engine.arguments import (
     Rate,
     Scale,
     Text,
+    Window,
 )
 from optax_extras._engine.node import FACTORIES, Transformation
-from optax_extras._tree.rules import by_path, weights_only
+from optax_extras._tree.layerwise import layerwise_decay
+from optax_extras._tree.rules import LeafRule, by_path, weights_only
 
 # The originals' spellings, and the argument that each sets (`betas`: the first of them).
 _ALIASES = {
@@ -84,25 +89,72 @@ def _leaf_value(name: str, value: Any) -> Any:
     return text.spelling(value) if text.spelling(value) in ("flax", "torch") else text.whole(value)
 
 
+def _has_key(value: Any, key: str) -> bool:
+    return isinstance(value, Mapping) and key in map(text.spelling, value)
+
+
+def _by_path(name: str, config: Any, read: Callable[[str, Any], Any]) -> LeafRule:
+    fields = _fields(config, f"`{name}`")
+    for key in set(fields) - {"by_path", "default"}:
+        raise text.unknown(f"key in `{name}`", key, ("by_path", "default"))
+    patterns = fields["by_path"]
+    pairs = list(patterns.items()) if isinstance(patterns, Mapping) else patterns
+    if not text.is_list(pairs) or not all(
+        text.is_list(p) and len(p) == 2 and isinstance(p[0], str) for p in pairs
+    ):
+        raise TypeError(f"'by_path' in `{name}` must hold pairs of a pattern and a value, got {patterns!r}.")
+    table: dict[str, Any] = {}
+    for pattern, item in pairs:
+        table.setdefault(pattern, read(name, item))
+    return by_path(table, read(name, fields["default"]) if "default" in fields else ...)
+
+
+def _layerwise(name: str, config: Any) -> LeafRule:
+    outer = _fields(config, f"`{name}`")
+    if len(outer) > 1 or not isinstance(outer["layerwise_decay"], Mapping):
+        raise TypeError(
+            f"in `{name}`, all arguments of 'layerwise_decay' must be in a mapping under that key."
+        )
+    readers: dict[str, Any] = {
+        "learning_rate": functools.partial(_rate, name),
+        "factor": text.scalar,
+        "stacked": text.scalar,
+    }
+    known, arguments = inspect.signature(layerwise_decay).parameters, {}
+    for key, value in _fields(outer["layerwise_decay"], f"`{name}`").items():
+        if (argument := _ALIASES.get(key, key)) not in known:
+            raise text.unknown("key for layerwise_decay", key, known)
+        if argument in arguments:
+            raise ValueError(f"'layerwise_decay' has `{argument}` twice, in different spellings.")
+        arguments[argument] = readers[argument](value) if argument in readers else value
+    return layerwise_decay(**arguments)
+
+
+def _rate(name: str, value: Any) -> Any:
+    if _has_key(value, "by_path"):
+        return _by_path(name, value, _rate)
+    if _has_key(value, "layerwise_decay"):
+        return _layerwise(name, value)
+    if isinstance(value, Mapping):
+        with errors_from(f"`{name}`"):
+            return _schedule(value)
+    value = text.scalar(value)
+    return 0.0 if name == "weight_decay" and value is None else value  # As Keras writes "no decay".
+
+
+def _is_weights_only(value: Any) -> bool:
+    return isinstance(value, str) and text.spelling(value) == "weights_only"
+
+
+def _in_a_rule(name: str, value: Any) -> Any:
+    if _has_key(value, "by_path"):
+        return _by_path(name, value, _in_a_rule)
+    return weights_only if _is_weights_only(value) and name != "shard_axes" else _leaf_value(name, value)
+
+
 def _per_leaf(name: str, value: Any) -> Any:
-    if isinstance(value, str) and text.spelling(value) == "weights_only":
-        return weights_only
-    if isinstance(value, Mapping) and "by_path" in map(text.spelling, value):
-        value = _fields(value, f"`{name}`")
-        for key in set(value) - {"by_path", "default"}:
-            raise text.unknown(f"key in `{name}`", key, ("by_path", "default"))
-        patterns = value["by_path"]
-        pairs = list(patterns.items()) if isinstance(patterns, Mapping) else patterns
-        if not text.is_list(pairs) or not all(
-            text.is_list(p) and len(p) == 2 and isinstance(p[0], str) for p in pairs
-        ):
-            raise TypeError(
-                f"'by_path' in `{name}` must hold pairs of a pattern and a value, got {patterns!r}."
-            )
-        table: dict[str, Any] = {}
-        for pattern, item in pairs:
-            table.setdefault(pattern, _leaf_value(name, item))
-        return by_path(table, _leaf_value(name, value["default"]) if "default" in value else ...)
+    if _is_weights_only(value) or _has_key(value, "by_path"):
+        return _in_a_rule(name, value)
     if isinstance(value, Mapping) and set(value) == {"tree"} and isinstance(value["tree"], Mapping):
         value = value["tree"]
     return None if name != "labels" and text.scalar(value) is None else _leaf_value(name, value)
@@ -131,18 +183,17 @@ def _argument(name: str, kind: Any, value: Any) -> Any:
         return _parts(value)
     if name == "labels" or is_per_leaf(kind):
         return _per_leaf(name, value)
-    if kind == Rate and isinstance(value, Mapping):
-        with errors_from(f"`{name}`"):
-            return _schedule(value)
+    if kind == Rate or (kind == CountOrSchedule and isinstance(value, Mapping)):
+        return _rate(name, value)
+    if kind == AxisName:
+        return tuple(value) if text.is_list(value) else None if text.scalar(value) is None else value
     if kind == Text:
         return value
-    if kind in (Count, Integer, OptionalCount):
+    if kind in (Count, CountOrSchedule, Integer, OptionalCount, Window):
         return text.whole(value)
     if kind in (Convention, Dtype, ProductDtype, Scale) and isinstance(value, str):
         value = text.spelling(value)
     value = tuple(_numbers(value)) if text.is_list(value) else text.scalar(value)
-    if name == "weight_decay" and value is None:  # As Keras writes "no decay".
-        return 0.0
     is_off = name == "max_grad_norm" and type(value) in (int, float) and value == 0
     return None if is_off else value
 

@@ -19,7 +19,7 @@ from optax_extras._engine.arguments import Dtype, ProductDtype
 from optax_extras._engine.node import Described, seen_node
 from optax_extras._tree import paths
 from optax_extras._tree.options import is_function, is_value
-from optax_extras._tree.rules import ByPath, WeightsOnly
+from optax_extras._tree.rules import ByPath, LeafRule, WeightsOnly
 
 
 def _plain(name: str, value: Any) -> Any:
@@ -31,6 +31,8 @@ def _plain(name: str, value: Any) -> Any:
         return value
     if isinstance(value, NamedSchedule):
         return {"schedule": value.name} | {key: _plain(name, item) for key, item in value.arguments.items()}
+    if isinstance(value, LeafRule):
+        return _rule(name, value)
     if isinstance(value, NamedSharding):
         value = value.spec
     if isinstance(value, PartitionSpec):
@@ -43,13 +45,15 @@ def _plain(name: str, value: Any) -> Any:
     raise TypeError(f"`{name}` is {value!r}, which cannot be stored as data.{hint}")
 
 
-def _per_leaf(name: str, option: Any, is_value: Callable[[Any], bool] = is_value) -> Any:
-    if isinstance(option, WeightsOnly):
-        return "weights_only"
-    if isinstance(option, ByPath):
+def _rule(name: str, rule: LeafRule) -> Any:
+    if isinstance(rule, ByPath):
         # Pairs, since the first match wins and a writer may sort a mapping's keys.
-        rule = {"by_path": _plain(name, option.patterns)}
-        return rule if option.default is ... else rule | {"default": _plain(name, option.default)}
+        data = {"by_path": _plain(name, rule.patterns)}
+        return data if rule.default is ... else data | {"default": _plain(name, rule.default)}
+    return "weights_only" if isinstance(rule, WeightsOnly) else {"layerwise_decay": _plain(name, vars(rule))}
+
+
+def _per_leaf(name: str, option: Any, is_value: Callable[[Any], bool] = is_value) -> Any:
     if is_function(option):
         raise TypeError(
             f"`{name}` is a function, which cannot be stored as data. Use `by_path` or `weights_only`."

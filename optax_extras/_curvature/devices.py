@@ -9,17 +9,10 @@ from jax import lax
 from optax_extras._base.traces import live_equations
 from optax_extras._base.types import AxisNames
 from optax_extras._curvature.products import Arrays
-from optax_extras._sharding.placement import varying_axes
-from optax_extras._sharding.splits import mean_over_devices, sum_over_devices, tracks_variation
+from optax_extras._sharding.replicas import differing, require_bound
+from optax_extras._sharding.splits import mean_over_devices, sum_over_devices
 
 _COLLECTIVES = ("psum", "pmax", "pmin", "all_", "reduce_scatter", "ppermute")
-
-
-def axis_names(axis_name: Any) -> AxisNames:
-    names = () if axis_name is None else (axis_name,) if isinstance(axis_name, str) else axis_name
-    if not isinstance(names, tuple | list) or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"`axis_name` must be a name, a tuple of names or None, got {axis_name!r}.")
-    return tuple(names)
 
 
 def _axes_communicated_over(loss: Callable[[Arrays], Any], leaves: Arrays) -> set[str]:
@@ -43,14 +36,7 @@ class Devices:
     def __init__(
         self, data_axes: AxisNames, splits: list[AxisNames], loss: Callable[[Arrays], Any], leaves: Arrays
     ) -> None:
-        for axis in data_axes:
-            try:
-                lax.axis_size(axis)
-            except NameError:
-                raise ValueError(
-                    f"`axis_name` {axis!r} is not an axis of an enclosing `shard_map` or `pmap`."
-                    " Under `jit` with shardings, leave it out."
-                ) from None
+        require_bound(data_axes)
         model_axes = sorted({axis for axes in splits for axis in axes} - set(data_axes))
         shared = _axes_communicated_over(loss, leaves) if model_axes else set()
         self.all = (*data_axes, *model_axes)
@@ -58,22 +44,18 @@ class Devices:
         self._splits = splits
         self._leaves = leaves
 
-    def differing(self, array: jax.Array, axes: AxisNames) -> AxisNames:
-        """Those of `axes` over which each device has its own `array`, as far as JAX knows."""
-        return tuple(axis for axis in axes if axis in varying_axes(array) or not tracks_variation(axis))
-
     def share(self, value: jax.Array) -> jax.Array:
         """This device's term of the objective. JAX differentiates the sum of these."""
-        axes = self.differing(value, self._averaged)
+        axes = differing(value, self._averaged)
         return value / lax.axis_size(axes) if axes else value
 
     def mean(self, value: jax.Array) -> jax.Array:
-        return mean_over_devices(value, self.differing(value, self._averaged))
+        return mean_over_devices(value, differing(value, self._averaged))
 
     def total(self, derivatives: Arrays) -> Arrays:
         """Sums over a leaf's replicas, except where `check_vma` has made JAX do so already."""
         totals = []
         for derivative, leaf, split in zip(derivatives, self._leaves, self._splits, strict=True):
-            axes = self.differing(leaf, tuple(axis for axis in self.all if axis not in split))
+            axes = differing(leaf, tuple(axis for axis in self.all if axis not in split))
             totals.append(sum_over_devices(derivative, axes))
         return totals

@@ -11,12 +11,13 @@ from jax import lax
 from optax_extras._base import checks
 from optax_extras._base.errors import errors_from
 from optax_extras._base.types import AxisNames, PerLeaf, PyTree
-from optax_extras._curvature.devices import Devices, axis_names
+from optax_extras._curvature.devices import Devices
 from optax_extras._curvature.probes import checked_key, draw_seeds, probe
 from optax_extras._curvature.products import MODES, Arrays, linearize_gradient, tree_of
 from optax_extras._engine.leaves import Leaves
 from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, real_dtype
 from optax_extras._sharding.placement import zeros_like
+from optax_extras._sharding.replicas import axis_names
 from optax_extras._sharding.splits import read_layout
 from optax_extras._tree.options import Option
 

@@ -12,7 +12,7 @@ from jax import lax
 from optax_extras._base import checks
 from optax_extras._base.errors import errors_from
 from optax_extras._base.types import AxisNames, PyTree, Scalar
-from optax_extras._curvature.devices import Devices, axis_names
+from optax_extras._curvature.devices import Devices
 from optax_extras._curvature.labels import SAMPLED_ERRORS
 from optax_extras._curvature.probes import checked_key, draw_seeds
 from optax_extras._curvature.products import Arrays, tree_of
@@ -20,6 +20,7 @@ from optax_extras._engine.leaves import Leaves
 from optax_extras._numerics.averages import safe_sqrt
 from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, dtype_of, like
 from optax_extras._sharding.placement import split_like, vary_over, varying_axes, zeros_like
+from optax_extras._sharding.replicas import axis_names, differing
 from optax_extras._sharding.splits import Shard, sum_over_devices
 
 _NAME = "value_grad_and_gauss_newton_diag"
@@ -153,7 +154,7 @@ def value_grad_and_gauss_newton_diag(
         no_share, no_outputs = zeros_like(share, share.dtype), zeros_like(outputs, outputs.dtype)
         gradients = devices.total(backward((no_share + like(scale, share), no_outputs))[0])
 
-        axes = devices.differing(outputs, data_axes)
+        axes = differing(outputs, data_axes)
         examples = math.prod(outputs.shape[:-1]) * math.prod(map(lax.axis_size, axes))
         seeds, shard = draw_seeds(key, 1, 1, data_axes)[0, 0], Shard((axes, *[()] * (outputs.ndim - 1)))
         shares = _shares(example_weights, outputs, axes)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeAlias
 
 import jax.numpy as jnp
@@ -11,8 +11,11 @@ import numpy as np
 from optax_extras._base import checks
 from optax_extras._base.types import Frozen, PerLeaf, Scalar, ScalarOrSchedule
 from optax_extras._numerics.dtypes import has_short_range
+from optax_extras._sharding.replicas import axis_names
 from optax_extras._sharding.splits import read_layout
+from optax_extras._tree.layerwise import read_rate
 from optax_extras._tree.options import Option, read_flag, read_layer_axes
+from optax_extras._tree.rules import LeafRule
 
 
 class EachLeaf(Frozen):
@@ -54,6 +57,16 @@ def _product_dtype(name: str, given: Any) -> np.dtype | None:
     return dtype
 
 
+def _count_or_schedule(name: str, given: Any) -> Any:
+    return given if callable(given) else checks.positive_integer(name, given)
+
+
+def _window(name: str, given: Any) -> int:
+    if not 2 <= (length := checks.integer(name, given)) <= 1_000_000:
+        raise ValueError(f"`{name}` must be from 2 to 1,000,000, got {given!r}.")
+    return length
+
+
 def one_of(*allowed: str) -> Callable[[str, Any], str]:
     return lambda name, given: checks.choice(name, given, allowed)
 
@@ -65,9 +78,12 @@ Positive: TypeAlias = Annotated[Scalar, checks.POSITIVE]
 Limit: TypeAlias = Annotated[Scalar, checks.LIMIT]
 OptionalLimit: TypeAlias = Annotated[Scalar | None, OrNone(checks.LIMIT)]
 Cap: TypeAlias = Annotated[Scalar | None, OrNone(checks.LIMIT, math.inf)]
-Rate: TypeAlias = Annotated[ScalarOrSchedule, checks.number_or_schedule]
+Rate: TypeAlias = Annotated[ScalarOrSchedule | LeafRule, read_rate]
 Flag: TypeAlias = Annotated[bool | np.bool_, checks.flag]
 Count: TypeAlias = Annotated[int | np.integer, checks.positive_integer]
+CountOrSchedule: TypeAlias = Annotated[int | np.integer | Callable[[Any], Any], _count_or_schedule]
+AxisName: TypeAlias = Annotated[str | Sequence[str] | None, lambda _, given: axis_names(given)]
+Window: TypeAlias = Annotated[int | np.integer, _window]
 Integer: TypeAlias = Annotated[int | np.integer, checks.integer]
 Text: TypeAlias = Annotated[str, checks.text]
 OptionalCount: TypeAlias = Annotated[int | np.integer | None, OrNone(checks.positive_integer)]

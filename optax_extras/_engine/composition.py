@@ -9,7 +9,7 @@ import optax
 
 from optax_extras._base.types import PerLeaf, PyTree
 from optax_extras._engine.context import Context
-from optax_extras._engine.node import Node, Transformation, public
+from optax_extras._engine.node import Node, Transformation, by_position, public
 from optax_extras._engine.opaque import node_of
 from optax_extras._tree import paths
 from optax_extras._tree.labels import Labels
@@ -20,6 +20,9 @@ class Chain(Node):
 
     def children(self, params: PyTree, context: Context) -> list[tuple[Node, PyTree]]:
         return [(link, params) for link in self.links]
+
+    def states_inside(self, state: PyTree) -> list[tuple[str, Node, PyTree]]:
+        return by_position(self.links, state)
 
     def start(self, params: PyTree, context: Context) -> PyTree:
         return tuple(link.start(params, context) for link in self.links)
@@ -52,6 +55,9 @@ class Partition(Node):
     def children(self, params: PyTree, context: Context) -> list[tuple[Node, PyTree]]:
         labels = self.labels.for_tree(params, context.held.narrowed(params))
         return [(part, _shown_to(group, labels, params)) for group, part in self.parts]
+
+    def states_inside(self, state: PyTree) -> list[tuple[str, Node, PyTree]]:
+        return [(str(group), part, state.inner_states[group].inner_state) for group, part in self.parts]
 
     def start(self, params: PyTree, context: Context) -> PyTree:
         states = [

@@ -59,6 +59,8 @@ class Context(NamedTuple):
     again: Mapping[Path, Callable[[], jax.Array]] | None = None
     # For a wrapper that reads the finished updates twice: the last stage inside may fill this.
     repeats: Repeats | None = None
+    # What the optimizer that is running was given as `shard_axes`.
+    shard_axes: Any = None
 
     def after_a_change(self) -> "Context":
         """The context once a stage has changed the gradients."""

@@ -12,7 +12,7 @@ import optax
 
 from optax_extras._base.types import PyTree
 from optax_extras._engine.context import Context
-from optax_extras._engine.states import AccumulateState, DynamicLossScaleState, find
+from optax_extras._engine.states import AccumulateState, DynamicLossScaleState, WindowState, find
 
 # These run their inner transformation on some calls only, by a counter that a skip does not advance.
 _INTERMITTENT = (optax.MultiStepsState, optax.ConditionallyTransformState, optax.ConditionallyMaskState)
@@ -60,7 +60,9 @@ def gates_for(new: PyTree, gate: jax.Array | None) -> list[jax.Array | None]:
     """Whether to keep each leaf of a new state. What heeds the news has skipped by itself, if it ran."""
 
     def heeds(node: Any) -> bool:
-        may_heed = gate is not None and isinstance(node, DynamicLossScaleState | AccumulateState)
+        may_heed = gate is not None and isinstance(
+            node, DynamicLossScaleState | AccumulateState | WindowState
+        )
         return may_heed and holds_one(node)
 
     gates = []

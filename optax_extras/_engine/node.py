@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeAlias
 
 import jax
@@ -33,6 +33,10 @@ class Node(Frozen):
         """The nodes directly inside this one, each with the parameters that it sees."""
         return []
 
+    def states_inside(self, state: PyTree) -> list[tuple[str, "Node", PyTree]]:
+        """The same nodes, each with a label and its part of `state`."""
+        return []
+
     def walk(self, params: PyTree, context: Context) -> Iterator[tuple["Node", PyTree]]:
         yield self, params
         for child, seen in self.children(params, context):
@@ -56,6 +60,10 @@ def seen_node(tx: Any) -> Node | None:
     return node if isinstance(node, Node) and (tx.init, tx.update) == (node.init, node.update) else None
 
 
+def by_position(nodes: Sequence[Node], state: Sequence[PyTree]) -> list[tuple[str, Node, PyTree]]:
+    return [(str(place), *pair) for place, pair in enumerate(zip(nodes, state, strict=True))]
+
+
 def _layout(state: PyTree) -> str:
     return f"({', '.join(map(_layout, state))})" if type(state) in (tuple, list) else type(state).__name__
 
@@ -73,19 +81,22 @@ class Described(Node):
     def children(self, params: PyTree, context: Context) -> list[tuple[Node, PyTree]]:
         return [(self.node, params)]
 
+    def states_inside(self, state: PyTree) -> list[tuple[str, Node, PyTree]]:
+        return [(self.name, self.node, state)]
+
     def start(self, params: PyTree, context: Context) -> PyTree:
         with errors_from(self.name):
             return self.node.start(params, context)
 
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
+        context = context._replace(shard_axes=dict(self.arguments).get("shard_axes"))
         with errors_from(self.name):
             try:
                 return self.node.run(updates, state, params, context)
             except (AttributeError, LookupError, TypeError, ValueError) as error:
                 given = expected = _layout(state)
-                with contextlib.suppress(
-                    Exception
-                ):  # If `init` refuses the tree too, the first error stands.
+                # If `init` refuses the tree too, the first error stands.
+                with contextlib.suppress(Exception):
                     start = functools.partial(self.node.start, context=context)
                     expected = _layout(jax.eval_shape(start, updates if params is None else params))
                 if given == expected:

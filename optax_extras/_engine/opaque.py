@@ -90,7 +90,8 @@ class Opaque(Node):
         rows = {entry.path for entry in paths.entries(updates) if isinstance(entry.value, SparseRows)}
         updates = paths.map_entries(_sealed, updates) if rows else updates
         if not context.wrapped:
-            return optax.with_extra_args_support(self.tx).update(updates, state, params, **context.extra)
+            update = optax.with_extra_args_support(self.tx).update
+            return update(_as_taken(updates, state), state, params, **context.extra)
         step = functools.partial(self._step, updates, _float32_params(params, state, rows), context)
         if context.gate is None or not context.seldom:
             return step(context.extra, context.gate, state)
@@ -108,8 +109,7 @@ class Opaque(Node):
         self, updates: PyTree, params: PyTree, context: Context, extra: Any, gate: Any, state: PyTree
     ) -> tuple[PyTree, PyTree]:
         """Steps `tx`. The state keeps its types, and its values too if the gate is shut."""
-        if isinstance(updates, optax.LookaheadParams) and find(state, optax.LookaheadState):
-            updates = updates.fast
+        updates = _as_taken(updates, state)
         loaded = jax.tree.map(lambda leaf: leaf.load() if is_slot(leaf) else leaf, state, is_leaf=is_slot)
         updates, loaded = hidden_scales.told(updates, loaded, context.skipped)
 
@@ -129,6 +129,12 @@ class Opaque(Node):
             return old.store(new, next(gates)) if is_slot(old) else successor(new, old, next(gates))
 
         return changes, jax.tree.map(keep, new, _arranged_like(new, state))
+
+
+def _as_taken(updates: PyTree, state: PyTree) -> PyTree:
+    """`optax.lookahead` takes the gradient of one copy."""
+    is_pair = isinstance(updates, optax.LookaheadParams) and find(state, optax.LookaheadState)
+    return updates.fast if is_pair else updates
 
 
 def _sealed(entry: paths.Entry) -> Any:

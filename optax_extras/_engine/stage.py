@@ -10,7 +10,8 @@ import optax
 from optax_extras._base.types import PyTree
 from optax_extras._engine.context import Context, Repeats
 from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Node, Transformation
+from optax_extras._engine.node import Node, Transformation, by_position
+from optax_extras._engine.rates import Rates
 from optax_extras._engine.states import WEIGHT_FORMATS, find
 from optax_extras._engine.step import Step
 from optax_extras._engine.tricks import cast_after_select
@@ -27,6 +28,10 @@ class Stage(Node):
 
     def advance(self, step: Step, state: Any) -> Any:
         return state
+
+    def rates(self) -> list[Rates]:
+        """The learning rate and the weight decay that it applies, by the `count` in its state."""
+        return []
 
     def finish(self, step: Step, state: Any) -> PyTree:
         return step.result(step.result_dtypes)
@@ -50,6 +55,9 @@ class Pipeline(Stage):
     def children(self, params: PyTree, context: Context) -> list[tuple[Node, PyTree]]:
         return [(stage, params) for stage in self.stages]
 
+    def states_inside(self, state: PyTree) -> list[tuple[str, Node, PyTree]]:
+        return by_position(self.stages, state)
+
     def first_state(self, leaves: Leaves) -> tuple[Any, ...]:
         return tuple(stage.first_state(leaves) for stage in self.stages)
 
@@ -68,6 +76,9 @@ class Wrapper(Stage):
 
     def children(self, params: PyTree, context: Context) -> list[tuple[Node, PyTree]]:
         return [(self.inner, params)]
+
+    def states_inside(self, state: PyTree) -> list[tuple[str, Node, PyTree]]:
+        return [("inner", self.inner, state.inner_state)]
 
     def start_inner(self, leaves: Leaves, context: Context, params: PyTree = None) -> PyTree:
         return self.inner.start(leaves.tree if params is None else params, _inside(context, leaves))

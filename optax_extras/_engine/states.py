@@ -88,6 +88,43 @@ class AccumulateState(NamedTuple):
 
 
 @state_type()
+class WindowState(NamedTuple):
+    """The state of `accumulate` with `weighted`, `axis_name` or a schedule.
+
+    It also counts the steps. If `weighted`, `weight_sum` and `estimates` are sums of the calls' weights.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    mini_step: jax.Array
+    estimates: jax.Array
+    weight_sum: Any
+    grad_sum: PyTree
+    hessian_diag_sum: PyTree
+    inner_state: PyTree
+
+
+@state_type()
+class SpikeState(NamedTuple):
+    """Spikes skipped; recent norms and losses, newest first, each with their number; the guard's state."""
+
+    spikes: jax.Array
+    norms: jax.Array
+    norms_held: jax.Array
+    values: jax.Array
+    values_held: jax.Array
+    inner_state: GuardState
+
+
+@state_type()
+class WeightAverageState(NamedTuple):
+    """Steps taken, the bias-corrected average of the weights, and the inner state."""
+
+    count: jax.Array  # type: ignore[assignment]
+    average: PyTree
+    inner_state: PyTree
+
+
+@state_type()
 class MasterWeightsState(NamedTuple):
     """The parameters in at least float32, and the state of the transformation that moves them."""
 

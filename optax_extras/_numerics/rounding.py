@@ -38,6 +38,11 @@ def rounded(value: jax.Array, dtype: np.dtype, noise: jax.Array) -> jax.Array:
     return _whole_at_random(_in_units(value, gap), noise) * gap
 
 
+def nearest(value: jax.Array, dtype: np.dtype) -> jax.Array:
+    gap = _gap(value, dtype)
+    return jnp.where(jnp.isfinite(value), jnp.round(_in_units(value, gap)) * gap, value)
+
+
 def low_byte_of(value: jax.Array, dtype: np.dtype, noise: jax.Array) -> jax.Array:
     """How far `value` lies above the nearest weight, in 256ths of a gap, rounded at random."""
     units = _whole_at_random(_in_units(value, _gap(value, dtype, 256)), noise)

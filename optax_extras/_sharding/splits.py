@@ -43,6 +43,10 @@ def max_over_all_devices(value: jax.Array) -> jax.Array:
     return lax.pmax(value, manual_axes()) if manual_axes() else value
 
 
+def on_any_device(condition: jax.Array) -> jax.Array:
+    return max_over_all_devices(condition.astype(np.int32)) > 0
+
+
 def _is_bound(axis: str, leaf_name: str) -> bool:
     try:
         lax.axis_size(axis)

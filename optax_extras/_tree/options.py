@@ -11,7 +11,7 @@ from optax_extras._base import checks
 from optax_extras._base.types import Frozen, Path, PerLeaf, PyTree
 from optax_extras._tree import paths
 from optax_extras._tree.paths import Entry
-from optax_extras._tree.rules import ByPath, LeafRule
+from optax_extras._tree.rules import LeafRule
 
 T = TypeVar("T")
 
@@ -40,11 +40,9 @@ class Option(Generic[T], Frozen):
     is_value: Callable[[Any], bool] = is_value
 
     def __post_init__(self) -> None:
-        if isinstance(self.given, ByPath):
-            for value in (self.given.default, *(value for _, value in self.given.patterns)):
+        if isinstance(self.given, LeafRule):
+            for value in self.given.choices():
                 self._read(value)
-        elif isinstance(self.given, LeafRule):
-            self._read(True)
         elif not is_function(self.given):
             for entry in paths.entries(self.given, self.is_value):
                 self._read(entry.value, entry if entry.path else None)
@@ -63,13 +61,12 @@ class Option(Generic[T], Frozen):
             return []
         given = self.given(params) if is_function(self.given) else self.given
         if isinstance(given, LeafRule):
+            layer_axes = stacked.resolve(params, found, wanted, None) if stacked else [0] * len(wanted)
             try:
-                given.check(found)
+                values = given.values(found, wanted, layer_axes)
             except ValueError as error:
                 raise ValueError(f"in `{self.name}`, {error}") from None
-            layer_axes = stacked.resolve(params, found, wanted, None) if stacked else [0] * len(wanted)
-            pairs = zip(wanted, layer_axes, strict=True)
-            return [self._read(given.value(entry, axes), entry) for entry, axes in pairs]
+            return list(map(self._read, values, wanted))
         table = {entry.path: entry.value for entry in paths.entries(given, self.is_value)}
         if () in table:
             return [self._read(table[()])] * len(wanted)

@@ -20,6 +20,8 @@ class Entry(NamedTuple):
     holder: type | None
     siblings: Path = ()
     boxed: bool = False
+    # The entry of the node that holds it.
+    parent: Any = None
 
     @property
     def name(self) -> str:
@@ -75,7 +77,7 @@ def entries(tree: PyTree, is_leaf: Any = is_entry) -> list[Entry]:
         else:
             keys = tuple(key for key, _ in named)
             for key, child in named:
-                yield from walk(Entry((*entry.path, key), child, type(entry.value), keys))
+                yield from walk(Entry((*entry.path, key), child, type(entry.value), keys, parent=entry))
 
     return list(walk(Entry((), tree, None)))
 

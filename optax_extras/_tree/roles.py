@@ -1,6 +1,7 @@
 """What a parameter is for, as far as its name tells."""
 
 import re
+from collections.abc import Mapping
 from typing import Literal
 
 from optax_extras._tree.paths import Entry
@@ -20,6 +21,30 @@ _WORDS: dict[str, Role] = {
     "embeddings": "embedding",
 }
 _NORM_LAYER = re.compile(r"(^|_)((layer|batch|group|rms|instance|pre|post)?norm|ln|bn)\d*($|_)")
+
+
+def _levels(key: str) -> list[str]:
+    """The keys that a flat checkpoint has joined into one: by dots, by slashes or in a tuple."""
+    return re.findall(r"[^./(),']+", key.replace(", ", ",")) or [key]
+
+
+def as_nested(entry: Entry) -> Entry:
+    """`entry` as it would be in a nested tree, and outside any box that gives its one array no name."""
+    while (
+        entry.siblings == ("0",)
+        and entry.parent.path
+        and not isinstance(entry.parent.value, list | tuple | Mapping)
+    ):
+        entry = entry.parent._replace(value=entry.value)
+    if not entry.path:
+        return entry
+    *layer, name = _levels(entry.path[-1])
+    # Only these names are read beside a partner, and a flat checkpoint has thousands of siblings.
+    others = map(_levels, entry.siblings if name.lower() in _BIAS_PARTNERS else ())
+    return entry._replace(
+        path=tuple(level for key in entry.path for level in _levels(key)),
+        siblings=tuple(levels[-1] for levels in others if levels[:-1] == layer),
+    )
 
 
 def role(entry: Entry) -> Role | None:

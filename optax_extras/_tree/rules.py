@@ -1,9 +1,9 @@
 """`by_path` and `weights_only`: per-leaf options that go by name."""
 
 import dataclasses
-import fnmatch
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, NoReturn
 
 import jax
@@ -12,27 +12,37 @@ import numpy as np
 from optax_extras._base.types import PyTree
 from optax_extras._tree import paths
 from optax_extras._tree.paths import Entry
-from optax_extras._tree.roles import names_a_parameter, role
+from optax_extras._tree.roles import as_nested, names_a_parameter, role
 from optax_extras._tree.rows import SparseRows
 
 
 class LeafRule:
-    """The base of `ByPath` and `WeightsOnly`, for annotations. Only `resolve` is public.
+    """The type of `by_path`, `weights_only` and `layerwise_decay` rules. Only `resolve` is public.
 
     A rule is not callable, because `optax.inject_hyperparams` would take it for a schedule.
     """
 
-    def check(self, found: Sequence[Entry]) -> None:
-        """Raises if the rule cannot have been meant for this tree."""
+    def choices(self) -> list[Any]:
+        """The values that it can give, so that they can be checked before there is a tree."""
+        return [True]
+
+    def inner_rules(self) -> Iterator["LeafRule"]:
+        return iter(())
+
+    def values(self, found: Sequence[Entry], wanted: Sequence[Entry], layer_axes: Sequence[int]) -> list[Any]:
+        """The value for each of `wanted`. Raises if the rule cannot have been meant for the tree `found`."""
+        return list(map(self.value, wanted, layer_axes))
 
     def value(self, entry: Entry, layer_axes: int = 0) -> Any:
+        """All that a rule needs to define if it looks at one leaf at a time."""
         raise NotImplementedError
 
     def resolve(self, params: PyTree) -> PyTree:
         """The value for each leaf, as a tree: the function that optax's own options take."""
         found = paths.entries(params)
-        self.check(found)
-        values = [entry.value if paths.is_absent(entry.value) else self.value(entry) for entry in found]
+        wanted = [entry for entry in found if not paths.is_absent(entry.value)]
+        chosen = iter(self.values(found, wanted, [0] * len(wanted)))
+        values = [entry.value if paths.is_absent(entry.value) else next(chosen) for entry in found]
         unset = [entry for entry, value in zip(found, values, strict=True) if value is ...]
         if unset:  # optax would read the placeholder as true.
             raise ValueError(
@@ -48,11 +58,22 @@ class LeafRule:
         )
 
 
+def rules_in(option: Any) -> Iterator[LeafRule]:
+    """`option` if it is a rule, and the rules inside it at any depth."""
+    if isinstance(option, LeafRule):
+        yield option
+        yield from option.inner_rules()
+
+
+def values_of(option: Any, found: Sequence[Entry], wanted: Sequence[Entry], axes: Sequence[int]) -> list[Any]:
+    return option.values(found, wanted, axes) if isinstance(option, LeafRule) else [option] * len(wanted)
+
+
 class WeightsOnly(LeafRule):
     """The type of `weights_only`."""
 
     def value(self, entry: Entry, layer_axes: int = 0) -> bool:
-        found = role(entry)
+        found = role(as_nested(entry))
         if found is not None:
             return found in ("kernel", "embedding")
         if isinstance(entry.value, SparseRows):
@@ -78,35 +99,57 @@ class ByPath(LeafRule):
     patterns: tuple[tuple[str, Any], ...]
     default: Any
 
-    def value(self, entry: Entry, layer_axes: int = 0) -> Any:
-        for pattern, value in self.patterns:
-            if fnmatch.fnmatchcase(entry.name, pattern):
-                return value
-        return self.default
+    @property
+    def _options(self) -> list[Any]:
+        return [*(value for _, value in self.patterns), self.default]
 
-    def check(self, found: Sequence[Entry]) -> None:
-        present = [entry for entry in found if entry.value is not None]
-        leaf_names = {entry.path[-1:] for entry in present if not paths.is_hidden(entry.value)}
-        if not leaf_names:
-            return
-        # `optax.masked` can hide a whole layer, and with it the names of its leaves.
-        hidden_layers = [
-            f"{entry.name}/"
-            for entry in present
-            if entry.path[-1:] not in leaf_names and not names_a_parameter(entry)
+    def choices(self) -> list[Any]:
+        return [
+            c
+            for option in self._options
+            for c in (option.choices() if isinstance(option, LeafRule) else [option])
         ]
-        for pattern, _ in self.patterns:
-            if any(fnmatch.fnmatchcase(entry.name, pattern) for entry in present):
-                continue
-            if not any(_may_match_below(pattern, layer) for layer in hidden_layers):
-                raise ValueError(
-                    f"the by_path pattern {pattern!r} matches no leaf."
-                    f" The paths are: {paths.list_names(present)}."
-                )
+
+    def inner_rules(self) -> Iterator[LeafRule]:
+        return (rule for option in self._options for rule in rules_in(option))
+
+    def values(self, found: Sequence[Entry], wanted: Sequence[Entry], layer_axes: Sequence[int]) -> list[Any]:
+        patterns = [pattern for pattern, _ in self.patterns]
+        require_matches(found, patterns, "by_path pattern")
+        values: dict[int, Any] = {}
+        for pattern, option in zip([*patterns, "*"], self._options, strict=True):
+            mine = [
+                i for i, entry in enumerate(wanted) if i not in values and fnmatchcase(entry.name, pattern)
+            ]
+            chosen = values_of(option, found, [wanted[i] for i in mine], [layer_axes[i] for i in mine])
+            values.update(zip(mine, chosen, strict=True))
+        return [values[index] for index in range(len(wanted))]
+
+
+def hidden_layers(found: Sequence[Entry]) -> list[str]:
+    """`optax.masked` can hide a whole layer, and with it the names of its leaves."""
+    leaf_names = {entry.path[-1:] for entry in found if not paths.is_absent(entry.value)}
+    hidden = (entry for entry in found if paths.is_hidden(entry.value))
+    return [
+        entry.name for entry in hidden if entry.path[-1:] not in leaf_names and not names_a_parameter(entry)
+    ]
+
+
+def require_matches(found: Sequence[Entry], patterns: Sequence[str], what: str) -> None:
+    if all(paths.is_absent(entry.value) for entry in found):
+        return
+    present = [entry for entry in found if entry.value is not None]
+    for pattern in patterns:
+        if any(fnmatchcase(entry.name, pattern) for entry in present):
+            continue
+        if not any(_may_match_below(pattern, f"{layer}/") for layer in hidden_layers(found)):
+            raise ValueError(
+                f"the {what} {pattern!r} matches no leaf. The paths are: {paths.list_names(present)}."
+            )
 
 
 def _may_match_below(pattern: str, layer: str) -> bool:
-    literal = re.split(r"[*?\[]", pattern)[0]
+    literal = re.split(r"[*?\[]|\{\}", pattern)[0]
     return literal.startswith(layer) or (literal != pattern and layer.startswith(literal))
 
 
@@ -119,10 +162,11 @@ def by_path(patterns: Mapping[str, Any], default: Any = ...) -> ByPath:
     Args:
         patterns: Shell-style patterns and their values. A pattern must match the whole
             path, `*` also crosses `/`, and the first match wins.
-        default: The value for the other leaves. If left out, the option's own default.
+        default: The value for the other leaves. If left out, the option's own default. This, or the
+            value of a pattern, may be another rule, such as `weights_only`.
 
     Returns:
-        A rule for `mask`, `trust_ratio_mask`, `stacked`, `labels` or any option for axes.
+        A rule for `learning_rate`, `weight_decay`, a mask, `stacked`, `labels` or any option for axes.
         Its `resolve(params)` gives the values as a tree, for optax's own masks and labels.
 
     Examples:

@@ -2,27 +2,35 @@
 
 import functools
 import inspect
-from collections.abc import Container
+import warnings
+from collections.abc import Container, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optax_extras._base.traces import is_traced
-from optax_extras._base.types import Frozen, Path, PyTree
-from optax_extras._engine import hidden_scales, tricks
-from optax_extras._engine.arguments import Count
+from optax_extras._base.types import AxisNames, Frozen, Path, PyTree
+from optax_extras._engine import hidden_scales, layouts, tricks
+from optax_extras._engine.arguments import AxisName, CountOrSchedule, Flag
 from optax_extras._engine.context import Context, both
 from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Transformation, public
+from optax_extras._engine.node import Node, Transformation, public
 from optax_extras._engine.opaque import Opaque, node_of
 from optax_extras._engine.stage import Wrapper, for_both_copies
-from optax_extras._engine.states import TRAITS, AccumulateState, find
+from optax_extras._engine.states import TRAITS, AccumulateState, WindowState, find
 from optax_extras._engine.step import Step
+from optax_extras._engine.storage import successor
 from optax_extras._numerics.averages import reached
-from optax_extras._numerics.dtypes import cast, real_dtype
+from optax_extras._numerics.dtypes import cast, dtype_of, is_inexact, real_dtype
+from optax_extras._sharding.replicas import axis_names, differing, each_devices_own, require_bound
+from optax_extras._sharding.splits import sum_over_devices
+from optax_extras._tree.paths import is_numeric
+from optax_extras._wrappers.call_weights import holds_weights, weighed, weight_of
 from optax_extras._wrappers.gaps import across_gaps
+from optax_extras._wrappers.tally import Tally
 
 
 @jax.tree_util.register_static
@@ -33,86 +41,155 @@ class _UnkeptCurvature(Frozen):
 _UNKEPT = _UnkeptCurvature()
 
 
-def _added(step: Step, sums: list[Any], terms: list[jax.Array]) -> list[jax.Array]:
-    return [
-        step.commit(total + cast(term, total.dtype), total) for total, term in zip(sums, terms, strict=True)
-    ]
+def _names(stage: Node, argument: str) -> bool:
+    """Whether this is not one of ours, and says that it reads `argument`."""
+    return isinstance(stage, Opaque) and argument in inspect.signature(stage.tx.update).parameters
 
 
-def _shares(sums: list[jax.Array], count: jax.Array) -> list[jax.Array]:
-    """1 / count, in the dtype of each sum."""
-    shares = {dtype: 1 / cast(jnp.maximum(count, 1), real_dtype(dtype)) for dtype in {s.dtype for s in sums}}
-    return [cast(shares[total.dtype], total.dtype) for total in sums]
+def _tally(step: Step, sums: PyTree, total: Any) -> Tally:
+    return Tally(list(map(jnp.asarray, step.take(sums))), jnp.asarray(total))
 
 
-def _means(sums: list[jax.Array], count: jax.Array) -> list[jax.Array]:
-    return list(map(jnp.multiply, sums, _shares(sums, count)))
+def _flush(extra: Mapping[str, Any], axes: AxisNames) -> jax.Array:
+    flush = extra["flush"]
+    if not is_numeric(flush) or np.shape(flush) != () or is_inexact(flush):
+        raise TypeError(f"`flush` must be True or False, got {flush!r}.")
+    asking = differing(flush, axes) if is_traced(flush) else ()  # A device that sent alone would hang.
+    return sum_over_devices(jnp.asarray(flush, np.int32), asking) != 0
 
 
 class Accumulate(Wrapper):
     """Every call runs the inner transformation behind a gate, which opens when the window is full."""
 
-    steps: int
+    steps: int | optax.Schedule
+    weighted: bool
+    axes: AxisNames
 
-    def start(self, params: PyTree, context: Context) -> AccumulateState:
+    def _stored(self, state: WindowState) -> AccumulateState | WindowState:
+        """The plain form keeps only the fields that it needs."""
+        is_plain = not (callable(self.steps) or self.weighted or self.axes)
+        return AccumulateState(*state[1:3], *state[4:]) if is_plain else state
+
+    def _loaded(self, state: Any) -> WindowState:
+        is_plain = not hasattr(state, "weight_sum")
+        window = WindowState._make([0, *state[:2], None, *state[2:]]) if is_plain else state
+        if type(self._stored(window)) is not type(state) or self.weighted == (window.weight_sum is None):
+            raise ValueError("`state` was made with another `weighted`, `axis_name` or kind of `steps`.")
+        return window
+
+    def start(self, params: PyTree, context: Context) -> PyTree:
         leaves = Leaves(params)
-        inner_state = self.start_inner(leaves, context)
+        inner_state, inside = self.start_inner(leaves, context), list(self.inner.walk(params, context))
         ours = find(inner_state, tuple(kind for kind, traits in TRAITS.items() if traits.curvature))
-        others = [node.tx for node, _ in self.inner.walk(params, context) if isinstance(node, Opaque)]
-        curved = ours or any("hessian_diag" in inspect.signature(tx.update).parameters for tx in others)
-        curvature = leaves.zeros(real_dtype) if curved else None
-        return AccumulateState(leaves.counter(), leaves.counter(), leaves.zeros(), curvature, inner_state)
+        curved = ours or any(_names(node, "hessian_diag") for node, _ in inside)
+        dtype = np.result_type(np.float32, *{real_dtype(dtype_of(entry.value)) for entry in leaves.entries})
+        weights = each_devices_own([leaves.scalar(0, dtype), leaves.scalar(0, dtype)], self.axes)
+        totals = weights if self.weighted else (leaves.counter(), None)
+        sums = each_devices_own((leaves.zeros(), leaves.zeros(real_dtype) if curved else None), self.axes)
+        return self._stored(
+            WindowState._make([leaves.counter(), leaves.counter(), *totals, *sums, inner_state])
+        )
 
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
+        window = self._loaded(state)
+
         def run(gradients: PyTree, gaps: dict[Path, jax.Array]) -> tuple[PyTree, PyTree]:
             step = Step(gradients, params, hidden_scales.heeding(context, state), takes_rows=False)
             step.moves = [gaps.get(entry.path) for entry in step.entries]
-            new = self._advance(step, state, gaps)
+            self._check_call(step, window)
+            new = self._stored(self._advance(step, window, gaps))
             return self.finish(step, new), new
 
-        return across_gaps(run, for_both_copies(updates, params), state.grad_sum, params)
+        return across_gaps(run, for_both_copies(updates, params), window.grad_sum, params)
 
-    def _advance(self, step: Step, state: AccumulateState, gaps: Container[Path]) -> AccumulateState:
-        outer, calls, estimates = step.context, jnp.asarray(state.mini_step) + 1, jnp.asarray(state.estimates)
-        due = reached(calls, self.steps)
-        ends = both(outer.gate, due)
-        context = outer._replace(gate=ends, seldom=True)
+    def _check_call(self, step: Step, state: WindowState) -> None:
+        require_bound(self.axes)
+        inside = functools.partial(self.inner.walk, step.tree, step.context)
+        for path, layout in layouts.given_to(inside()) if self.axes else ():
+            if isinstance(layout, jax.P) and set(self.axes) & set(jax.tree.leaves(tuple(layout))):
+                raise ValueError(
+                    f"`axis_name` would average the shards of '{'/'.join(path)}', which `shard_axes` splits"
+                    " over it. Reduce the gradients yourself, and leave `axis_name` out."
+                )
+        is_unused = step.context.extra.get("weight") is not None and not holds_weights(state)
+        if is_unused and not any(_names(node, "weight") for node, _ in inside()):
+            warnings.warn("accumulate: `weight` is ignored. Pass `weighted=True` to use it.", stacklevel=2)
+
+    def _is_due(self, state: WindowState, extra: Mapping[str, Any]) -> jax.Array:
+        calls = jnp.asarray(state.mini_step) + 1
+        if not callable(self.steps):
+            due = reached(calls, self.steps)
+        elif np.shape(length := self.steps(state.count)) != ():
+            raise ValueError(f"the schedule `steps` must give one number, got shape {np.shape(length)}.")
+        else:
+            due = ~(calls.astype(np.float32) < jnp.round(cast(length, np.dtype(np.float32))))
+        return due if extra.get("flush") is None else due | _flush(extra, self.axes)
+
+    def _advance(self, step: Step, state: WindowState, gaps: Container[Path]) -> WindowState:
+        outer, due = step.context, self._is_due(state, step.context.extra)
+        weight = weight_of(step)[0] if self.weighted else jnp.ones((), np.int32)
+        ends = closes = both(outer.gate, due)
         if outer.skipped is not None and hidden_scales.holds_one(state):
             ends |= outer.skipped  # That scale backs off, and the sums so far have the old one.
 
-        def keep(new: jax.Array) -> jax.Array:
-            return jnp.where(ends, jnp.zeros_like(new), new)
-
-        diag_sum = state.hessian_diag_sum
-        if diag_sum is not None:
-            terms, diags = step.curvature(optional=gaps), step.take(diag_sum)
-            if terms is not None:
-                estimates += 1 if outer.estimated is None else outer.estimated.astype(estimates.dtype)
-            sums = list(map(jnp.asarray, diags)) if terms is None else _added(step, diags, terms)
+        before = _tally(step, state.grad_sum, state.weight_sum if self.weighted else state.mini_step)
+        gradients = before.plus(step, step.updates, weight, self.axes)
+        whole = gradients.of_all_devices(closes, self.axes)
+        context = outer._replace(gate=closes, seldom=True, again=None)
+        if self.weighted:  # A window without weight takes no step.
+            due &= whole.total > 0
             context = context._replace(
-                extra={**outer.extra, "hessian_diag": step.put(diag_sum, _means(sums, estimates))},
-                estimated=estimates > 0 if terms is None or outer.estimated is not None else None,
+                gate=both(outer.gate, due), extra={**outer.extra, "weight": whole.total}
             )
-            diag_sum = step.put(diag_sum, list(map(keep, sums)))
+        if not self.axes:
+            terms = (weighed(update, weight if self.weighted else None) for update in step.updates)
+            leaves = zip(step.entries, before.sums, terms, whole.shares(), strict=True)
+            again = {entry.path: functools.partial(tricks.second_mean, *leaf) for entry, *leaf in leaves}
+            context = context._replace(again=again)
+        if state.hessian_diag_sum is not None:
+            state, context = self._with_curvature(step, state, context, weight, ends, gaps)
 
-        olds = step.take(state.grad_sum)
-        sums = _added(step, olds, step.updates)
-        leaves = zip(step.entries, olds, step.updates, _shares(sums, calls), strict=True)
-        again = {entry.path: functools.partial(tricks.second_mean, *leaf) for entry, *leaf in leaves}
-        context = context._replace(again=again)
-        step.replace(_means(sums, calls))
+        step.replace(whole.means())
         inner_state = self._run_inner(step, state, context) if is_traced(ends) or ends else state.inner_state
         step.move_only_if(due)
-        grad_sum = step.put(state.grad_sum, list(map(keep, sums)))
-        return AccumulateState(
-            keep(step.commit(calls, state.mini_step)),
-            keep(step.commit(estimates, state.estimates)),
-            grad_sum,
-            diag_sum,
-            inner_state,
+        kept, calls = (
+            gradients.emptied_if(ends),
+            step.commit(jnp.asarray(state.mini_step) + 1, state.mini_step),
+        )
+        return state._replace(
+            count=successor(optax.safe_increment(state.count), state.count, context.gate),
+            mini_step=jnp.where(ends, jnp.zeros_like(calls), calls),
+            weight_sum=kept.total if self.weighted else None,
+            grad_sum=step.put(state.grad_sum, kept.sums),
+            inner_state=inner_state,
         )
 
-    def _run_inner(self, step: Step, state: AccumulateState, context: Context) -> PyTree:
+    def _with_curvature(
+        self,
+        step: Step,
+        state: WindowState,
+        context: Context,
+        weight: jax.Array,
+        ends: jax.Array,
+        gaps: Container[Path],
+    ) -> tuple[WindowState, Context]:
+        """The state with this call's estimate added, and a context that holds the estimates' mean."""
+        given = step.context.estimated
+        tally, terms = _tally(step, state.hessian_diag_sum, state.estimates), step.curvature(optional=gaps)
+        if terms is not None:
+            tally = tally.plus(
+                step, terms, weight if given is None else jnp.where(given, weight, 0), self.axes
+            )
+        whole, kept = tally.of_all_devices(ends, self.axes), tally.emptied_if(ends)
+        is_certain = terms is not None and given is None and not self.weighted
+        context = context._replace(
+            extra={**context.extra, "hessian_diag": step.put(state.hessian_diag_sum, whole.means())},
+            estimated=None if is_certain else whole.total > 0,
+        )
+        diag_sum = step.put(state.hessian_diag_sum, kept.sums)
+        return state._replace(hessian_diag_sum=diag_sum, estimates=kept.total), context
+
+    def _run_inner(self, step: Step, state: WindowState, context: Context) -> PyTree:
         if state.hessian_diag_sum is not None or context.extra.get("hessian_diag") is None:
             return self.run_inner(step, state.inner_state, context)
         unkept = context._replace(extra={**context.extra, "hessian_diag": _UNKEPT}, estimated=None)
@@ -127,22 +204,36 @@ class Accumulate(Wrapper):
 
 
 @public
-def accumulate(tx: optax.GradientTransformation, steps: Count) -> Transformation:
+def accumulate(
+    tx: optax.GradientTransformation,
+    steps: CountOrSchedule,
+    *,
+    weighted: Flag = False,
+    axis_name: AxisName = None,
+) -> Transformation:
     """Takes one step of `tx` for every `steps` calls, on the mean gradient, summed in float32.
 
-    The other calls give zero updates. `tx` gets the mean of the `hessian_diag` estimates that
-    were supplied, or `None` if all were `None`, and the last call's other extra arguments.
+    The other calls give zero updates. `update(..., flush=True)` ends the window with that call.
+    `tx` gets the mean of the `hessian_diag` estimates that were supplied, or `None` if all were
+    `None`, and the last call's other extra arguments.
 
     Args:
         tx: Any gradient transformation. Curvature is kept only if it holds AdaHessian
             or Sophia, or its `update` names the argument `hessian_diag`.
-        steps: The number of micro-batches in a step.
+        steps: The number of micro-batches in a step, or a schedule of the steps taken, which is
+            rounded to a whole number of at least 1.
+        weighted: If true, `update` needs `weight=`, such as a number of tokens, and the means are
+            weighted. A weight of 0 counts for nothing, and a window of such takes no step. One that is
+            not in [0, 1e18) is an error; if it is traced, it counts as 0, and a guard skips the call.
+        axis_name: Inside `pmap` or `shard_map`, the axes over which each device passes its own
+            gradient and weight. Without it, replicas must pass equal weights.
 
     Examples:
-        >>> tx = ox.accumulate(optax.sgd(1.0), 2)
-        >>> first, state = tx.update(1.0, tx.init(0.0))
-        >>> second, state = tx.update(3.0, state)
+        >>> tx = ox.accumulate(optax.sgd(1.0), 2, weighted=True)
+        >>> first, state = tx.update(8.0, tx.init(0.0), weight=1)
+        >>> second, state = tx.update(0.0, state, weight=7)
         >>> float(first), float(second)
-        (0.0, -2.0)
+        (0.0, -1.0)
     """
-    return Accumulate(node_of(tx), int(steps)).transformation()
+    length = steps if callable(steps) else int(steps)
+    return Accumulate(node_of(tx), length, bool(weighted), axis_names(axis_name)).transformation()

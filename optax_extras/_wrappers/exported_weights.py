@@ -57,12 +57,16 @@ def get_master_weights(state: PyTree, params: PyTree) -> PyTree:
     """
     if isinstance(state, optax.GradientTransformation) or find(params, tuple(TRAITS)):
         raise TypeError("the arguments must be the optimizer's state, and then the parameters.")
-    kept = {entry.path: (entry, kind) for entry, kind in _kept(state)}
     if not find(state, WEIGHT_FORMATS) and any({*_FIELDS.values()} & {*e.path} for e in paths.entries(state)):
         raise TypeError(
             "`state` is plain dicts, which do not say what they hold. Pass the optimizer's own state, such as"
             " `optimizer.opt_state`, and restore a checkpoint into the result of `tx.init`."
         )
+    return precise_weights(state, params)
+
+
+def precise_weights(state: PyTree, params: PyTree) -> PyTree:
+    kept = {entry.path: (entry, kind) for entry, kind in _kept(state)}
     shapes = {entry.path: np.shape(entry.value) for entry in paths.entries(params)}
     if odd := [entry for path, (entry, _) in kept.items() if shapes.get(path) != np.shape(entry.value)]:
         raise ValueError(

@@ -16,7 +16,7 @@ from optax_extras._base.traces import is_traced
 from optax_extras._base.types import Path, PyTree
 from optax_extras._numerics.dtypes import dtype_of, is_inexact
 from optax_extras._sharding.placement import zeros_of
-from optax_extras._sharding.splits import max_over_all_devices
+from optax_extras._sharding.splits import on_any_device
 from optax_extras._tree import paths
 
 # Takes the gradients, and for each gap that was filled whether that leaf moves. Gives updates and a state.
@@ -33,7 +33,7 @@ def _filled(gradients: PyTree, sums: PyTree, params: PyTree) -> tuple[PyTree, di
         weight = weights.get(path, total)
         if paths.is_absent(total) or not is_inexact(weight):
             return None
-        holds = max_over_all_devices(jnp.any(total != 0).astype(np.int32)) > 0
+        holds = on_any_device(jnp.any(total != 0))
         # Without `params` this may be an integer leaf, which even an update of 0.0 would round.
         if params is None if is_traced(holds) else not holds:
             return None

@@ -1,6 +1,7 @@
 """Skipping steps whose gradient or curvature is not finite."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,8 @@ from jax import lax
 
 from optax_extras._algorithms.descent import Unscale
 from optax_extras._base.types import AxisNames, PyTree
-from optax_extras._engine import layouts
-from optax_extras._engine.context import Context
+from optax_extras._engine import hidden_scales, layouts
+from optax_extras._engine.context import Context, both
 from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.node import Node, Transformation, public
 from optax_extras._engine.norms import global_squares
@@ -19,9 +20,10 @@ from optax_extras._engine.stage import Wrapper
 from optax_extras._engine.states import GuardState
 from optax_extras._engine.step import Step
 from optax_extras._engine.storage import successor
-from optax_extras._numerics.dtypes import is_zero, like
+from optax_extras._numerics.dtypes import is_inexact, is_zero, like
 from optax_extras._sharding.placement import manual_axes, varying_axes
-from optax_extras._sharding.splits import max_over_all_devices
+from optax_extras._sharding.splits import max_over_all_devices, on_any_device
+from optax_extras._wrappers.call_weights import holds_weights, if_weighed, weight_of
 
 # From here on, the square in a second moment overflows float32.
 _LARGEST_NORM = 1e18
@@ -43,6 +45,24 @@ def _split_axes(step: Step, inside: Sequence[tuple[Node, PyTree]]) -> list[AxisN
     return found
 
 
+def _drop_if_weightless(step: Step, weight: jax.Array) -> None:
+    """Whatever a micro-batch of weight 0 holds, it must not cost the other devices their call."""
+    step.map(lambda _, gradient: if_weighed(gradient, weight))
+    if (diag := step.context.extra.get("hessian_diag")) is not None:
+        diag = jax.tree.map(lambda leaf: if_weighed(leaf, weight) if is_inexact(leaf) else leaf, diag)
+        step.context = step.context._replace(extra={**step.context.extra, "hessian_diag": diag})
+
+
+class Measures(NamedTuple):
+    """What a guard sees of one call. All but `weight` are the same on every device."""
+
+    norm: jax.Array
+    healthy: jax.Array
+    weight: jax.Array | None
+    # False where every device's weight is 0.
+    counts: jax.Array
+
+
 class Guard(Wrapper):
     takes_rows = True
 
@@ -52,26 +72,42 @@ class Guard(Wrapper):
         return GuardState(leaves.counter(), leaves.counter(), leaves.scalar(0), inner_state)
 
     def advance(self, step: Step, state: GuardState) -> GuardState:
-        return self.guard(step, state)[1]
+        return self.admit(step, state, self.measure(step, state))
 
-    def guard(self, step: Step, state: GuardState) -> tuple[jax.Array, GuardState]:
-        """Steps the inner transformation if all is finite, and says whether it was."""
+    def measure(self, step: Step, state: GuardState) -> Measures:
+        weight, counts, allowed = None, jnp.asarray(True), jnp.asarray(True)
+        if holds_weights(state):
+            weight, allowed = weight_of(step)
+            _drop_if_weightless(step, weight)
+            counts, allowed = on_any_device(weight > 0), ~on_any_device(~allowed)
         inside = list(self.inner.walk(step.tree, step.context))
         axes = _split_axes(step, inside)
         norm = _norm(step.updates, axes, step)
         scales = (node.loss_scale for node, _ in inside if isinstance(node, Unscale))
         norm /= like(next((scale for scale in scales if not is_zero(scale - 1)), 1.0), norm)
-        healthy = norm < _LARGEST_NORM
+        healthy = norm < _LARGEST_NORM if weight is None else allowed & (norm < _LARGEST_NORM)
         if step.context.extra.get("hessian_diag") is not None:
             healthy &= _norm(step.curvature(optional=step.paths) or [], axes, step) < _LARGEST_NORM
+        return Measures(norm, healthy, weight, counts)
 
-        context = step.context.rejecting(~healthy)._replace(bounded=True)
+    def admit(
+        self, step: Step, state: GuardState, seen: Measures, spike: jax.Array | None = None
+    ) -> GuardState:
+        """Steps the inner transformation, unless something is not finite or this is a `spike`."""
+        context, accepted = step.context.rejecting(~seen.healthy)._replace(bounded=True), seen.healthy
+        if spike is not None:
+            # A loss scale must not hear of a spike. Behind an opaque stage, only a branch can keep it still.
+            seldom = context.seldom or hidden_scales.holds_one(state)
+            context, accepted = (
+                context._replace(gate=both(context.gate, ~spike), seldom=seldom),
+                accepted & ~spike,
+            )
         inner_state = self.run_inner(step, state.inner_state, context)
-        step.move_only_if(healthy)
-        skips = jnp.where(healthy, state.skipped_steps, optax.safe_increment(state.skipped_steps))
-        in_a_row = jnp.where(healthy, 0, optax.safe_increment(state.consecutive_skips))
-        recorded = skips, in_a_row, successor(norm, state.grad_norm, healthy)
-        return healthy, GuardState._make([*map(step.commit, recorded, state[:3]), inner_state])
+        step.move_only_if(accepted)
+        skips = jnp.where(accepted, state.skipped_steps, optax.safe_increment(state.skipped_steps))
+        in_a_row = jnp.where(accepted, 0, optax.safe_increment(state.consecutive_skips))
+        recorded = skips, in_a_row, successor(seen.norm, state.grad_norm, accepted)
+        return GuardState._make([*map(step.commit, recorded, state[:3]), inner_state])
 
 
 @public

@@ -54,10 +54,11 @@ class DynamicLossScale(Wrapper):
                 extra={**outer.extra, "hessian_diag": jax.tree.map(unscale, widened(diag))}
             )
         step.map(lambda _, gradient: unscale(gradient))
-        healthy, guard = self.inner.guard(step, state.inner_state)
+        seen = self.inner.measure(step, state.inner_state)
+        guard = self.inner.admit(step, state.inner_state, seen)
         assert outer.gate is not None and outer.skipped is not None
         # The scale must back off even when an outer guard skips, or every later step overflows.
-        adapted, heard = self._adapt(state, healthy & ~outer.skipped), outer.gate | outer.skipped
+        adapted, heard = self._adapt(state, seen.healthy & ~outer.skipped), outer.gate | outer.skipped
         return DynamicLossScaleState._make([*map(successor, adapted, state[:2], [heard] * 2), guard])
 
     def _adapt(self, state: DynamicLossScaleState, healthy: jax.Array) -> tuple[jax.Array, jax.Array]:

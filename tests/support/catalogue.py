@@ -45,6 +45,12 @@ CLIPPED = {**STEP, "max_grad_norm": 2.0}
 # The shared kernel has a singular Gram matrix along its 8 columns, so any basis of them would do.
 # Without a large eps, the first step is a sign, which is flat or else magnifies rounding.
 DECIDED = {"max_dim": 4, "refresh_every": 1, "eps": 0.5}
+BY_PATH = {
+    "learning_rate": ox.by_path({"*": ox.schedule("constant", value=0.01)}),
+    "weight_decay": ox.by_path({}, default=ox.by_path({"*": 0.1})),
+}
+WINDOWS = ox.schedule("linear", init_value=2, end_value=1, transition_steps=1)
+SPIKE_WINDOW = 7
 INNER = ox.adahessian(**STEP)
 
 CATALOGUE = {
@@ -86,6 +92,11 @@ CATALOGUE = {
     "with_master_weights-24": Entry(functools.partial(ox.with_master_weights, INNER, bits=24), {}),
     "with_stochastic_rounding": Entry(functools.partial(ox.with_stochastic_rounding, INNER), {}),
     "accumulate": Entry(functools.partial(ox.accumulate, INNER), {"steps": 2}),
+    "accumulate-scheduled": Entry(functools.partial(ox.accumulate, INNER, steps=WINDOWS), {}),
+    "adamw-by-path": Entry(ox.adamw, BY_PATH),
+    "skip_spikes": Entry(functools.partial(ox.skip_spikes, INNER), {"window": SPIKE_WINDOW}),
+    "with_weight_average": Entry(functools.partial(ox.with_weight_average, INNER), {"decay": 0.9}),
+    "freeze": Entry(functools.partial(ox.freeze, INNER), {"mask": False}),
 }
 
 

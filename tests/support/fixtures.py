@@ -3,6 +3,8 @@
 `python -m support.fixtures`, run in `tests`, writes those that are missing. It never rewrites one.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -48,6 +50,12 @@ SMALL = {
     "six_bytes_unknown": six_bytes(optax.contrib.ademamix(**OPTIONS)),
 }
 SAVED |= SMALL | {"normuon": build("muon-neurons")}
+_WEIGHTED = ox.accumulate(ox.with_weight_average(ox.adahessian(**OPTIONS), 0.9), 2, weighted=True)
+_FINE_TUNING = ox.freeze(ox.skip_spikes(_WEIGHTED, window=4), ox.by_path({"*/bias": True}))
+SAVED["accumulate_scheduled"] = build("accumulate-scheduled")
+SAVED["fine_tuning"] = optax.GradientTransformationExtraArgs(
+    _FINE_TUNING.init, functools.partial(_FINE_TUNING.update, weight=3.0, value=1.0)
+)
 
 
 def path_of(name):

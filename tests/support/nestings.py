@@ -140,6 +140,10 @@ LAYERS = {
     "with_master_weights-24": (functools.partial(ox.with_master_weights, bits=24), Master),
     "with_stochastic_rounding": (ox.with_stochastic_rounding, Rounding),
     "accumulate": (lambda tx: ox.accumulate(tx, 2), functools.partial(Window, steps=2)),
+    "accumulate-scheduled": (lambda tx: ox.accumulate(tx, lambda _: 2), functools.partial(Window, steps=2)),
+    "skip_spikes": (ox.skip_spikes, Guard),  # These runs are shorter than half its window.
+    "with_weight_average": (lambda tx: ox.with_weight_average(tx, 0.9), Transparent),
+    "freeze": (lambda tx: ox.freeze(tx, ox.by_path({"frozen": True})), Transparent),
     "chain": (lambda tx: ox.chain(optax.identity(), tx), Transparent),
     "partition": (_part_of(ox.partition), Transparent),
     "optax.chain": (lambda tx: optax.chain(optax.identity(), tx), Transparent),

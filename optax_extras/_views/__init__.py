@@ -1,0 +1,1 @@
+"""What users can see of an optimizer: `diagnostics` for its state, and `describe` for its plan."""

@@ -1,0 +1,170 @@
+"""What an optimizer will do with each leaf."""
+
+import collections
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from optax_extras._algorithms.muon import Muon
+from optax_extras._base.errors import errors_from
+from optax_extras._base.types import Path, PyTree
+from optax_extras._config.schedules import NamedSchedule
+from optax_extras._engine.composition import Chain, Partition
+from optax_extras._engine.context import Context
+from optax_extras._engine.leaves import Leaves
+from optax_extras._engine.node import Described, Node
+from optax_extras._engine.opaque import Opaque, node_of
+from optax_extras._engine.stage import Stage, Wrapper
+from optax_extras._engine.trust_ratio import TrustRatio
+from optax_extras._sharding.placement import readable
+from optax_extras._tree import paths
+from optax_extras._tree.layerwise import Scaled
+from optax_extras._views.description import Amount, Description, Row
+from optax_extras._wrappers.freeze import Freeze
+
+_OPAQUE = "opaque"
+
+
+class _Survey:
+    """Visits every stage, and notes what it does to each leaf that it sees."""
+
+    def __init__(self, tx: Node, params: PyTree) -> None:
+        self.facts: dict[Path, dict[str, list[Any]]] = collections.defaultdict(
+            lambda: collections.defaultdict(list)
+        )
+        self.wrappers: dict[str, None] = {}
+        self.schedules: list[Any] = []
+        for node, seen in tx.walk(params, Context({})):
+            if isinstance(node, Described) and isinstance(node.node, Wrapper | Freeze):
+                self.wrappers[node.name] = None
+            for column, entry, fact in self._facts(node, Leaves(seen)):
+                self.facts[entry.path][column].append(fact)
+
+    def _facts(self, node: Node, leaves: Leaves) -> Iterator[tuple[str, paths.Entry, Any]]:
+        if isinstance(node, Opaque):
+            yield from (("algorithm", entry, _OPAQUE) for entry in leaves.entries)
+        elif isinstance(node, Described) and not isinstance(node.node, Wrapper | Freeze | Chain | Partition):
+            yield from (("algorithm", entry, node.name) for entry in leaves.entries)
+        elif isinstance(node, Freeze):
+            frozen = node.frozen(leaves.tree, Context({}))
+            yield from (("frozen", entry, True) for entry in leaves.found if entry.path in frozen)
+        elif isinstance(node, Muon):
+            for index in node.matrices(leaves)[1]:
+                names = self.facts[leaves.entries[index].path]["algorithm"]
+                names[-1] = {"muon": "adamw", "scale_by_muon": "scale_by_adam"}[names[-1]]
+        elif isinstance(node, TrustRatio):
+            options = zip(leaves.entries, leaves.option(node.mask, node.stacked), strict=True)
+            yield from (("trust_ratio", entry, True) for entry, trusted in options if trusted)
+        elif isinstance(node, Stage):
+            for rates in node.rates():
+                yield from (
+                    (rates.name, *pair) for pair in zip(leaves.entries, rates.of(leaves), strict=True)
+                )
+
+    def _amount(self, rates: list[Any], otherwise: str) -> Amount:
+        amounts = list(map(self._one_amount, rates)) or [Amount(otherwise, (otherwise,))]
+        if len(amounts) == 1:
+            return amounts[0]
+        ends = tuple(" and ".join(amount.by_layer[end] for amount in amounts) for end in (0, -1))
+        return Amount(repr(ends), ends)
+
+    def _one_amount(self, rate: Any) -> Amount:
+        base, factors = (rate.rate, np.ravel(rate.factor)) if isinstance(rate, Scaled) else (rate, [1.0])
+        if callable(base):
+            if base not in self.schedules:
+                self.schedules.append(base)
+            name = f"s{self.schedules.index(base) + 1}"
+            texts = [name if factor == 1 else f"{factor:.3g}*{name}" for factor in factors]
+        else:
+            name, texts = repr(float(base)), [f"{float(base) * factor:.3g}" for factor in factors]
+        return Amount(f"{name} by {rate.per_layer}" if isinstance(rate, Scaled) else name, tuple(texts))
+
+    def row(self, entry: paths.Entry, state_bytes: int) -> Row:
+        facts = self.facts[entry.path]
+        names = facts["algorithm"]
+        unknown = "?" if _OPAQUE in names else None
+        return Row(
+            entry.name,
+            np.shape(entry.value),
+            " + ".join(names) or "-",
+            self._amount(facts["learning_rate"], unknown or "-"),
+            self._amount(facts["weight_decay"], unknown or "-"),
+            "yes" if facts["trust_ratio"] else unknown or ("no" if names else "-"),
+            bool(facts["frozen"]),
+            state_bytes,
+        )
+
+    def notes(self) -> Iterator[str]:
+        if self.wrappers:
+            yield f"Wrappers, from the outside in: {', '.join(self.wrappers)}."
+        for number, schedule in enumerate(self.schedules, 1):
+            if isinstance(schedule, NamedSchedule):
+                arguments = ", ".join(
+                    f"{key}={value:{'g' if isinstance(value, float) else ''}}"
+                    for key, value in schedule.arguments.items()
+                )
+                yield f"s{number} is {schedule.name}({arguments})."
+            else:
+                yield f"s{number} is a schedule that starts at {float(schedule(np.int32(0))):.3g}."
+        if any(_OPAQUE in facts["algorithm"] for facts in self.facts.values()):
+            yield "An opaque stage is not ours, or hides ours, as optax.chain does. It may change any column."
+
+
+def _bytes(tree: PyTree) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _bytes_by_leaf(state: PyTree, params: PyTree) -> collections.Counter[Path]:
+    """The arrays that belong to one leaf are in a tree like the parameters, or are filed under its name."""
+    leaves, counted = Leaves(params), collections.Counter[Path]()
+    ranks = {entry.path: np.ndim(entry.value) for entry in leaves.found}
+    named = dict(zip(leaves.names, (entry.path for entry in leaves.entries), strict=True))
+    pending = [state]
+    while pending:
+        node = pending.pop()
+        found = paths.leaves(node) if type(node) is type(params) else []
+        if found and all(ranks.get(entry.path) == np.ndim(entry.value) for entry in found):
+            counted.update({entry.path: _bytes(entry.value) for entry in found})
+        elif type(node) is dict and node.keys() <= named.keys():
+            counted.update({named[name]: _bytes(arrays) for name, arrays in node.items()})
+        else:
+            is_partition = isinstance(node, optax.PartitionState)  # Its labels may be the names of leaves.
+            pending += (
+                node.inner_states.values() if is_partition else [c for _, c in paths.children(node) or ()]
+            )
+    return counted
+
+
+@errors_from("describe")
+def describe(tx: optax.GradientTransformation, params: PyTree) -> Description:
+    """A table of what `tx` will do with each leaf, and of the state that this takes.
+
+    It allocates no state, so it works for a model that does not fit. Layers that are treated alike
+    share a row, as in `h/{0..11}/kernel`, and its bytes are those of them all.
+
+    Args:
+        tx: Any gradient transformation. One that is not ours is shown as opaque.
+        params: The parameters, or only their shapes, as `jax.eval_shape` gives them.
+
+    Examples:
+        >>> tx = ox.adamw(1e-3, weight_decay=0.1, mask=ox.weights_only)
+        >>> ox.describe(tx, {"bias": jnp.ones(8), "kernel": jnp.ones((32, 8))})
+        leaf    shape    algorithm  rate   decay  trust ratio  frozen   state
+        ------  -------  ---------  -----  -----  -----------  ------  ------
+        bias    (8,)     adamw      0.001  0      no           no        64 B
+        kernel  (32, 8)  adamw      0.001  0.1    no           no      2.0 kB
+        <BLANKLINE>
+        Total: 264 parameters in 2 leaves, of which 0 are frozen.
+        State: 2,124 bytes (2.1 kB), or 8.05 for each parameter.
+    """
+    node = node_of(tx)
+    Leaves(jax.tree.map(lambda leaf: 0.0 if isinstance(leaf, jax.Ref) else leaf, params))  # Names a bad leaf.
+    shapes = jax.eval_shape(lambda params: jax.tree.map(readable, params), params)
+    state, survey = jax.eval_shape(tx.init, shapes), _Survey(node, shapes)
+    sizes = _bytes_by_leaf(state, shapes)
+    rows = [survey.row(entry, sizes[entry.path]) for entry in paths.leaves(shapes)]
+    return Description(rows, list(survey.notes()), _bytes(state))

@@ -1,0 +1,130 @@
+"""What `describe` gives, and how it reads in a terminal and in a notebook."""
+
+import collections
+import html
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+_HEADER = ("leaf", "shape", "algorithm", "rate", "decay", "trust ratio", "frozen", "state")
+# Fewer layers than this read better one by one.
+_FOLD_FROM = 4
+
+
+class Amount(NamedTuple):
+    """A rate as text: its number or schedule, and what `layerwise_decay` makes of it, layer by layer."""
+
+    base: str
+    by_layer: tuple[str, ...]
+
+
+class Row(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    algorithm: str
+    rate: Amount
+    decay: Amount
+    trust_ratio: str
+    frozen: bool
+    state_bytes: int
+
+
+_Group: TypeAlias = tuple[str, list[Row]]
+
+
+def _span(amounts: Sequence[Amount]) -> str:
+    first, last = amounts[0].by_layer[0], amounts[-1].by_layer[-1]
+    return first if first == last else f"{first} to {last}"
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    runs = ([n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda p: p[1] - p[0]))
+    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}..{run[-1]}" for run in runs)
+
+
+def _size(count: int) -> str:
+    power = min((len(str(count)) - 1) // 3, 4)
+    return f"{count / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{count} B"
+
+
+def _templates(name: str) -> list[tuple[tuple[str, str], int]]:
+    """What stands around each number in a name, and that number. Those in braces are folded already."""
+    numbers = (found for found in re.finditer(r"\{.*?\}|[0-9]{1,9}", name) if found[0].isdigit())
+    return [((name[: found.start()], name[found.end() :]), int(found[0])) for found in numbers]
+
+
+def _folded(groups: Sequence[_Group]) -> Sequence[_Group]:
+    """Joins the groups that differ only in one number of their names, such as a layer's or an expert's."""
+    uses = collections.Counter(template for name, _ in groups for template, _ in _templates(name))
+    alike: dict[Any, list[tuple[int, str, list[Row]]]] = {}
+    for index, (name, rows) in enumerate(groups):
+        template, number = max(_templates(name), key=lambda pair: uses[pair[0]], default=(("", ""), 0))
+        row = rows[0]
+        treatment = row.shape, row.algorithm, row.rate.base, row.decay.base, *row[5:]
+        key = treatment if uses[template] >= _FOLD_FROM and name != "".join(template) else index
+        alike.setdefault((template, key), []).append((number, name, rows))
+    folded = []
+    for (template, _), members in alike.items():
+        numbers, names, parts = zip(*sorted(members), strict=True)
+        name = f"{{{_ranges(numbers)}}}".join(template) if len(names) > 1 else names[0]
+        folded.append((name, [row for part in parts for row in part]))
+    return _folded(folded) if len(folded) < len(groups) else folded
+
+
+def _printable(text: str) -> str:
+    """Keeps a line break or a terminal's escape code in a name from acting as one."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+class Description:
+    """The table that `describe` gives. Print it, or let a notebook show it.
+
+    Attributes:
+        state_bytes: The size of the whole state, summed over all shards.
+    """
+
+    def __init__(self, rows: Sequence[Row], notes: Sequence[str], state_bytes: int) -> None:
+        self._rows, self._notes, self.state_bytes = rows, notes, state_bytes
+
+    def _cells(self) -> list[list[str]]:
+        def cells(name: str, rows: list[Row]) -> list[str]:
+            first, state = rows[0], _size(sum(row.state_bytes for row in rows))
+            rates = _span([row.rate for row in rows]), _span([row.decay for row in rows])
+            frozen = "yes" if first.frozen else "no"
+            return [name, str(first.shape), first.algorithm, *rates, first.trust_ratio, frozen, state]
+
+        return [
+            list(map(_printable, cells(*group)))
+            for group in _folded([(row.name, [row]) for row in self._rows])
+        ]
+
+    def _footer(self) -> list[str]:
+        sizes = [math.prod(row.shape) for row in self._rows]
+        frozen = sum(size for size, row in zip(sizes, self._rows, strict=True) if row.frozen)
+        each = f", or {self.state_bytes / sum(sizes):.2f} for each parameter" if sum(sizes) else ""
+        totals = [
+            f"Total: {sum(sizes):,} parameters in {len(sizes):,} leaves, of which {frozen:,} are frozen.",
+            f"State: {self.state_bytes:,} bytes ({_size(self.state_bytes)}){each}.",
+        ]
+        return [*totals, *map(_printable, self._notes)]
+
+    def __repr__(self) -> str:
+        table = [list(_HEADER), *self._cells()]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        table.insert(1, ["-" * width for width in widths])
+        lines = ("  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in table)
+        return "\n".join([*lines, "", *self._footer()])
+
+    def _repr_html_(self) -> str:
+        def tagged(tag: str, texts: Sequence[str]) -> str:
+            return "".join(f'<{tag} style="text-align: left">{html.escape(text)}</{tag}>' for text in texts)
+
+        body = "".join(f"<tr>{tagged('td', cells)}</tr>" for cells in self._cells())
+        # The classes keep a notebook from reading `$` in a name as mathematics.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f"<table><thead><tr>{tagged('th', _HEADER)}</tr></thead>"
+            f"<tbody>{body}</tbody></table>{tagged('p', self._footer())}</div>"
+        )

@@ -1,0 +1,98 @@
+"""Leaves that never change."""
+
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_extras._base.types import Path, PerLeaf, PyTree
+from optax_extras._engine.arguments import EachLeaf
+from optax_extras._engine.context import Context
+from optax_extras._engine.node import Node, Transformation, public
+from optax_extras._engine.opaque import node_of
+from optax_extras._engine.stage import for_both_copies
+from optax_extras._engine.step import Step
+from optax_extras._tree import paths
+from optax_extras._tree.options import Option, read_flag
+from optax_extras._tree.rules import LeafRule
+
+
+def _hidden(tree: PyTree, frozen: set[Path]) -> PyTree:
+    def shown(entry: paths.Entry) -> Any:
+        return optax.MaskedNode() if entry.path in frozen and entry.value is not None else entry.value
+
+    return paths.map_entries(shown, tree)
+
+
+class Freeze(Node):
+    """Its state is that of `inner`, which has a hole for each frozen leaf."""
+
+    inner: Node
+    mask: Option[bool | None]
+
+    def frozen(self, params: PyTree, context: Context) -> set[Path]:
+        params = context.held.narrowed(params)
+        found = paths.entries(params)
+        present = [entry for entry in found if not paths.is_absent(entry.value)]
+        flags = self.mask.resolve(params, found, present, None)
+        if unset := [entry for entry, flag in zip(present, flags, strict=True) if flag is None]:
+            raise TypeError(f"`mask` must be True or False, but is None for: {paths.list_names(unset)}.")
+        return {entry.path for entry, flag in zip(present, flags, strict=True) if flag}
+
+    def children(self, params: PyTree, context: Context) -> list[tuple[Node, PyTree]]:
+        return [(self.inner, _hidden(params, self.frozen(params, context)))]
+
+    def states_inside(self, state: PyTree) -> list[tuple[str, Node, PyTree]]:
+        return [("inner", self.inner, state)]
+
+    def start(self, params: PyTree, context: Context) -> PyTree:
+        return self.inner.start(_hidden(params, self.frozen(params, context)), context)
+
+    def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
+        updates = for_both_copies(updates, params)
+        whole = Step(updates, params, context, takes_rows=True)
+        frozen = self.frozen(whole.tree, context)
+        moves, state = self.inner.run(_hidden(updates, frozen), state, _hidden(params, frozen), context)
+        whole.map(lambda _, gradient: jnp.zeros_like(gradient))
+
+        def merged(move: PyTree, still: PyTree) -> PyTree:
+            return still if paths.is_hidden(move) else move
+
+        return jax.tree.map(merged, moves, whole.result(whole.result_dtypes), is_leaf=paths.is_entry), state
+
+
+def _read_frozen(label: str, value: Any) -> bool | None:
+    return None if value is None else read_flag(label, value)
+
+
+class _Frozen(EachLeaf):
+    def __call__(self, name: str, given: PerLeaf) -> Option[Any]:
+        # Elsewhere a mask of `None` selects everything, which here would silently stop all training.
+        if given is None or (isinstance(given, LeafRule) and any(c is None for c in given.choices())):
+            raise TypeError(
+                f"`{name}` must be True for the leaves to freeze and False for the rest, not None."
+            )
+        return super().__call__(name, given)
+
+
+@public
+def freeze(
+    tx: optax.GradientTransformation, mask: Annotated[PerLeaf, _Frozen(_read_frozen, default=False)]
+) -> Transformation:
+    """Gives the leaves where `mask` is true zero updates, and hides them from `tx`.
+
+    They hold no state in `tx`, do not decay, and count in none of its norms. So put this outside
+    every other wrapper. Takes `SparseRows`.
+
+    Args:
+        tx: Any gradient transformation.
+        mask: The leaves to freeze, in any per-leaf form. Those that a rule does not match train.
+
+    Examples:
+        >>> tx = ox.freeze(optax.sgd(1.0), ox.by_path({"embed": True}))
+        >>> params = {"embed": 1.0, "head": 1.0}
+        >>> jax.tree.map(float, tx.update(params, tx.init(params), params)[0])
+        {'embed': 0.0, 'head': -1.0}
+    """
+    return Freeze(node_of(tx), mask).transformation()

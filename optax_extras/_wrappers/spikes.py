@@ -1,0 +1,126 @@
+"""Skipping steps whose gradient norm or loss is far above the recent ones."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from optax_extras._base.types import PyTree, Scalar
+from optax_extras._engine.arguments import Limit, Window
+from optax_extras._engine.context import Context
+from optax_extras._engine.leaves import Leaves
+from optax_extras._engine.node import Transformation, public
+from optax_extras._engine.opaque import node_of
+from optax_extras._engine.stage import Wrapper
+from optax_extras._engine.states import DynamicLossScaleState, SpikeState, find
+from optax_extras._engine.step import Step
+from optax_extras._numerics.dtypes import cast, like
+from optax_extras._sharding.placement import manual_axes
+from optax_extras._sharding.replicas import mean_of_replicas
+from optax_extras._wrappers.call_weights import weighed
+from optax_extras._wrappers.guard import Guard
+
+_FLOAT32 = np.dtype(np.float32)
+# A rise of less than this share is float32's rounding, even after values that were all equal.
+_ROUNDING = 1e-5
+# As a NumPy integer, which `optax.inject_hyperparams` leaves alone.
+_128 = np.int32(128)
+
+
+def is_spike(value: jax.Array, recent: jax.Array, count: jax.Array, factor: Scalar) -> jax.Array:
+    """`recent` holds `count` values at its start, and zeros after them."""
+    recent, count = jnp.asarray(recent), jnp.asarray(count)
+    held, n = jnp.arange(len(recent), dtype=count.dtype) < count, cast(jnp.maximum(count, 1), _FLOAT32)
+    unit = jnp.maximum(jnp.abs(recent).max(), 1e-30)  # So that no square overflows or vanishes.
+    mean = (recent / unit).sum() / n
+    deviation = jnp.sqrt(jnp.where(held, (recent / unit - mean) ** 2, 0).sum() / n)
+    margin = jnp.maximum(like(factor, deviation) * deviation, _ROUNDING * jnp.abs(mean))
+    return (2 * count >= len(recent)) & (value / unit - mean > margin)
+
+
+def _entered(step: Step, value: jax.Array, enters: jax.Array, recent: Any, count: Any) -> tuple[Any, Any]:
+    """The window with `value` at its start, and its count."""
+    shifted = jnp.where(enters, jnp.concatenate([value[None], recent[:-1]]), recent)
+    longer = jnp.where(enters, jnp.minimum(count + 1, len(recent)), count)
+    return step.commit(shifted, recent), step.commit(longer, count)
+
+
+def _loss(given: Any, weight: jax.Array | None) -> jax.Array:
+    """The mean of the devices' losses, so that they all decide alike."""
+    if np.shape(given) != () or jnp.iscomplexobj(given):
+        raise TypeError(f"`value` must be the loss, as one real number, got {given!r}.")
+    value = lax.stop_gradient(cast(given, _FLOAT32))
+    if weight is None:
+        return mean_of_replicas(value, manual_axes())
+    weighted, total = mean_of_replicas((weighed(value, weight), cast(weight, _FLOAT32)), manual_axes())
+    return weighted / jnp.where(total > 0, total, 1)
+
+
+class SkipSpikes(Wrapper):
+    inner: Guard
+    window: int
+    factor: Scalar
+
+    takes_rows = True
+
+    def start(self, params: PyTree, context: Context) -> SpikeState:
+        leaves, guard = Leaves(params), self.inner.start(params, context)
+        if len(find(guard, DynamicLossScaleState)) > 1:
+            raise ValueError(
+                "`tx` holds several loss scales, so the gradient's true norm is unknown. Put one"
+                " `with_dynamic_loss_scale` around `skip_spikes`."
+            )
+        norms, values = (jnp.zeros(self.window, _FLOAT32) + leaves.scalar(0) for _ in range(2))
+        return SpikeState(leaves.counter(), norms, leaves.counter(), values, leaves.counter(), guard)
+
+    def advance(self, step: Step, state: SpikeState) -> SpikeState:
+        if np.shape(state.norms) != (self.window,):
+            raise ValueError(f"`window` is {self.window}, but the state's has shape {np.shape(state.norms)}.")
+        seen = self.inner.measure(step, state.inner_state)
+        norm = cast(seen.norm, _FLOAT32)
+        for scale in find(state, DynamicLossScaleState):  # Its growth would look like a spike.
+            norm /= cast(scale.loss_scale, _FLOAT32)
+        norms, values = state[1:3], state[3:5]
+        spike = is_spike(norm, state.norms, state.norms_held, self.factor)
+        norms = _entered(step, norm, seen.counts & seen.healthy, *norms)
+        if step.context.extra.get("value") is not None:
+            value = _loss(step.context.extra["value"], seen.weight)
+            spike |= ~jnp.isfinite(value) | is_spike(value, state.values, state.values_held, self.factor)
+            values = _entered(step, value, seen.counts & jnp.isfinite(value), *values)
+        spike &= seen.counts & seen.healthy
+        spikes = step.commit(jnp.where(spike, optax.safe_increment(state.spikes), state.spikes), state.spikes)
+        return SpikeState(spikes, *norms, *values, self.inner.admit(step, state.inner_state, seen, spike))
+
+
+@public
+def skip_spikes(
+    tx: optax.GradientTransformation,
+    *,
+    window: Window = _128,
+    factor: Limit = 6.0,
+) -> Transformation:
+    """Skips what `skip_nonfinite` does, and also a step that is far above the recent ones.
+
+    That is a gradient norm more than `factor` standard deviations above the mean of the last
+    `window` finite ones. If `update` gets the loss as `value=`, the same goes for that, and a loss
+    that is not finite is skipped too. Nothing is a spike until half a window has been seen. Spikes
+    enter the window, so a lasting change is accepted in the end. A dynamic loss scale does not
+    back off for one. `diagnostics` reports the skips. Takes `SparseRows`.
+
+    Args:
+        tx: Any gradient transformation.
+        window: How many calls to remember; from 2 to a million.
+        factor: How many deviations make a spike; above 0.
+
+    Examples:
+        >>> tx = ox.skip_spikes(optax.sgd(1.0), window=4)
+        >>> state = tx.init(0.0)
+        >>> for gradient in (1.0, 2.0, 50.0):
+        ...     update, state = tx.update(gradient, state)
+        >>> float(update), int(ox.diagnostics(state)["skipped_spikes"])
+        (0.0, 1)
+    """
+    return SkipSpikes(Guard(node_of(tx)), int(window), factor).transformation()

@@ -1,0 +1,158 @@
+"""A running average of the weights."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_extras._base.errors import errors_from
+from optax_extras._base.types import PyTree, Scalar
+from optax_extras._engine.apply import apply_updates
+from optax_extras._engine.arguments import DecayRate
+from optax_extras._engine.context import Context, both
+from optax_extras._engine.leaves import Leaves
+from optax_extras._engine.node import Transformation, public
+from optax_extras._engine.opaque import node_of
+from optax_extras._engine.stage import Wrapper
+from optax_extras._engine.states import (
+    AccumulateState,
+    GuardState,
+    WeightAverageState,
+    WindowState,
+    find,
+    unboxed,
+)
+from optax_extras._engine.step import Step
+from optax_extras._engine.storage import successor
+from optax_extras._numerics import rounding
+from optax_extras._numerics.averages import bias_correction
+from optax_extras._numerics.dtypes import cast, is_half, is_inexact, like, widened
+from optax_extras._sharding.placement import readable, split_like
+from optax_extras._sharding.splits import on_any_device
+from optax_extras._tree import paths
+from optax_extras._wrappers.exported_weights import get_master_weights, precise_weights
+
+# The stages that hold some calls back, and how their state before and after shows that one did not.
+_STEPPED: dict[type, Any] = {
+    GuardState: lambda old, new: new.skipped_steps == old.skipped_steps,
+    AccumulateState: lambda old, new: new.mini_step == 0,
+    WindowState: lambda old, new: new.count != old.count,
+    optax.MultiStepsState: lambda old, new: new.gradient_step != old.gradient_step,
+    optax.ApplyIfFiniteState: lambda old, new: new.last_finite,
+    **dict.fromkeys((optax.ApplyEvery, optax.ConditionallyMaskState), lambda old, new: False),
+}
+
+
+def _took_a_step(step: Step, old: PyTree, new: PyTree) -> jax.Array | None:
+    """Whether nothing inside held this call back, or a weight moved all the same. `None` if nothing can."""
+    pairs = zip(find(old, tuple(_STEPPED)), find(new, tuple(_STEPPED)), strict=True)
+    if not (signs := [jnp.asarray(_STEPPED[type(after)](before, after)) for before, after in pairs]):
+        return None
+    stepped = functools.reduce(jnp.logical_or, [u.any() for u in step.updates], jnp.stack(signs).all())
+    return on_any_device(stepped)
+
+
+class WeightAverage(Wrapper):
+    decay: Scalar
+
+    takes_rows = True
+
+    def start(self, params: PyTree, context: Context) -> WeightAverageState:
+        leaves = Leaves(params)
+        return WeightAverageState(leaves.counter(), leaves.zeros(), self.start_inner(leaves, context))
+
+    def advance(self, step: Step, state: WeightAverageState) -> WeightAverageState:
+        step.require_params()
+        inner_state = self.run_inner(step, state.inner_state, step.context)
+        stepped = _took_a_step(step, state.inner_state, inner_state)
+        gate = step.context.gate if stepped is None else both(step.context.gate, stepped)
+        t = jnp.asarray(optax.safe_increment(state.count))
+        # The average is stored corrected, so it can be read without knowing `decay`.
+        correction = bias_correction(self.decay, t.astype(step.scalar_dtype))
+        share = jnp.where(t == 1, 1, like(1 - self.decay, correction) * correction)
+        weights = {entry.path: entry.value for entry in paths.entries(self._weights_after(step, inner_state))}
+
+        def advanced(entry: paths.Entry) -> Any:
+            old, weight = entry.value, weights.get(entry.path)
+            if paths.is_absent(old) or paths.is_absent(weight) or not is_inexact(weight):
+                return old
+            old = jnp.asarray(old)
+            return successor(
+                old + like(share, old) * (split_like(cast(weight, old.dtype), old) - old), old, gate
+            )
+
+        average = paths.map_entries(advanced, state.average)
+        return WeightAverageState(successor(t, state.count, gate), average, inner_state)
+
+    def _weights_after(self, step: Step, inner_state: PyTree) -> PyTree:
+        """What the user will hold after this step, or the master weights that go with that."""
+        if not step:
+            return step.given_params
+        held = step.context.held
+        params = step.given_params if held.copied else held.narrowed(step.given_params)
+
+        def rounded(weight: Any, exact: Any) -> Any:
+            return rounding.nearest(exact, weight.dtype).astype(weight.dtype) if is_half(weight) else exact
+
+        moved = apply_updates(widened(params), self.finish(step, inner_state))
+        return precise_weights(inner_state, jax.tree.map(rounded, params, moved))
+
+
+@public
+def with_weight_average(tx: optax.GradientTransformation, decay: DecayRate) -> Transformation:
+    """Keeps a running average of the weights after each step, in float32. The steps do not change.
+
+    The average is bias-corrected, so it owes nothing to the weights before the first step. It
+    follows master weights where `tx` has them, and stands still on a call that takes no step.
+    Read it with `get_weight_average`. Nothing may change the updates afterwards. Takes `SparseRows`.
+
+    Args:
+        tx: Any gradient transformation, with its learning rate.
+        decay: In [0, 1). The average looks back about `1 / (1 - decay)` steps.
+
+    Examples:
+        >>> tx = ox.with_weight_average(optax.sgd(1.0), 0.5)
+        >>> params, state = 0.0, tx.init(0.0)
+        >>> for _ in range(2):
+        ...     updates, state = tx.update(-3.0, state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> float(params), round(float(ox.get_weight_average(state, params)), 4)
+        (6.0, 5.0)
+    """
+    return WeightAverage(node_of(tx), decay).transformation()
+
+
+@errors_from("get_weight_average")
+def get_weight_average(state: PyTree, params: PyTree) -> PyTree:
+    """The averaged parameters, in at least float32, as a tree like `params`.
+
+    A leaf that has no average, because it is frozen or no step has been taken, gets its value now.
+
+    Args:
+        state: An optimizer state that holds a `with_weight_average`, at any depth.
+        params: The parameters that go with it.
+    """
+    if not (found := find(state, WeightAverageState)):
+        raise ValueError(
+            "`state` holds no `with_weight_average`. Pass the optimizer's own state, such as"
+            " `optimizer.opt_state`, and then the parameters."
+        )
+    shapes, averages = {entry.path: np.shape(entry.value) for entry in paths.entries(params)}, {}
+    for each in found:
+        for entry in paths.leaves(each.average):
+            if entry.path in averages:
+                raise ValueError(f"`state` holds two averages of '{entry.name}'. Pass the part that has one.")
+            if shapes.get(entry.path) != np.shape(entry.value):
+                raise ValueError(f"`params` lacks the leaf '{entry.name}' of `state`, or its shape differs.")
+            averages[entry.path] = unboxed(each.count), jnp.asarray(readable(entry.value))
+
+    def chosen(entry: paths.Entry) -> Any:
+        if entry.path not in averages or not is_inexact(entry.value):
+            return entry.value
+        (count, average), weight = averages[entry.path], jnp.asarray(entry.value)
+        return jnp.where(count > 0, split_like(average, weight), cast(weight, average.dtype))
+
+    return paths.map_entries(chosen, get_master_weights(state, params))

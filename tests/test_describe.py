@@ -1,0 +1,120 @@
+import re
+from xml.etree import ElementTree
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+
+import optax_extras as ox
+from support import seven_bytes
+from support.catalogue import CATALOGUE, build
+
+
+def shape(*sizes):
+    return jax.ShapeDtypeStruct(sizes, jnp.bfloat16)
+
+
+def model(layers, width=32):
+    block = {"ln_1": {"scale": shape(width)}, "ln_2": {"scale": shape(width)}, "kernel": shape(width, width)}
+    return {"embedding": shape(100, width), "h": [block] * layers, "head": {"kernel": shape(width, 100)}}
+
+
+def table(tx, params):
+    """The cells of each row, by its name."""
+    lines = str(ox.describe(tx, params)).split("\n\n")[0].splitlines()
+    header, _, *rows = (re.split(r"  +", line) for line in lines)
+    return {row[0]: dict(zip(header, row, strict=True)) for row in rows}
+
+
+def column(tx, params, name):
+    return {leaf: row[name] for leaf, row in table(tx, params).items()}
+
+
+def test_each_column():
+    rate = ox.layerwise_decay(0.8, 0.5, layers="h/{}/*")
+    lamb = ox.lamb(rate, weight_decay=0.1, mask=ox.weights_only, trust_ratio_mask=ox.weights_only)
+    tx = ox.freeze(ox.with_master_weights(lamb), ox.by_path({"embedding": True, "h/0/*": True}))
+    rows = {name: list(row.values())[1:] for name, row in table(tx, model(4)).items()}
+    assert rows["embedding"] == ["(100, 32)", "-", "-", "-", "-", "yes", "0 B"]
+    assert rows["h/0/kernel"][-2:] == ["yes", "0 B"]
+    assert rows["h/{1..3}/kernel"] == ["(32, 32)", "lamb", "0.1 to 0.4", "0.1", "yes", "no", "36.9 kB"]
+    assert rows["h/{1..3}/ln_2/scale"] == ["(32,)", "lamb", "0.1 to 0.4", "0", "no", "no", "1.2 kB"]
+    assert rows["head/kernel"][2] == "0.8" and len(rows) == 8
+
+
+def test_a_layer_that_differs_is_never_folded_away():
+    rates = column(
+        ox.adamw(ox.by_path({"h/10/*": 0.10001}, 0.1)), {"h": {str(n): {"w": 1.0} for n in range(12)}}, "rate"
+    )
+    assert list(rates) == ["h/{0..9,11}/w", "h/10/w"]
+
+
+def test_experts_fold_within_layers():
+    assert list(table(ox.adamw(0.1), [[{"w": 1.0}] * 8] * 4)) == ["{0..3}/{0..7}/w"]
+
+
+def test_muon_says_which_leaves_take_adamw():
+    algorithms = column(ox.muon(0.1), model(1), "algorithm")
+    assert {name for name, algorithm in algorithms.items() if algorithm == "muon"} == {"h/0/kernel"}
+    assert set(algorithms.values()) == {"muon", "adamw"}
+
+
+def test_schedules_are_named():
+    ramp = ox.schedule("linear", init_value=1e-3, end_value=0, transition_steps=9)
+    rate = ox.layerwise_decay(ramp, 0.5, layers="*", stacked=True)
+    text = str(ox.describe(ox.adamw(rate, weight_decay=lambda _: 0.25), {"w": shape(2, 3)}))
+    assert "0.25*s1 to 0.5*s1  s2" in text and "s2 is a schedule that starts at 0.25" in text
+    assert "s1 is linear_schedule(init_value=0.001, end_value=0, transition_steps=9)" in text
+
+
+def test_it_says_where_a_stage_is_opaque():
+    parts = {"a": optax.chain(ox.adamw(0.1)), "b": ox.chain(ox.adan(0.1), optax.scale(2)), "c": ox.adan(0.1)}
+    tx, params = ox.partition(parts, {key: key for key in parts}), dict.fromkeys(parts, 1.0)
+    assert column(tx, params, "algorithm") == {"a": "opaque", "b": "adan + opaque", "c": "adan"}
+    assert column(tx, params, "rate") == {"a": "?", "b": "0.1", "c": "0.1"}
+    assert column(tx, params, "state") == {"a": "8 B", "b": "16 B", "c": "16 B"}
+    assert "An opaque stage" in str(ox.describe(tx, params)) and "opaque" not in str(
+        ox.describe(parts["c"], params)
+    )
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_the_bytes_are_the_states(name):
+    tx, params = build(name), {"count": jnp.ones((2, 2)), "mu": jnp.ones(2)}
+    sizes = [leaf.nbytes for leaf in jax.tree.leaves(tx.init(params))]
+    shared = sum(leaf.nbytes for leaf in jax.tree.leaves(tx.init({})))
+    rows = sum(int(cell.split()[0]) for cell in column(tx, params, "state").values())
+    assert ox.describe(tx, params).state_bytes == sum(sizes)
+    assert 0 <= rows - (sum(sizes) - shared) <= 8  # Without leaves, a table by path is one scalar.
+
+
+def test_a_70b_model_allocates_nothing():
+    params = model(80, 29_568)
+    tx = ox.skip_spikes(
+        ox.accumulate(seven_bytes(ox.adamw(ox.layerwise_decay(1.0, 0.9, layers="h/{}/*"))), 4)
+    )
+    before = sum(array.nbytes for array in jax.live_arrays())
+    description = ox.describe(tx, params)
+    assert sum(array.nbytes for array in jax.live_arrays()) < before + 1000
+    assert 7.0 < description.state_bytes / 70e9 < 7.2 and len(str(description).splitlines()) < 15
+
+
+def test_names_stay_text():
+    name = '<script>&"$x$\n\x1b[2J'
+    description = ox.describe(ox.adamw(0.1), {name: 1.0})
+    cells = [cell.text for cell in ElementTree.fromstring(description._repr_html_()).iter("td")]
+    assert cells[0] == '<script>&"$x$\\n\\x1b[2J' and cells[0] in str(description)
+
+
+def test_an_nnx_model_that_does_not_exist():
+    params = nnx.state(nnx.eval_shape(lambda: nnx.Linear(4, 2, rngs=nnx.Rngs(0))), nnx.Param)
+    assert column(ox.adamw(0.1), params, "state") == {"bias": "16 B", "kernel": "64 B"}
+
+
+def test_bad_input_is_named():
+    with pytest.raises(TypeError, match="describe: `tx`"):
+        ox.describe({"w": 1.0}, ox.adamw(0.1))
+    with pytest.raises(TypeError, match="'activation'"):
+        ox.describe(ox.adamw(0.1), {"activation": jax.nn.relu})
