@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-STUDIES := mnist1d transformer fewer_steps large_batch pinn rectification precision
+STUDIES := mnist1d transformer fewer_steps large_batch pinn rectification precision finetune
 # Workers share a GPU, if there is one, so none may reserve its memory.
 PYTEST := XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
@@ -34,7 +34,7 @@ plan:
 bench: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-studies: $(VENV)/.demo
+studies: $(VENV)/.demo $(VENV)/.finetune
 	set -e; for study in $(STUDIES); do $(BIN)/python -m benchmarks.$$study; done
 
 docs: $(VENV)/.docs

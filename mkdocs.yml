@@ -7,6 +7,7 @@ nav:
   - choosing.md
   - matrix-methods.md
   - memory.md
+  - fine-tuning.md
   - porting.md
   - composing.md
   - per-leaf-options.md

@@ -20,7 +20,7 @@ from support.nestings import LAYERS
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 WRAPPERS = {name: wrap for name, (wrap, _) in LAYERS.items() if name in CATALOGUE}
-del WRAPPERS["chain"], WRAPPERS["partition"], WRAPPERS["freeze"]
+del WRAPPERS["chain"], WRAPPERS["partition"], WRAPPERS["freeze"], WRAPPERS["accumulate-scheduled"]
 SHAPES = {"body": {"kernel": (4, 2), "bias": (2,)}, "head": {"kernel": (2, 2)}}
 PARTS = {"a": ox.lamb(0.1, max_grad_norm=1.0), "b": optax.adam(0.1)}
 BY_NAME = ox.by_path({"*/bias": "b"}, default="a")

@@ -9,7 +9,7 @@ from support import assert_close, assert_identical, cpu_mesh, first_update, plac
 from support.catalogue import CATALOGUE, build
 
 TABLE = random_tree(0, (8, 4))
-TAKES_ROWS = ("freeze", "skip_spikes", "with_weight_average") + ("sparse_adan", "clip_by_global_norm")
+TAKES_ROWS = ("freeze", "skip_spikes", "with_weight_average", "sparse_adan", "clip_by_global_norm")
 
 
 def rows(indices, seed=1, dtype=None):

@@ -105,6 +105,8 @@ def test_the_state_of_another_form_is_refused():
 def test_nested_windows_weigh_by_their_totals():
     tx = ox.accumulate(ox.accumulate(SGD, 2, weighted=True), 2, weighted=True)
     assert_close(run(tx, [1.0, 2.0, 3.0, 4.0], weight=[1, 2, 3, 4])[0], [0, 0, 0, -3])
+    with pytest.raises(ValueError, match="last call's weight"):
+        ox.accumulate(optax.chain(tx), 2).init(0.0)
 
 
 @BOTH_WAYS

@@ -36,6 +36,17 @@ _CLIPPED = ox.adamw(**OPTIONS, max_grad_norm=5.0)
 _PEER_CLIPPED = optax.chain(optax.clip_by_global_norm(5.0), optax.adamw(**OPTIONS))
 
 
+def _fine_tuning() -> optax.GradientTransformation:
+    small = ox.with_stochastic_rounding(ox.with_8bit_state(_CLIPPED))
+    tx = ox.skip_spikes(ox.accumulate(ox.with_weight_average(small, 0.99), 4, weighted=True))
+
+    def update(grads: Any, state: Any, params: Any) -> Any:
+        unknown = state.spikes + 1.0  # So that the compiler cannot fold the weight away.
+        return tx.update(grads, state, params, weight=unknown, value=unknown)
+
+    return optax.GradientTransformation(tx.init, update)
+
+
 def _matched(name: str, *limits: float) -> Case:
     return Case(MATCHES[name].ours, MATCHES[name].peer, *limits)
 
@@ -73,7 +84,8 @@ CASES = {
     "adamw, clipped, accumulated and guarded": Case(
         ox.skip_nonfinite(ox.accumulate(_CLIPPED, 4)),
         optax.apply_if_finite(optax.MultiSteps(_PEER_CLIPPED, 4).gradient_transformation(), 10),
-        48.5,
+        44.5,
+        most_all_reduces=1,
     ),
     **_small("adamw, 7 bytes", 17, 3.15),
     **_small("adamw, 6 bytes", 15, 2.15),
@@ -83,6 +95,9 @@ CASES = {
     **_small("ralars, 24 bits", 24, 3.15, 1, scratch=1.1),
     **_small("adahessian, 24 bits", 19, 3.15, 1),
     **_small("optax.adamw, 7 bytes", 17, 3.15),
+    "adamw, 6 bytes, fine-tuning": Case(
+        _fine_tuning(), _PEER_CLIPPED, 41, math.inf, 0.5, 10.15, 1, "bfloat16"
+    ),
 }
 
 

@@ -80,6 +80,10 @@ class Accumulate(Wrapper):
     def start(self, params: PyTree, context: Context) -> PyTree:
         leaves = Leaves(params)
         inner_state, inside = self.start_inner(leaves, context), list(self.inner.walk(params, context))
+        if holds_weights(inner_state) and not self.weighted:
+            raise ValueError(
+                "`tx` is weighted, and would get only the last call's weight. Pass `weighted=True`."
+            )
         ours = find(inner_state, tuple(kind for kind, traits in TRAITS.items() if traits.curvature))
         curved = ours or any(_names(node, "hessian_diag") for node, _ in inside)
         dtype = np.result_type(np.float32, *{real_dtype(dtype_of(entry.value)) for entry in leaves.entries})
@@ -111,7 +115,7 @@ class Accumulate(Wrapper):
                     f"`axis_name` would average the shards of '{'/'.join(path)}', which `shard_axes` splits"
                     " over it. Reduce the gradients yourself, and leave `axis_name` out."
                 )
-        is_unused = step.context.extra.get("weight") is not None and not holds_weights(state)
+        is_unused = step.context.extra.get("weight") is not None and not self.weighted
         if is_unused and not any(_names(node, "weight") for node, _ in inside()):
             warnings.warn("accumulate: `weight` is ignored. Pass `weighted=True` to use it.", stacklevel=2)
 
@@ -152,10 +156,8 @@ class Accumulate(Wrapper):
         step.replace(whole.means())
         inner_state = self._run_inner(step, state, context) if is_traced(ends) or ends else state.inner_state
         step.move_only_if(due)
-        kept, calls = (
-            gradients.emptied_if(ends),
-            step.commit(jnp.asarray(state.mini_step) + 1, state.mini_step),
-        )
+        kept = gradients.stored(step, before, ends)
+        calls = step.commit(jnp.asarray(state.mini_step) + 1, state.mini_step)
         return state._replace(
             count=successor(optax.safe_increment(state.count), state.count, context.gate),
             mini_step=jnp.where(ends, jnp.zeros_like(calls), calls),
@@ -175,12 +177,13 @@ class Accumulate(Wrapper):
     ) -> tuple[WindowState, Context]:
         """The state with this call's estimate added, and a context that holds the estimates' mean."""
         given = step.context.estimated
-        tally, terms = _tally(step, state.hessian_diag_sum, state.estimates), step.curvature(optional=gaps)
+        tally = before = _tally(step, state.hessian_diag_sum, state.estimates)
+        terms = step.curvature(optional=gaps)
         if terms is not None:
             tally = tally.plus(
                 step, terms, weight if given is None else jnp.where(given, weight, 0), self.axes
             )
-        whole, kept = tally.of_all_devices(ends, self.axes), tally.emptied_if(ends)
+        whole, kept = tally.of_all_devices(ends, self.axes), tally.stored(step, before, ends)
         is_certain = terms is not None and given is None and not self.weighted
         context = context._replace(
             extra={**context.extra, "hessian_diag": step.put(state.hessian_diag_sum, whole.means())},

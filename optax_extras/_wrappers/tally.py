@@ -27,8 +27,9 @@ class Tally(NamedTuple):
         scale = None if jnp.issubdtype(weight.dtype, jnp.integer) else weight
         terms = [weighed(cast(term, old.dtype), scale) for term, old in zip(terms, self.sums, strict=True)]
         terms, scale = mean_of_replicas((terms, scale), tuple(a for a in axes if a not in self._own(axes)))
-        added = Tally(terms, cast(weight if scale is None else scale, self.total.dtype))
-        return jax.tree.map(lambda old, term: step.commit(old + term, old), self, added)
+        sums = [step.commit(old + term, old) for old, term in zip(self.sums, terms, strict=True)]
+        # The total ignores the gate until it is stored, or a clip's norm would have to wait for a guard's.
+        return Tally(sums, self.total + cast(weight if scale is None else scale, self.total.dtype))
 
     def of_all_devices(self, needed: jax.Array, axes: AxisNames) -> "Tally":
         is_count = jnp.issubdtype(self.total.dtype, jnp.integer)
@@ -44,5 +45,6 @@ class Tally(NamedTuple):
     def means(self) -> list[jax.Array]:
         return list(map(jnp.multiply, self.sums, self.shares()))
 
-    def emptied_if(self, ends: jax.Array) -> "Tally":
-        return jax.tree.map(lambda array: jnp.where(ends, jnp.zeros_like(array), array), self)
+    def stored(self, step: Step, before: "Tally", ends: jax.Array) -> "Tally":
+        kept = Tally(self.sums, step.commit(self.total, before.total))
+        return jax.tree.map(lambda array: jnp.where(ends, jnp.zeros_like(array), array), kept)

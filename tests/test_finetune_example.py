@@ -1,0 +1,105 @@
+"""examples/finetune_gpt2.py, on a tiny model in a folder and on the published one."""
+
+import json
+import re
+
+import huggingface_hub
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from safetensors.numpy import save_file
+
+from examples import finetune_gpt2 as example
+from support import assert_identical, finish, random_tree, start_python
+
+pytestmark = pytest.mark.slow
+
+WORDS = "one two three four five six seven eight".split()  # noqa: SIM905
+
+
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    """A model of one layer, and a text of paragraphs that count upwards."""
+    folder, generator = tmp_path_factory.mktemp("model"), np.random.default_rng(0)
+    config = {"n_embd": 32, "n_head": 2, "n_layer": 1, "n_positions": 16, "vocab_size": 8}
+    (folder / "config.json").write_text(
+        json.dumps(config | {"model_type": "gpt2", "layer_norm_epsilon": 1e-5})
+    )
+    layers = {
+        "attn.c_attn": (32, 96),
+        "attn.c_proj": (32, 32),
+        "mlp.c_fc": (32, 128),
+        "mlp.c_proj": (128, 32),
+    }
+    layers = {f"h.0.{name}": shape for name, shape in (layers | {"ln_1": (32,), "ln_2": (32,)}).items()}
+    layers |= {"ln_f": (32,), "wte": (8, 32), "wpe": (16, 32)}
+    shapes = {f"{k}.weight": s for k, s in layers.items()} | {f"{k}.bias": s[-1:] for k, s in layers.items()}
+    save_file({k: np.asarray(w) / 4 for k, w in random_tree(0, shapes).items()}, folder / "model.safetensors")
+    words = {"type": "WordLevel", "vocab": {word: WORDS.index(word) for word in WORDS}, "unk_token": "one"}
+    tokenizer = {"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": words}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    paragraphs = (" ".join((WORDS * 4)[start : start + n]) for start, n in generator.integers(2, 16, (99, 2)))
+    (folder / "text.txt").write_bytes("\r\n\r\n".join(paragraphs).encode("utf-8-sig"))
+    return [f"--model={folder}", f"--text={folder / 'text.txt'}", "--length=16", "--rate=0.01"]
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"[\d.]+", output.split("Validation loss")[1])]
+
+
+def test_a_killed_run_resumes_exactly(flags, tmp_path):
+    def start(name):
+        command = [
+            example.__file__,
+            *flags,
+            "--steps=40",
+            "--save-every=3",
+            f"--checkpoints={tmp_path / name}",
+        ]
+        return start_python(*command)
+
+    with start("killed") as process:
+        next(line for line in process.stderr if re.search(r" [4-9]/40|[1-3]\d/40", line))
+        process.kill()
+    (_, whole, _), (status, resumed, errors) = (finish(start(name)) for name in ("whole", "killed"))
+    assert status == 0, errors
+    assert int(re.search(r"Resuming after step (\d+)", resumed)[1]) < 40 and "Resuming" not in whole
+    assert re.search(r"wte/embedding .* yes +0 B", whole)
+    before, after, averaged = losses(whole)
+    assert losses(resumed) == losses(whole) and max(after, averaged) < before / 2
+    with ocp.StandardCheckpointer() as checkpointer:
+        assert_identical(
+            *(checkpointer.restore(tmp_path / name / "40" / "run") for name in ("whole", "killed"))
+        )
+    with pytest.raises(SystemExit, match="another steps"):
+        example.main([*flags, "--steps=50", f"--checkpoints={tmp_path / 'whole'}"])
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--text={}/missing.txt", "--text.*No such file"),
+        ("--text={}/short.txt", "--text.*at least 10"),
+        ("--model={}", "--model.*lacks config.json"),
+        ("--rate=-1", "--rate"),
+        ("--length=17", "at most 16"),
+    ],
+)
+def test_bad_input_is_named(flags, tmp_path, flag, message):
+    (tmp_path / "short.txt").write_text("one two")
+    with pytest.raises(SystemExit, match=message):
+        example.main([*flags, flag.format(tmp_path)])
+
+
+def test_distilgpt2_learns(tmp_path):
+    try:
+        huggingface_hub.snapshot_download("distilbert/distilgpt2", allow_patterns=example.FILES)
+    except OSError as error:
+        pytest.skip(f"distilgpt2 could not be downloaded from huggingface.co: {error}")
+    process = start_python(example.__file__, "--steps=3", "--length=16", f"--checkpoints={tmp_path}")
+    status, output, errors = finish(process)
+    assert status == 0, errors
+    before, after, averaged = losses(output)
+    assert (
+        max(after, averaged) < before - 0.1 and before < 6
+    )  # Weights that were loaded wrongly give over 10.
