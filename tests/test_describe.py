@@ -118,3 +118,26 @@ def test_bad_input_is_named():
         ox.describe({"w": 1.0}, ox.adamw(0.1))
     with pytest.raises(TypeError, match="'activation'"):
         ox.describe(ox.adamw(0.1), {"activation": jax.nn.relu})
+
+
+def test_frozen_is_unknown_where_another_stage_has_the_last_word():
+    frozen = ox.freeze(ox.adamw(0.1), True)
+    answers = {
+        ox.chain(optax.clip(1.0), frozen): "yes",
+        ox.chain(frozen, ox.add_decayed_weights(0.1)): "?",
+        optax.chain(frozen): "?",
+    }
+    assert {tx: column(tx, {"w": shape(2)}, "frozen")["w"] for tx in answers} == answers
+
+
+def test_folded_numbers_keep_their_zeros():
+    assert list(table(ox.adamw(0.1), {f"layer_{n:02}": shape(2) for n in range(12)})) == ["layer_{00..11}"]
+
+
+def test_wrappers_side_by_side_are_not_shown_as_nested():
+    parts = {0: ox.with_8bit_state(ox.adamw(0.1)), 1: ox.accumulate(ox.adamw(0.1), 2), 2: ox.adamw(0.1)}
+    text = str(ox.describe(ox.skip_nonfinite(ox.partition(parts, [0, 1, 2])), [shape(2)] * 3))
+    assert re.findall("outside in: (.*)", text) == [
+        "skip_nonfinite, with_8bit_state.",
+        "skip_nonfinite, accumulate.",
+    ]

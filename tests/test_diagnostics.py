@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import optax_extras as ox
-from support import assert_close, first_update, seven_bytes, train
+from support import assert_close, cpu_mesh, first_update, seven_bytes, train
 from support.catalogue import CATALOGUE, OPTIMIZERS, own_rule
 
 PARAMS = {"a": {"w": jnp.array([3.0, 4.0])}, "b": jnp.array([[6.0, 8.0], [0.0, 0.0]])}
@@ -121,3 +121,31 @@ def test_an_opaque_stage_gives_only_its_step():
 def test_the_state_of_another_optimizer():
     with pytest.raises(ValueError, match="not a state of `tx`"):
         ox.diagnostics(ox.adan(0.1).init(PARAMS), ox.adamw(0.1))
+
+
+@pytest.mark.parametrize("mask", [ox.weights_only, lambda params: jax.tree.map(lambda p: p.ndim > 1, params)])
+@pytest.mark.parametrize("bare", [False, True])
+def test_a_leaf_outside_the_mask_has_no_decay(mask, bare):
+    decay = {"weight_decay": ox.by_path({"*": 0.1}), "mask": mask}
+    tx = ox.chain(ox.scale_by_adan(), ox.add_decayed_weights(**decay)) if bare else ox.adamw(0.1, **decay)
+    found = ox.diagnostics(tx.init(PARAMS), tx)
+    assert_close((found["weight_decay/a/w"], found["weight_decay/b"]), (0, 0.1))
+
+
+@pytest.mark.parametrize(("inner", "steps"), [(optax.adam(0.1), 2), (optax.sgd(0.1), None)])
+def test_a_count_of_calls_is_not_the_step(inner, steps):
+    tx = ox.with_stochastic_rounding(ox.accumulate(inner, 2))
+    assert ox.diagnostics(train(tx, PARAMS, [GRADS] * 4)[1], tx).get("step") == steps
+
+
+def test_the_rates_of_a_stack_on_devices():
+    tx = ox.adamw(ox.layerwise_decay(RAMP, 0.5, layers="*", stacked=True), shard_axes=jax.P("x"))
+    state = train(tx, jnp.ones((4, 2)), [jnp.ones((4, 2))])[1]
+    alone = ox.diagnostics(state, tx)
+    replicated = ox.diagnostics(jax.tree.map(lambda leaf: jnp.stack([leaf] * 3), state), tx)
+    assert_close(replicated, jax.tree.map(lambda leaf: jnp.stack([leaf] * 3), alone))
+    specs = jax.tree.map(lambda leaf: jax.P("x") if leaf.ndim else jax.P(), state)
+    read = jax.shard_map(
+        lambda s: ox.diagnostics(s, tx), mesh=cpu_mesh(), in_specs=(specs,), out_specs=jax.P()
+    )
+    assert_close(jax.jit(read)(state), {"step": 1, "learning_rate": 1 / 4, "weight_decay": 0})

@@ -118,3 +118,11 @@ def test_lora_adapters_train_on_a_frozen_base():
     assert ox.diagnostics(optimizer, tx)["step"] == 60
     nnx.update(model, ox.get_weight_average(optimizer.opt_state, nnx.state(model, nnx.Param)))
     assert jnp.mean((model(x) - target) ** 2) < losses[0] / 20
+
+
+@pytest.mark.parametrize("base", [None, {"kernel": None}])
+@pytest.mark.parametrize("tx", [optax.adamw(0.1), recipe(optax.lamb(0.1))])
+def test_optax_needs_no_gradient_for_a_frozen_leaf(tx, base):
+    frozen = ox.freeze(tx, BASE)
+    found, expected = (first_update(frozen, PARAMS, grads) for grads in (PARAMS | {"base": base}, PARAMS))
+    assert_identical(found, expected | {"base": base})

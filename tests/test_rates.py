@@ -230,3 +230,15 @@ def test_weights_only_looks_through_a_box_and_paths_stay():
     assert jax.tree.leaves(ox.weights_only.resolve(boxed)) == jax.tree.leaves(ox.weights_only.resolve(params))
     report = ox.diagnostics(ox.lamb(0.1).init({"a.bias": Named(1.0)}))
     assert list(report) == ["trust_ratio/a.bias/0"]
+
+
+def test_a_gradient_that_is_none_changes_no_other_leafs_rate():
+    tx = ox.adamw(ox.by_path({"head": 1.0}, ox.layerwise_decay(1.0, 0.5, layers="h/{}/*")))
+    gaps = ONES | {"h": [*ONES["h"][:2], None], "head": None}
+    assert_close(tx.update(gaps, tx.init(PARAMS))[0]["h"][:2], first_update(tx, PARAMS, ONES)["h"][:2])
+
+
+def test_a_named_schedule_can_be_pickled():
+    rate = ox.schedule("linear", init_value=1.0, end_value=0.0, transition_steps=4)
+    copy = pickle.loads(pickle.dumps(ox.schedule("join_schedules", schedules=[rate, rate], boundaries=[2])))
+    assert copy(3) == 0.75

@@ -138,3 +138,10 @@ def test_what_cannot_be_judged_is_refused():
         tx.update(1.0, ox.skip_spikes(SGD, window=4).init(0.0))
     with pytest.raises(ValueError, match="several loss scales"):
         ox.skip_spikes(ox.chain(scaled(SGD), scaled(SGD))).init(0.0)
+
+
+@pytest.mark.parametrize("value", ["low", {"loss": 1.0}, 1j])
+def test_a_value_that_is_no_loss_is_named(value):
+    tx = ox.skip_spikes(optax.sgd(1.0))
+    with pytest.raises(TypeError, match="`value` must be the loss"):
+        tx.update(1.0, tx.init(1.0), value=value)

@@ -217,3 +217,50 @@ def test_an_axis_that_cannot_be_meant():
     tx = ox.accumulate(ox.adamw(1.0, shard_axes=jax.P("x")), 2, axis_name="x")
     with pytest.raises(ValueError, match="would average the shards"):
         on_devices("checked", lambda shard: tx.update(shard, tx.init(shard), shard)[0])(GRADS)
+
+
+def _step_by_loss(updates, state, params=None, *, value, **_):
+    return updates if value is None else value, state
+
+
+BY_LOSS = optax.GradientTransformationExtraArgs(optax.init_empty_state, _step_by_loss)
+
+
+@BOTH_WAYS
+def test_the_loss_is_weighed_among_the_calls_that_have_one(outer):
+    tx, losses = ox.accumulate(BY_LOSS, 4, weighted=True), [2.0, None, 6.0, np.nan, *[1.0] * 4]
+    assert_close(run(tx, [1.0] * 8, outer, weight=[1, 5, 3, 0] * 2, value=losses)[0][3::4], [5, 1])
+
+
+@pytest.mark.parametrize(("axis_name", "expected"), [("x", 3), (None, 2.5)])
+def test_each_devices_loss_leaves_the_state_equal(axis_name, expected):
+    tx = ox.accumulate(BY_LOSS, 1, weighted=True, axis_name=axis_name)
+
+    @jax.jit
+    @jax.shard_map(mesh=cpu_mesh(), in_specs=(jax.P(), jax.P("x")), out_specs=jax.P())
+    def step(state, loss):
+        return tx.update(1.0, state, weight=loss[0] if axis_name else 1, value=loss[0])
+
+    assert_close(step(tx.init(0.0), jnp.arange(1.0, 5.0))[0], expected)
+
+
+@pytest.mark.parametrize("weight", [0.0, -1.0, np.nan])
+@pytest.mark.parametrize("wrap", [ox.chain, ox.skip_nonfinite, lambda tx: ox.skip_nonfinite(optax.chain(tx))])
+def test_a_call_without_weight_moves_no_loss_scale(wrap, weight):
+    tx = wrap(ox.with_dynamic_loss_scale(ox.accumulate(SGD, 9, weighted=True), 4.0, growth_interval=2))
+    found = ox.diagnostics(run(tx, [8.0, np.inf, *[1.0] * 3], weight=[1.0, 1.0, *[weight] * 3])[1])
+    skips = 1 if weight == 0 else 4
+    assert_close(found, {"loss_scale": 2, "grad_norm": 2, "skipped_steps": skips, "consecutive_skips": skips})
+
+
+def test_a_call_without_weight_flushes_what_a_skip_left():
+    tx = ox.skip_spikes(ox.accumulate(SGD, 4, weighted=True))
+    found = run(tx, [3.0, np.nan, np.nan], weight=[2, 1, 0], flush=[False, True, True])[0]
+    assert_close(found, [0, 0, -3])
+
+
+@pytest.mark.parametrize("guard", [ox.skip_nonfinite, ox.skip_spikes, ox.with_dynamic_loss_scale])
+def test_the_members_of_a_vmap_that_share_a_window_skip_together(guard):
+    tx = guard(ox.accumulate(SGD, 2, weighted=True, axis_name="i"))
+    step = jax.vmap(lambda grads: tx.update(grads, tx.init(0.0), weight=1)[1], axis_name="i")
+    assert ox.diagnostics(step(jnp.array([1.0, np.nan])))["skipped_steps"].tolist() == [1, 1]

@@ -1,6 +1,7 @@
 """optax's schedules, by name."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, ItemsView, Mapping
 from typing import Any
@@ -46,6 +47,9 @@ class NamedSchedule:
 
     def __call__(self, count: Any) -> Any:
         return self.function(count)
+
+    def __reduce__(self) -> tuple[Any, ...]:  # `function` is a closure, which cannot be pickled.
+        return functools.partial(schedule, self.name, **self.arguments), ()
 
 
 def _amount(name: str, value: Any) -> float:

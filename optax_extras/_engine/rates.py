@@ -43,9 +43,11 @@ class Rates(NamedTuple):
     def of(self, leaves: Leaves, shards: Sequence[Shard] = ()) -> list[Any]:
         """For each leaf a number, a schedule, or either one `Scaled`."""
         selected = [True] * len(leaves) if self.mask is None else leaves.option(self.mask, self.stacked)
-        return [rate if on else 0.0 for rate, on in zip(self.unmasked(leaves, shards), selected, strict=True)]
+        return [
+            rate if on else 0.0 for rate, on in zip(self._unmasked(leaves, shards), selected, strict=True)
+        ]
 
-    def unmasked(self, leaves: Leaves, shards: Sequence[Shard] = ()) -> list[Any]:
+    def _unmasked(self, leaves: Leaves, shards: Sequence[Shard] = ()) -> list[Any]:
         if not isinstance(self.given, LeafRule) or not leaves:
             return [self.given] * len(leaves)
         whole = {
@@ -68,10 +70,10 @@ class Rates(NamedTuple):
 
     def check(self, leaves: Leaves) -> None:
         """A rule that does not fit should fail in `init`, not in a step."""
-        if not self._needs_whole_shapes():
+        if not self.needs_whole_shapes():
             self.of(leaves)
 
-    def _needs_whole_shapes(self) -> bool:
+    def needs_whole_shapes(self) -> bool:
         stacked = any(isinstance(rule, LayerwiseDecay) and rule.stacked for rule in rules_in(self.given))
         return stacked and bool(manual_axes())
 
@@ -97,7 +99,7 @@ class Rates(NamedTuple):
     def at(self, step: Step, count: Any) -> list[Value]:
         """This step's value for each leaf: a scalar, or a column for the layers that this device holds."""
         shards = []
-        if self._needs_whole_shapes():
+        if self.needs_whole_shapes():
             layouts = step.option(Option("shard_axes", step.context.shard_axes, read_layout))
             shards = [step.shard(index, layout, "a rate by layer") for index, layout in enumerate(layouts)]
         values = self.values(self.of(step, shards), count, step.scalar_dtype)

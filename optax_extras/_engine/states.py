@@ -91,13 +91,15 @@ class AccumulateState(NamedTuple):
 class WindowState(NamedTuple):
     """The state of `accumulate` with `weighted`, `axis_name` or a schedule.
 
-    It also counts the steps. If `weighted`, `weight_sum` and `estimates` are sums of the calls' weights.
+    It also counts the steps. If `weighted`, `weight_sum` and `estimates` are sums of the calls' weights,
+    and `loss_sum` is the weighted sum of their `value`s, with the sum of those calls' weights.
     """
 
     count: jax.Array  # type: ignore[assignment]
     mini_step: jax.Array
     estimates: jax.Array
     weight_sum: Any
+    loss_sum: Any
     grad_sum: PyTree
     hessian_diag_sum: PyTree
     inner_state: PyTree

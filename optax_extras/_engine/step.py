@@ -34,6 +34,11 @@ def _dense_part(value: Any) -> Any:
     return value.values if isinstance(value, SparseRows) else value
 
 
+def _hidden_if_none(gradient: Entry) -> Entry:
+    """Its parameters are still there, for a pattern to match."""
+    return gradient._replace(value=optax.MaskedNode()) if gradient.value is None else gradient
+
+
 class Step(Leaves):
     """Stages rewrite `updates`, a list in at least float32.
 
@@ -46,8 +51,8 @@ class Step(Leaves):
         self._structure: Any
         self._given, self._structure = jax.tree.flatten(updates, is_leaf=paths.is_entry)
         self.tree = updates if params is None else params
-        self.found = paths.entries(self.tree)
-        places = self.found if params is None else paths.entries(updates)
+        places = paths.entries(updates)
+        self.found = list(map(_hidden_if_none, places)) if params is None else paths.entries(params)
         self._weights = self._given if params is None else self._flatten(params, "parameters")
 
         self.entries = []

@@ -39,12 +39,12 @@ def mean_over_devices(value: jax.Array, axes: AxisNames) -> jax.Array:
     return lax.pmean(value, axes) if axes else value
 
 
-def max_over_all_devices(value: jax.Array) -> jax.Array:
-    return lax.pmax(value, manual_axes()) if manual_axes() else value
+def max_over_devices(value: jax.Array, axes: AxisNames) -> jax.Array:
+    return lax.pmax(value, axes) if axes else value
 
 
-def on_any_device(condition: jax.Array) -> jax.Array:
-    return max_over_all_devices(condition.astype(np.int32)) > 0
+def on_any_device(condition: jax.Array, axes: AxisNames | None = None) -> jax.Array:
+    return max_over_devices(condition.astype(np.int32), manual_axes() if axes is None else axes) > 0
 
 
 def _is_bound(axis: str, leaf_name: str) -> bool:

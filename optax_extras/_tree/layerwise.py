@@ -97,10 +97,11 @@ class LayerwiseDecay(LeafRule):
         return next(iter(numbers), None)
 
     def _depth(self, found: Sequence[Entry]) -> int | None:
-        """One more than the highest number. Layers that are frozen or in another part count too."""
+        """One more than the highest number. Layers that are frozen, `None` or in another part count too."""
         whole_layer = re.sub(r"(\{\}[^/]*).*", r"\1", self.layers)
+        left_out = [entry.name for entry in found if entry.value is None]
         numbers = {self._number(entry.name, self.layers) for entry in found}
-        numbers |= {self._number(name, whole_layer) for name in hidden_layers(found)}
+        numbers |= {self._number(name, whole_layer) for name in (*hidden_layers(found), *left_out)}
         if known := [number for number in numbers if number is not None]:
             return max(known) + 1
         require_matches(found, [self.layers], "`layers` pattern")

@@ -29,6 +29,13 @@ from optax_extras._wrappers.freeze import Freeze
 _OPAQUE = "opaque"
 
 
+def _nests(node: Node, params: PyTree) -> list[tuple[str, ...]]:
+    """The names of the wrappers on each way in, where that way has any."""
+    own = (node.name,) if isinstance(node, Described) and isinstance(node.node, Wrapper | Freeze) else ()
+    inside = [nest for child in node.children(params, Context({})) for nest in _nests(*child) if nest]
+    return [(*own, *nest) for nest in inside or [()]]
+
+
 class _Survey:
     """Visits every stage, and notes what it does to each leaf that it sees."""
 
@@ -36,13 +43,14 @@ class _Survey:
         self.facts: dict[Path, dict[str, list[Any]]] = collections.defaultdict(
             lambda: collections.defaultdict(list)
         )
-        self.wrappers: dict[str, None] = {}
+        self.nests = [nest for nest in dict.fromkeys(_nests(tx, params)) if nest]
         self.schedules: list[Any] = []
         for node, seen in tx.walk(params, Context({})):
-            if isinstance(node, Described) and isinstance(node.node, Wrapper | Freeze):
-                self.wrappers[node.name] = None
             for column, entry, fact in self._facts(node, Leaves(seen)):
-                self.facts[entry.path][column].append(fact)
+                facts = self.facts[entry.path]
+                facts[column].append(fact)
+                if column == "algorithm" and (fact == _OPAQUE or facts["frozen"]):
+                    facts["frozen"].append("?")  # It may stop the leaf, or move it after `freeze`.
 
     def _facts(self, node: Node, leaves: Leaves) -> Iterator[tuple[str, paths.Entry, Any]]:
         if isinstance(node, Opaque):
@@ -51,7 +59,7 @@ class _Survey:
             yield from (("algorithm", entry, node.name) for entry in leaves.entries)
         elif isinstance(node, Freeze):
             frozen = node.frozen(leaves.tree, Context({}))
-            yield from (("frozen", entry, True) for entry in leaves.found if entry.path in frozen)
+            yield from (("frozen", entry, "yes") for entry in leaves.found if entry.path in frozen)
         elif isinstance(node, Muon):
             for index in node.matrices(leaves)[1]:
                 names = self.facts[leaves.entries[index].path]["algorithm"]
@@ -94,13 +102,13 @@ class _Survey:
             self._amount(facts["learning_rate"], unknown or "-"),
             self._amount(facts["weight_decay"], unknown or "-"),
             "yes" if facts["trust_ratio"] else unknown or ("no" if names else "-"),
-            bool(facts["frozen"]),
+            facts["frozen"][-1] if facts["frozen"] else "no",
             state_bytes,
         )
 
     def notes(self) -> Iterator[str]:
-        if self.wrappers:
-            yield f"Wrappers, from the outside in: {', '.join(self.wrappers)}."
+        whose = " of one part" if len(self.nests) > 1 else ""
+        yield from (f"Wrappers{whose}, from the outside in: {', '.join(nest)}." for nest in self.nests)
         for number, schedule in enumerate(self.schedules, 1):
             if isinstance(schedule, NamedSchedule):
                 arguments = ", ".join(

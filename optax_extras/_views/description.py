@@ -27,7 +27,7 @@ class Row(NamedTuple):
     rate: Amount
     decay: Amount
     trust_ratio: str
-    frozen: bool
+    frozen: str
     state_bytes: int
 
 
@@ -39,9 +39,10 @@ def _span(amounts: Sequence[Amount]) -> str:
     return first if first == last else f"{first} to {last}"
 
 
-def _ranges(numbers: Sequence[int]) -> str:
-    runs = ([n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda p: p[1] - p[0]))
-    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}..{run[-1]}" for run in runs)
+def _ranges(numbers: Sequence[str]) -> str:
+    grouped = itertools.groupby(enumerate(numbers), lambda pair: int(pair[1]) - pair[0])
+    runs = ([number for _, number in run] for _, run in grouped)
+    return ",".join(run[0] if len(run) == 1 else f"{run[0]}..{run[-1]}" for run in runs)
 
 
 def _size(count: int) -> str:
@@ -49,25 +50,25 @@ def _size(count: int) -> str:
     return f"{count / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{count} B"
 
 
-def _templates(name: str) -> list[tuple[tuple[str, str], int]]:
+def _templates(name: str) -> list[tuple[tuple[str, str], str]]:
     """What stands around each number in a name, and that number. Those in braces are folded already."""
     numbers = (found for found in re.finditer(r"\{.*?\}|[0-9]{1,9}", name) if found[0].isdigit())
-    return [((name[: found.start()], name[found.end() :]), int(found[0])) for found in numbers]
+    return [((name[: found.start()], name[found.end() :]), found[0]) for found in numbers]
 
 
 def _folded(groups: Sequence[_Group]) -> Sequence[_Group]:
     """Joins the groups that differ only in one number of their names, such as a layer's or an expert's."""
     uses = collections.Counter(template for name, _ in groups for template, _ in _templates(name))
-    alike: dict[Any, list[tuple[int, str, list[Row]]]] = {}
+    alike: dict[Any, list[tuple[str, str, list[Row]]]] = {}
     for index, (name, rows) in enumerate(groups):
-        template, number = max(_templates(name), key=lambda pair: uses[pair[0]], default=(("", ""), 0))
+        template, number = max(_templates(name), key=lambda pair: uses[pair[0]], default=(("", ""), "0"))
         row = rows[0]
         treatment = row.shape, row.algorithm, row.rate.base, row.decay.base, *row[5:]
         key = treatment if uses[template] >= _FOLD_FROM and name != "".join(template) else index
         alike.setdefault((template, key), []).append((number, name, rows))
     folded = []
     for (template, _), members in alike.items():
-        numbers, names, parts = zip(*sorted(members), strict=True)
+        numbers, names, parts = zip(*sorted(members, key=lambda member: int(member[0])), strict=True)
         name = f"{{{_ranges(numbers)}}}".join(template) if len(names) > 1 else names[0]
         folded.append((name, [row for part in parts for row in part]))
     return _folded(folded) if len(folded) < len(groups) else folded
@@ -92,8 +93,7 @@ class Description:
         def cells(name: str, rows: list[Row]) -> list[str]:
             first, state = rows[0], _size(sum(row.state_bytes for row in rows))
             rates = _span([row.rate for row in rows]), _span([row.decay for row in rows])
-            frozen = "yes" if first.frozen else "no"
-            return [name, str(first.shape), first.algorithm, *rates, first.trust_ratio, frozen, state]
+            return [name, str(first.shape), first.algorithm, *rates, first.trust_ratio, first.frozen, state]
 
         return [
             list(map(_printable, cells(*group)))
@@ -102,7 +102,7 @@ class Description:
 
     def _footer(self) -> list[str]:
         sizes = [math.prod(row.shape) for row in self._rows]
-        frozen = sum(size for size, row in zip(sizes, self._rows, strict=True) if row.frozen)
+        frozen = sum(size for size, row in zip(sizes, self._rows, strict=True) if row.frozen == "yes")
         each = f", or {self.state_bytes / sum(sizes):.2f} for each parameter" if sum(sizes) else ""
         totals = [
             f"Total: {sum(sizes):,} parameters in {len(sizes):,} leaves, of which {frozen:,} are frozen.",

@@ -1,6 +1,6 @@
 """The number of steps taken, and the rates of the next, read from an optimizer and its state."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,16 +10,19 @@ import optax
 
 from optax_extras._algorithms.descent import ScheduleState
 from optax_extras._base.types import Path, PyTree
+from optax_extras._engine.composition import Partition
 from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.node import Node
 from optax_extras._engine.own_rule import RuleState
 from optax_extras._engine.rates import Rates
 from optax_extras._engine.stage import Pipeline, Stage
-from optax_extras._engine.states import TRAITS, find, unboxed
+from optax_extras._engine.states import TRAITS, WeightAverageState, find, unboxed
 from optax_extras._tree import paths
 from optax_extras._tree.layerwise import LayerwiseDecay
 from optax_extras._tree.rules import LeafRule
 from optax_extras._wrappers.eight_bit_state import EightBitMoment
+from optax_extras._wrappers.freeze import Freeze
+from optax_extras._wrappers.weight_average import STEPPED
 
 
 class Key(NamedTuple):
@@ -48,56 +51,62 @@ def _trained_tree(state: PyTree) -> PyTree:
     return paths.map_entries(shape, trees[0]) if trees else None
 
 
-def _values(rates: Rates, count: jax.Array, optimizer_state: PyTree) -> Iterator[tuple[Path, Any]]:
+def _values(rates: Rates, count: jax.Array, around: Sequence[PyTree]) -> Iterator[tuple[Path, Any]]:
     dtype, top = jax.dtypes.canonicalize_dtype(float), rates.given
     while isinstance(top, LayerwiseDecay):
         top = top.learning_rate
     if not isinstance(top, LeafRule):
         yield (), rates.values([top], count, dtype)[0]
-    if isinstance(rates.given, LeafRule) and (leaves := Leaves(_trained_tree(optimizer_state))):
-        for name, value in zip(leaves.names, rates.values(rates.unmasked(leaves), count, dtype), strict=True):
+    # A device's part of a stack does not show how many layers there are.
+    if isinstance(rates.given, LeafRule) and not rates.needs_whole_shapes():
+        leaves = Leaves(next((tree for tree in map(_trained_tree, around) if tree is not None), None))
+        for name, value in zip(leaves.names, rates.values(rates.of(leaves), count, dtype), strict=True):
             yield (name,), jnp.ravel(value) if np.ndim(value) else value
 
 
 def _stages(
-    node: Node, state: PyTree, labels: Path, optimizer: PyTree
-) -> Iterator[tuple[Node, Any, Path, Any]]:
-    """Each node, its state, the labels of the parts that it is in, and the state of its whole optimizer."""
-    yield node, state, labels, state if optimizer is None else optimizer
+    node: Node, state: PyTree, labels: Path = (), around: tuple[PyTree, ...] = ()
+) -> Iterator[tuple[Node, Any, Path, tuple[PyTree, ...]]]:
+    """Each node, its state, its labels, and the states around it for the same leaves, nearest first."""
+    yield node, state, labels, (state, *around)
     inside = node.states_inside(state)
-    optimizer = state if optimizer is None and isinstance(node, Pipeline) else optimizer
+    around = () if isinstance(node, Partition | Freeze) else (state, *around)
+    branches = len(inside) > 1 and not isinstance(node, Pipeline)
     for label, child, part in inside:
-        branches = len(inside) > 1 and optimizer is None
-        yield from _stages(child, part, (*labels, label) if branches else labels, optimizer)
+        yield from _stages(child, part, (*labels, label) if branches else labels, around)
 
 
-def _counts_in(state: PyTree) -> list[Any]:
-    """In a stage that we cannot see, the schedules' counts, or else any that is not of estimates."""
+def _counts_in(state: PyTree) -> Iterator[Any]:
+    """For stages that we cannot see: the innermost counts, unless they are of estimates or of calls."""
 
     def counts(node: Any) -> bool:
         is_curvature = type(node) in TRAITS and TRAITS[type(node)].curvature
         return "count" in getattr(node, "_fields", ()) and not is_curvature
 
-    found = find(state, (ScheduleState, optax.ScaleByScheduleState))
-    return [node.count for node in found or filter(counts, jax.tree.leaves(state, counts))]
+    for node in filter(counts, jax.tree.leaves(state, counts)):
+        is_of_steps = isinstance(node, WeightAverageState) or not find(tuple(node), tuple(STEPPED))
+        yield from list(_counts_in(tuple(node))) or ([node.count] if is_of_steps else [])
 
 
 def next_step(tx: Node, state: PyTree) -> dict[Key, jax.Array]:
     try:
         counted = [
-            (node.rates(), unboxed(part.count), labels, optimizer)
-            for node, part, labels, optimizer in _stages(tx, state, (), None)
+            (node.rates(), unboxed(part.count), labels, around)
+            for node, part, labels, around in _stages(tx, state)
             if isinstance(node, Stage) and node.rates()
         ]
     except (AttributeError, LookupError, TypeError, ValueError):
         raise ValueError(
             "`state` is not a state of `tx`. Was it made with other options or wrappers?"
         ) from None
+    if any(count.ndim for _, count, *_ in counted):  # It came out of `pmap` or `vmap`.
+        return jax.vmap(lambda one: next_step(tx, one))(state)
     records = {
         Key(rates.name, leaf, labels): jnp.asarray(value, float)
-        for applied, count, labels, optimizer in counted
+        for applied, count, labels, around in counted
         for rates in applied
-        for leaf, value in _values(rates, count, optimizer)
+        for leaf, value in _values(rates, count, around)
     }
-    counts = [count for _, count, *_ in counted] or list(map(unboxed, _counts_in(state)))
+    schedules = [found.count for found in find(state, (ScheduleState, optax.ScaleByScheduleState))]
+    counts = [count for _, count, *_ in counted] or list(map(unboxed, schedules or _counts_in(state)))
     return records | ({Key("step"): jnp.stack(counts).max(0)} if counts else {})

@@ -25,10 +25,11 @@ from optax_extras._engine.step import Step
 from optax_extras._engine.storage import successor
 from optax_extras._numerics.averages import reached
 from optax_extras._numerics.dtypes import cast, dtype_of, is_inexact, real_dtype
+from optax_extras._sharding.placement import varying_axes
 from optax_extras._sharding.replicas import axis_names, differing, each_devices_own, require_bound
 from optax_extras._sharding.splits import sum_over_devices
 from optax_extras._tree.paths import is_numeric
-from optax_extras._wrappers.call_weights import holds_weights, weighed, weight_of
+from optax_extras._wrappers.call_weights import holds_weights, is_loss, weighed, weight_of
 from optax_extras._wrappers.gaps import across_gaps
 from optax_extras._wrappers.tally import Tally
 
@@ -68,11 +69,11 @@ class Accumulate(Wrapper):
     def _stored(self, state: WindowState) -> AccumulateState | WindowState:
         """The plain form keeps only the fields that it needs."""
         is_plain = not (callable(self.steps) or self.weighted or self.axes)
-        return AccumulateState(*state[1:3], *state[4:]) if is_plain else state
+        return AccumulateState(*state[1:3], *state[5:]) if is_plain else state
 
     def _loaded(self, state: Any) -> WindowState:
         is_plain = not hasattr(state, "weight_sum")
-        window = WindowState._make([0, *state[:2], None, *state[2:]]) if is_plain else state
+        window = WindowState._make([0, *state[:2], None, None, *state[2:]]) if is_plain else state
         if type(self._stored(window)) is not type(state) or self.weighted == (window.weight_sum is None):
             raise ValueError("`state` was made with another `weighted`, `axis_name` or kind of `steps`.")
         return window
@@ -87,8 +88,8 @@ class Accumulate(Wrapper):
         ours = find(inner_state, tuple(kind for kind, traits in TRAITS.items() if traits.curvature))
         curved = ours or any(_names(node, "hessian_diag") for node, _ in inside)
         dtype = np.result_type(np.float32, *{real_dtype(dtype_of(entry.value)) for entry in leaves.entries})
-        weights = each_devices_own([leaves.scalar(0, dtype), leaves.scalar(0, dtype)], self.axes)
-        totals = weights if self.weighted else (leaves.counter(), None)
+        zeros = each_devices_own([leaves.scalar(0, dtype) for _ in range(4)], self.axes)
+        totals = (*zeros[:2], tuple(zeros[2:])) if self.weighted else (leaves.counter(), None, None)
         sums = each_devices_own((leaves.zeros(), leaves.zeros(real_dtype) if curved else None), self.axes)
         return self._stored(
             WindowState._make([leaves.counter(), leaves.counter(), *totals, *sums, inner_state])
@@ -145,6 +146,7 @@ class Accumulate(Wrapper):
             context = context._replace(
                 gate=both(outer.gate, due), extra={**outer.extra, "weight": whole.total}
             )
+            state, context = self._with_loss(step, state, context, weight, ends)
         if not self.axes:
             terms = (weighed(update, weight if self.weighted else None) for update in step.updates)
             leaves = zip(step.entries, before.sums, terms, whole.shares(), strict=True)
@@ -165,6 +167,18 @@ class Accumulate(Wrapper):
             grad_sum=step.put(state.grad_sum, kept.sums),
             inner_state=inner_state,
         )
+
+    def _with_loss(
+        self, step: Step, state: WindowState, context: Context, weight: jax.Array, ends: jax.Array
+    ) -> tuple[WindowState, Context]:
+        """Hands on the mean `value`: the last call's may have no weight, and then be NaN."""
+        tally = before = Tally([jnp.asarray(state.loss_sum[0])], jnp.asarray(state.loss_sum[1]))
+        if is_loss(loss := context.extra.get("value")):
+            tally = tally.plus(step, [loss], weight, tuple(dict.fromkeys((*self.axes, *varying_axes(loss)))))
+            (mean,) = tally.of_all_devices(ends, self.axes).means()
+            context = context._replace(extra={**context.extra, "value": mean})
+        kept = tally.stored(step, before, ends)
+        return state._replace(loss_sum=(*kept.sums, kept.total)), context
 
     def _with_curvature(
         self,
@@ -216,20 +230,23 @@ def accumulate(
 ) -> Transformation:
     """Takes one step of `tx` for every `steps` calls, on the mean gradient, summed in float32.
 
-    The other calls give zero updates. `update(..., flush=True)` ends the window with that call.
-    `tx` gets the mean of the `hessian_diag` estimates that were supplied, or `None` if all were
-    `None`, and the last call's other extra arguments.
+    The other calls give zero updates. `update(..., flush=True)` ends the window with that call,
+    unless a guard skips it; a call with `weight=0` is never skipped. `tx` gets the mean of the
+    `hessian_diag` estimates that were supplied, or `None` if all were `None`, and the last call's
+    other extra arguments.
 
     Args:
         tx: Any gradient transformation. Curvature is kept only if it holds AdaHessian
             or Sophia, or its `update` names the argument `hessian_diag`.
         steps: The number of micro-batches in a step, or a schedule of the steps taken, which is
             rounded to a whole number of at least 1.
-        weighted: If true, `update` needs `weight=`, such as a number of tokens, and the means are
-            weighted. A weight of 0 counts for nothing, and a window of such takes no step. One that is
-            not in [0, 1e18) is an error; if it is traced, it counts as 0, and a guard skips the call.
+        weighted: If true, `update` needs `weight=`, such as a number of tokens, and `tx` gets
+            weighted means, of a loss passed as `value=` too. A weight of 0 counts for nothing, and a
+            window of such takes no step. One that is not in [0, 1e18) is an error; if it is traced, it
+            counts as 0, and a guard skips the call.
         axis_name: Inside `pmap` or `shard_map`, the axes over which each device passes its own
-            gradient and weight. Without it, replicas must pass equal weights.
+            gradient and weight. Without it, replicas must pass equal weights. Within a window each
+            device has its own sums, so save them all, or save between windows.
 
     Examples:
         >>> tx = ox.accumulate(optax.sgd(1.0), 2, weighted=True)

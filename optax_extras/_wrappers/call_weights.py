@@ -1,13 +1,17 @@
-"""The `weight=` of one call, as a weighted `accumulate` and the guards around it read it."""
+"""The `weight=` and `value=` of one call, as a weighted `accumulate` and the guards around it read them."""
+
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optax_extras._base import checks
 from optax_extras._base.types import PyTree
 from optax_extras._engine.states import WindowState, find
 from optax_extras._engine.step import Step
 from optax_extras._numerics.dtypes import cast, like
+from optax_extras._tree.paths import is_numeric
 
 # Any gradient that a guard accepts can be multiplied by one of these.
 _ALLOWED = checks.Range(0, 1e18)
@@ -28,6 +32,10 @@ def weight_of(step: Step) -> tuple[jax.Array, jax.Array]:
     weight = cast(given, step.scalar_dtype)
     allowed = (weight >= _ALLOWED.low) & (weight < _ALLOWED.high)
     return jnp.where(allowed, weight, 0), allowed
+
+
+def is_loss(value: Any) -> TypeGuard[jax.Array]:
+    return is_numeric(value) and np.shape(value) == () and not jnp.iscomplexobj(value)
 
 
 def if_weighed(term: jax.Array, weight: jax.Array) -> jax.Array:

@@ -25,6 +25,11 @@ def _hidden(tree: PyTree, frozen: set[Path]) -> PyTree:
     return paths.map_entries(shown, tree)
 
 
+def _hole_for_none(gradient: PyTree, weights: PyTree) -> PyTree:
+    """optax wants the same holes in both trees."""
+    return weights if gradient is None and not jax.tree.leaves(weights) else gradient
+
+
 class Freeze(Node):
     """Its state is that of `inner`, which has a hole for each frozen leaf."""
 
@@ -53,13 +58,16 @@ class Freeze(Node):
         updates = for_both_copies(updates, params)
         whole = Step(updates, params, context, takes_rows=True)
         frozen = self.frozen(whole.tree, context)
-        moves, state = self.inner.run(_hidden(updates, frozen), state, _hidden(params, frozen), context)
+        gradients, weights = _hidden(updates, frozen), _hidden(params, frozen)
+        if params is not None:
+            gradients = jax.tree.map(_hole_for_none, gradients, weights, is_leaf=paths.is_entry)
+        moves, state = self.inner.run(gradients, state, weights, context)
         whole.map(lambda _, gradient: jnp.zeros_like(gradient))
 
-        def merged(move: PyTree, still: PyTree) -> PyTree:
-            return still if paths.is_hidden(move) else move
+        def merged(still: PyTree, move: PyTree) -> PyTree:
+            return move if jax.tree.leaves(move) else still
 
-        return jax.tree.map(merged, moves, whole.result(whole.result_dtypes), is_leaf=paths.is_entry), state
+        return jax.tree.map(merged, whole.result(whole.result_dtypes), moves, is_leaf=paths.is_entry), state
 
 
 def _read_frozen(label: str, value: Any) -> bool | None:

@@ -22,17 +22,28 @@ from optax_extras._engine.step import Step
 from optax_extras._engine.storage import successor
 from optax_extras._numerics.dtypes import is_inexact, is_zero, like
 from optax_extras._sharding.placement import manual_axes, varying_axes
-from optax_extras._sharding.splits import max_over_all_devices, on_any_device
+from optax_extras._sharding.replicas import require_bound
+from optax_extras._sharding.splits import max_over_devices, on_any_device
+from optax_extras._wrappers.accumulate import Accumulate
 from optax_extras._wrappers.call_weights import holds_weights, if_weighed, weight_of
 
 # From here on, the square in a second moment overflows float32.
 _LARGEST_NORM = 1e18
 
 
-def _norm(arrays: Sequence[jax.Array], axes: Sequence[AxisNames], step: Step) -> jax.Array:
+def _norm(
+    arrays: Sequence[jax.Array], axes: Sequence[AxisNames], devices: AxisNames, step: Step
+) -> jax.Array:
     """The global norm, the same on every device, with NaN counted as infinite."""
     total = lax.stop_gradient(global_squares(arrays, axes, step.scalar_dtype))
-    return jnp.sqrt(max_over_all_devices(jnp.where(jnp.isnan(total), jnp.inf, total)))
+    return jnp.sqrt(max_over_devices(jnp.where(jnp.isnan(total), jnp.inf, total), devices))
+
+
+def _skipping_together(inside: Sequence[tuple[Node, PyTree]]) -> AxisNames:
+    """All devices, and the members of a `vmap` that share a window."""
+    shared = tuple(axis for node, _ in inside if isinstance(node, Accumulate) for axis in node.axes)
+    require_bound(shared)
+    return tuple(dict.fromkeys((*manual_axes(), *shared)))
 
 
 def _split_axes(step: Step, inside: Sequence[tuple[Node, PyTree]]) -> list[AxisNames]:
@@ -54,13 +65,16 @@ def _drop_if_weightless(step: Step, weight: jax.Array) -> None:
 
 
 class Measures(NamedTuple):
-    """What a guard sees of one call. All but `weight` are the same on every device."""
+    """What a guard sees of one call. All but `weight` are the same on all `devices`."""
 
+    devices: AxisNames
     norm: jax.Array
-    healthy: jax.Array
+    finite: jax.Array
     weight: jax.Array | None
     # False where every device's weight is 0.
     counts: jax.Array
+    # Where true, the call is skipped although nothing has overflowed.
+    refused: jax.Array | None
 
 
 class Guard(Wrapper):
@@ -75,38 +89,34 @@ class Guard(Wrapper):
         return self.admit(step, state, self.measure(step, state))
 
     def measure(self, step: Step, state: GuardState) -> Measures:
-        weight, counts, allowed = None, jnp.asarray(True), jnp.asarray(True)
+        inside = list(self.inner.walk(step.tree, step.context))
+        axes, devices = _split_axes(step, inside), _skipping_together(inside)
+        weight, counts, refused = None, jnp.asarray(True), None
         if holds_weights(state):
             weight, allowed = weight_of(step)
             _drop_if_weightless(step, weight)
-            counts, allowed = on_any_device(weight > 0), ~on_any_device(~allowed)
-        inside = list(self.inner.walk(step.tree, step.context))
-        axes = _split_axes(step, inside)
-        norm = _norm(step.updates, axes, step)
+            counts, refused = on_any_device(weight > 0, devices), on_any_device(~allowed, devices)
+        norm = _norm(step.updates, axes, devices, step)
         scales = (node.loss_scale for node, _ in inside if isinstance(node, Unscale))
         norm /= like(next((scale for scale in scales if not is_zero(scale - 1)), 1.0), norm)
-        healthy = norm < _LARGEST_NORM if weight is None else allowed & (norm < _LARGEST_NORM)
+        finite = norm < _LARGEST_NORM
         if step.context.extra.get("hessian_diag") is not None:
-            healthy &= _norm(step.curvature(optional=step.paths) or [], axes, step) < _LARGEST_NORM
-        return Measures(norm, healthy, weight, counts)
+            finite &= _norm(step.curvature(optional=step.paths) or [], axes, devices, step) < _LARGEST_NORM
+        return Measures(devices, norm, finite, weight, counts, refused)
 
-    def admit(
-        self, step: Step, state: GuardState, seen: Measures, spike: jax.Array | None = None
-    ) -> GuardState:
-        """Steps the inner transformation, unless something is not finite or this is a `spike`."""
-        context, accepted = step.context.rejecting(~seen.healthy)._replace(bounded=True), seen.healthy
-        if spike is not None:
-            # A loss scale must not hear of a spike. Behind an opaque stage, only a branch can keep it still.
+    def admit(self, step: Step, state: GuardState, seen: Measures) -> GuardState:
+        """Steps the inner transformation, unless something is not finite or the call is refused."""
+        context, accepted = step.context.rejecting(~seen.finite)._replace(bounded=True), seen.finite
+        if seen.refused is not None:
+            # A loss scale must not hear of this. Behind an opaque stage, only a branch can keep it still.
             seldom = context.seldom or hidden_scales.holds_one(state)
-            context, accepted = (
-                context._replace(gate=both(context.gate, ~spike), seldom=seldom),
-                accepted & ~spike,
-            )
+            context = context._replace(gate=both(context.gate, ~seen.refused), seldom=seldom)
+            accepted &= ~seen.refused
         inner_state = self.run_inner(step, state.inner_state, context)
         step.move_only_if(accepted)
-        skips = jnp.where(accepted, state.skipped_steps, optax.safe_increment(state.skipped_steps))
-        in_a_row = jnp.where(accepted, 0, optax.safe_increment(state.consecutive_skips))
-        recorded = skips, in_a_row, successor(seen.norm, state.grad_norm, accepted)
+        is_good = accepted if seen.weight is None else accepted & seen.counts
+        skips, in_a_row = (jnp.where(accepted, count, optax.safe_increment(count)) for count in state[:2])
+        recorded = skips, jnp.where(is_good, 0, in_a_row), successor(seen.norm, state.grad_norm, is_good)
         return GuardState._make([*map(step.commit, recorded, state[:3]), inner_state])
 
 

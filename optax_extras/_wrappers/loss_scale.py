@@ -58,7 +58,8 @@ class DynamicLossScale(Wrapper):
         guard = self.inner.admit(step, state.inner_state, seen)
         assert outer.gate is not None and outer.skipped is not None
         # The scale must back off even when an outer guard skips, or every later step overflows.
-        adapted, heard = self._adapt(state, seen.healthy & ~outer.skipped), outer.gate | outer.skipped
+        adapted = self._adapt(state, seen.finite & ~outer.skipped)
+        heard = (outer.gate & seen.counts) | outer.skipped
         return DynamicLossScaleState._make([*map(successor, adapted, state[:2], [heard] * 2), guard])
 
     def _adapt(self, state: DynamicLossScaleState, healthy: jax.Array) -> tuple[jax.Array, jax.Array]:

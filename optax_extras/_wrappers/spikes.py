@@ -18,10 +18,9 @@ from optax_extras._engine.stage import Wrapper
 from optax_extras._engine.states import DynamicLossScaleState, SpikeState, find
 from optax_extras._engine.step import Step
 from optax_extras._numerics.dtypes import cast, like
-from optax_extras._sharding.placement import manual_axes
 from optax_extras._sharding.replicas import mean_of_replicas
-from optax_extras._wrappers.call_weights import weighed
-from optax_extras._wrappers.guard import Guard
+from optax_extras._wrappers.call_weights import is_loss, weighed
+from optax_extras._wrappers.guard import Guard, Measures
 
 _FLOAT32 = np.dtype(np.float32)
 # A rise of less than this share is float32's rounding, even after values that were all equal.
@@ -48,14 +47,14 @@ def _entered(step: Step, value: jax.Array, enters: jax.Array, recent: Any, count
     return step.commit(shifted, recent), step.commit(longer, count)
 
 
-def _loss(given: Any, weight: jax.Array | None) -> jax.Array:
+def _loss(given: Any, seen: Measures) -> jax.Array:
     """The mean of the devices' losses, so that they all decide alike."""
-    if np.shape(given) != () or jnp.iscomplexobj(given):
+    if not is_loss(given):
         raise TypeError(f"`value` must be the loss, as one real number, got {given!r}.")
     value = lax.stop_gradient(cast(given, _FLOAT32))
-    if weight is None:
-        return mean_of_replicas(value, manual_axes())
-    weighted, total = mean_of_replicas((weighed(value, weight), cast(weight, _FLOAT32)), manual_axes())
+    if (weight := seen.weight) is None:
+        return mean_of_replicas(value, seen.devices)
+    weighted, total = mean_of_replicas((weighed(value, weight), cast(weight, _FLOAT32)), seen.devices)
     return weighted / jnp.where(total > 0, total, 1)
 
 
@@ -85,14 +84,15 @@ class SkipSpikes(Wrapper):
             norm /= cast(scale.loss_scale, _FLOAT32)
         norms, values = state[1:3], state[3:5]
         spike = is_spike(norm, state.norms, state.norms_held, self.factor)
-        norms = _entered(step, norm, seen.counts & seen.healthy, *norms)
+        norms = _entered(step, norm, seen.counts & seen.finite, *norms)
         if step.context.extra.get("value") is not None:
-            value = _loss(step.context.extra["value"], seen.weight)
+            value = _loss(step.context.extra["value"], seen)
             spike |= ~jnp.isfinite(value) | is_spike(value, state.values, state.values_held, self.factor)
             values = _entered(step, value, seen.counts & jnp.isfinite(value), *values)
-        spike &= seen.counts & seen.healthy
+        spike &= seen.counts & seen.finite
         spikes = step.commit(jnp.where(spike, optax.safe_increment(state.spikes), state.spikes), state.spikes)
-        return SpikeState(spikes, *norms, *values, self.inner.admit(step, state.inner_state, seen, spike))
+        seen = seen._replace(refused=spike if seen.refused is None else spike | seen.refused)
+        return SpikeState(spikes, *norms, *values, self.inner.admit(step, state.inner_state, seen))
 
 
 @public

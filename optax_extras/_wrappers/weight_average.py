@@ -36,7 +36,7 @@ from optax_extras._tree import paths
 from optax_extras._wrappers.exported_weights import get_master_weights, precise_weights
 
 # The stages that hold some calls back, and how their state before and after shows that one did not.
-_STEPPED: dict[type, Any] = {
+STEPPED: dict[type, Any] = {
     GuardState: lambda old, new: new.skipped_steps == old.skipped_steps,
     AccumulateState: lambda old, new: new.mini_step == 0,
     WindowState: lambda old, new: new.count != old.count,
@@ -48,8 +48,8 @@ _STEPPED: dict[type, Any] = {
 
 def _took_a_step(step: Step, old: PyTree, new: PyTree) -> jax.Array | None:
     """Whether nothing inside held this call back, or a weight moved all the same. `None` if nothing can."""
-    pairs = zip(find(old, tuple(_STEPPED)), find(new, tuple(_STEPPED)), strict=True)
-    if not (signs := [jnp.asarray(_STEPPED[type(after)](before, after)) for before, after in pairs]):
+    pairs = zip(find(old, tuple(STEPPED)), find(new, tuple(STEPPED)), strict=True)
+    if not (signs := [jnp.asarray(STEPPED[type(after)](before, after)) for before, after in pairs]):
         return None
     stepped = functools.reduce(jnp.logical_or, [u.any() for u in step.updates], jnp.stack(signs).all())
     return on_any_device(stepped)
@@ -111,7 +111,8 @@ def with_weight_average(tx: optax.GradientTransformation, decay: DecayRate) -> T
 
     Args:
         tx: Any gradient transformation, with its learning rate.
-        decay: In [0, 1). The average looks back about `1 / (1 - decay)` steps.
+        decay: In [0, 1). The average looks back about `1 / (1 - decay)` steps. It can stop short of
+            a weight by `6e-8 / (1 - decay)` of its size, where float32 rounds its moves away.
 
     Examples:
         >>> tx = ox.with_weight_average(optax.sgd(1.0), 0.5)
