@@ -20,7 +20,7 @@ import optax_extras as ox
 from benchmarks.reporting import hardware, print_table
 from examples import finetune_gpt2 as example
 
-ADAHESSIAN_RATE = 1e-3
+ADAHESSIAN_RATE = 3e-3
 
 
 def in_a_new_process(function: Callable[..., Any], *args: Any) -> Any:

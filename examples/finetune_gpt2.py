@@ -31,7 +31,7 @@ from tqdm import tqdm
 
 import optax_extras as ox
 
-RATES = {"adamw": 3e-4, "adan": 1e-3, "lamb": 3e-3, "ralars": 3e-3, "muon": 3e-4}
+RATES = {"adamw": 3e-4, "adan": 3e-4, "lamb": 1e-3, "ralars": 1e-2, "muon": 3e-3}
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 PADDING = -1
 

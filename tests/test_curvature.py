@@ -243,3 +243,14 @@ def test_curvature_must_be_passed_and_fit():
     for diag in ({"w": jnp.ones((3, 1))}, {"v": jnp.ones(3)}):
         with pytest.raises(ValueError, match=r"'w'.*`hessian_diag`"):
             first_update(ox.adahessian(1.0), params, params, hessian_diag=diag)
+
+
+def test_a_gradient_clip_shrinks_adahessians_steps_and_a_step_clip_only_bounds_them():
+    def steps(tx):
+        return -first_update(
+            tx, jnp.full(4, 10.0), jnp.full(4, 10.0), hessian_diag=jnp.array([1.0, 1, 1, 20])
+        )
+
+    plain = ox.adahessian(1.0, eps=0.0)
+    assert_close(steps(ox.adahessian(1.0, eps=0.0, max_grad_norm=1.0)), steps(plain) / 20)
+    assert_close(steps(ox.chain(plain, optax.clip(1.0))), jnp.array([1, 1, 1, 0.5]))

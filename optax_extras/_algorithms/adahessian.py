@@ -169,7 +169,8 @@ def adahessian(
             and `λw` is added to the gradient.
         weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
         mask: The leaves that decay; by default all.
-        max_grad_norm: Clip the gradient to this global norm first.
+        max_grad_norm: Clip the gradient to this global norm first. The curvature is not clipped, so
+            steps shrink by as much. To bound the steps instead, use `chain(tx, optax.clip(limit))`.
         shard_axes: How the parameters are split inside `shard_map`.
 
     Examples:

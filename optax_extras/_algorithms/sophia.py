@@ -109,7 +109,8 @@ def sophia(
         rho: The weight of the curvature. A larger one clips fewer elements.
         weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
         mask: The leaves that decay; by default all.
-        max_grad_norm: Clip the gradient to this global norm first.
+        max_grad_norm: Clip the gradient to this global norm first. The curvature is not clipped, so
+            the steps that are below their bound shrink by as much.
         shard_axes: How the parameters are split inside `shard_map`.
 
     Examples:
