@@ -140,4 +140,5 @@ def test_wrappers_side_by_side_are_not_shown_as_nested():
     assert re.findall("outside in: (.*)", text) == [
         "skip_nonfinite, with_8bit_state.",
         "skip_nonfinite, accumulate.",
+        "skip_nonfinite.",
     ]

@@ -123,7 +123,7 @@ def test_the_state_of_another_optimizer():
         ox.diagnostics(ox.adan(0.1).init(PARAMS), ox.adamw(0.1))
 
 
-@pytest.mark.parametrize("mask", [ox.weights_only, lambda params: jax.tree.map(lambda p: p.ndim > 1, params)])
+@pytest.mark.parametrize("mask", [ox.weights_only, {"a": False, "b": True}])
 @pytest.mark.parametrize("bare", [False, True])
 def test_a_leaf_outside_the_mask_has_no_decay(mask, bare):
     decay = {"weight_decay": ox.by_path({"*": 0.1}), "mask": mask}
@@ -149,3 +149,14 @@ def test_the_rates_of_a_stack_on_devices():
         lambda s: ox.diagnostics(s, tx), mesh=cpu_mesh(), in_specs=(specs,), out_specs=jax.P()
     )
     assert_close(jax.jit(read)(state), {"step": 1, "learning_rate": 1 / 4, "weight_decay": 0})
+
+
+def test_a_mask_that_reads_the_parameters_is_not_guessed_at():
+    tx = ox.adamw(0.1, weight_decay=ox.by_path({"*": 0.1}), mask=lambda leaf: leaf.dtype == jnp.bfloat16)
+    assert set(ox.diagnostics(tx.init(jnp.ones(2, jnp.bfloat16)), tx)) == {"step", "learning_rate"}
+
+
+def test_a_schedule_outside_a_window_is_not_the_step():
+    injected = optax.inject_hyperparams(lambda rate: ox.accumulate(optax.adam(rate), 2))(RAMP)
+    for tx in (injected, optax.chain(ox.accumulate(ox.adamw(0.1), 2), optax.scale_by_schedule(RAMP))):
+        assert ox.diagnostics(train(tx, PARAMS, [GRADS] * 4)[1], tx)["step"] == 2

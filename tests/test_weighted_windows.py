@@ -264,3 +264,21 @@ def test_the_members_of_a_vmap_that_share_a_window_skip_together(guard):
     tx = guard(ox.accumulate(SGD, 2, weighted=True, axis_name="i"))
     step = jax.vmap(lambda grads: tx.update(grads, tx.init(0.0), weight=1)[1], axis_name="i")
     assert ox.diagnostics(step(jnp.array([1.0, np.nan])))["skipped_steps"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("inner_guard", [ox.chain, ox.skip_nonfinite])
+def test_a_guard_that_cannot_see_a_vmaps_axis_is_refused(inner_guard):
+    tx = ox.skip_nonfinite(optax.chain(inner_guard(ox.accumulate(SGD, 1, axis_name="x"))))
+
+    def call(grads):
+        return tx.update(grads, tx.init(0.0))[0]
+
+    with pytest.raises(ValueError, match="would not skip together"):
+        jax.vmap(call, axis_name="x")(jnp.ones(4))
+    assert_close(on_devices("pmap", call)(jnp.arange(4.0)), np.full(4, -1.5))
+
+
+def test_a_bad_weight_on_one_device_moves_no_loss_scale():
+    tx = ox.with_dynamic_loss_scale(ox.accumulate(SGD, 1, weighted=True, axis_name="x"), 8, growth_interval=1)
+    call = on_devices("checked", lambda w: ox.get_loss_scale(tx.update(1.0, tx.init(0.0), weight=w)[1]))
+    assert call(jnp.array([-1.0, 1, 1, 1])) == 8

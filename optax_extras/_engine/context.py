@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from optax_extras._base.types import Path, PyTree
+from optax_extras._base.types import AxisNames, Path, PyTree
 from optax_extras._numerics.dtypes import cast
 from optax_extras._tree import paths
 
@@ -15,11 +15,14 @@ Repeats: TypeAlias = dict[Path, Callable[[jax.Array], jax.Array]]
 
 
 class Held(NamedTuple):
-    """The parameters that the user holds in half precision, which a wrapper may have widened."""
+    """What must cross an opaque stage."""
 
+    # The parameters that the user holds in half precision, which a wrapper may have widened.
     dtypes: frozenset[tuple[Path, np.dtype]] = frozenset()
     # Whether a format further out makes their small steps add up.
     copied: bool = False
+    # The axes over which the guards further out skip together, if they hold a window that may be shared.
+    guarded_over: frozenset[str] | None = None
 
     def narrowed(self, params: PyTree) -> PyTree:
         """`params` in the dtypes that the user holds them in."""
@@ -69,6 +72,11 @@ class Context(NamedTuple):
     def with_weights_kept(self) -> "Context":
         """The context inside a format for the weights, where another has nothing left to do."""
         return self._replace(held=self.held._replace(copied=True))
+
+    def guarded_over(self, axes: AxisNames) -> "Context":
+        outer = self.held.guarded_over
+        agreed = frozenset(axes) if outer is None else outer.intersection(axes)
+        return self._replace(held=self.held._replace(guarded_over=agreed))
 
     def rejecting(self, bad: jax.Array) -> "Context":
         """The context inside a guard that skips where `bad`."""

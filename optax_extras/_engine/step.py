@@ -34,11 +34,6 @@ def _dense_part(value: Any) -> Any:
     return value.values if isinstance(value, SparseRows) else value
 
 
-def _hidden_if_none(gradient: Entry) -> Entry:
-    """Its parameters are still there, for a pattern to match."""
-    return gradient._replace(value=optax.MaskedNode()) if gradient.value is None else gradient
-
-
 class Step(Leaves):
     """Stages rewrite `updates`, a list in at least float32.
 
@@ -52,7 +47,7 @@ class Step(Leaves):
         self._given, self._structure = jax.tree.flatten(updates, is_leaf=paths.is_entry)
         self.tree = updates if params is None else params
         places = paths.entries(updates)
-        self.found = list(map(_hidden_if_none, places)) if params is None else paths.entries(params)
+        self.found = paths.entries(paths.with_none_hidden(updates) if params is None else params)
         self._weights = self._given if params is None else self._flatten(params, "parameters")
 
         self.entries = []

@@ -91,6 +91,11 @@ def map_entries(change: Callable[[Entry], Any], tree: PyTree, is_leaf: Any = is_
     return jax.tree.unflatten(jax.tree.structure(tree, is_leaf), map(change, entries(tree, is_leaf)))
 
 
+def with_none_hidden(gradients: PyTree) -> PyTree:
+    """Where a gradient is `None` its parameters are still there, for a pattern to match."""
+    return jax.tree.map(lambda g: optax.MaskedNode() if g is None else g, gradients, is_leaf=is_entry)
+
+
 def same_structure(first: PyTree, second: PyTree, is_leaf: Any = None) -> bool:
     structures: list[Any] = [jax.tree.structure(tree, is_leaf) for tree in (first, second)]
     return bool(structures[0] == structures[1])

@@ -30,9 +30,11 @@ _OPAQUE = "opaque"
 
 
 def _nests(node: Node, params: PyTree) -> list[tuple[str, ...]]:
-    """The names of the wrappers on each way in, where that way has any."""
+    """The names of the wrappers on each way in."""
     own = (node.name,) if isinstance(node, Described) and isinstance(node.node, Wrapper | Freeze) else ()
-    inside = [nest for child in node.children(params, Context({})) for nest in _nests(*child) if nest]
+    inside = [nest for child in node.children(params, Context({})) for nest in _nests(*child)]
+    if isinstance(node, Chain):  # A link without wrappers is no other part of the tree.
+        inside = [nest for nest in inside if nest]
     return [(*own, *nest) for nest in inside or [()]]
 
 
@@ -43,7 +45,7 @@ class _Survey:
         self.facts: dict[Path, dict[str, list[Any]]] = collections.defaultdict(
             lambda: collections.defaultdict(list)
         )
-        self.nests = [nest for nest in dict.fromkeys(_nests(tx, params)) if nest]
+        self.nests = dict.fromkeys(_nests(tx, params))
         self.schedules: list[Any] = []
         for node, seen in tx.walk(params, Context({})):
             for column, entry, fact in self._facts(node, Leaves(seen)):
@@ -108,7 +110,9 @@ class _Survey:
 
     def notes(self) -> Iterator[str]:
         whose = " of one part" if len(self.nests) > 1 else ""
-        yield from (f"Wrappers{whose}, from the outside in: {', '.join(nest)}." for nest in self.nests)
+        yield from (
+            f"Wrappers{whose}, from the outside in: {', '.join(nest)}." for nest in self.nests if nest
+        )
         for number, schedule in enumerate(self.schedules, 1):
             if isinstance(schedule, NamedSchedule):
                 arguments = ", ".join(

@@ -104,8 +104,9 @@ class Description:
         sizes = [math.prod(row.shape) for row in self._rows]
         frozen = sum(size for size, row in zip(sizes, self._rows, strict=True) if row.frozen == "yes")
         each = f", or {self.state_bytes / sum(sizes):.2f} for each parameter" if sum(sizes) else ""
+        are = "are known to be" if any(row.frozen == "?" for row in self._rows) else "are"
         totals = [
-            f"Total: {sum(sizes):,} parameters in {len(sizes):,} leaves, of which {frozen:,} are frozen.",
+            f"Total: {sum(sizes):,} parameters in {len(sizes):,} leaves, of which {frozen:,} {are} frozen.",
             f"State: {self.state_bytes:,} bytes ({_size(self.state_bytes)}){each}.",
         ]
         return [*totals, *map(_printable, self._notes)]

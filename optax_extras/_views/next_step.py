@@ -19,6 +19,7 @@ from optax_extras._engine.stage import Pipeline, Stage
 from optax_extras._engine.states import TRAITS, WeightAverageState, find, unboxed
 from optax_extras._tree import paths
 from optax_extras._tree.layerwise import LayerwiseDecay
+from optax_extras._tree.options import is_function
 from optax_extras._tree.rules import LeafRule
 from optax_extras._wrappers.eight_bit_state import EightBitMoment
 from optax_extras._wrappers.freeze import Freeze
@@ -57,8 +58,9 @@ def _values(rates: Rates, count: jax.Array, around: Sequence[PyTree]) -> Iterato
         top = top.learning_rate
     if not isinstance(top, LeafRule):
         yield (), rates.values([top], count, dtype)[0]
-    # A device's part of a stack does not show how many layers there are.
-    if isinstance(rates.given, LeafRule) and not rates.needs_whole_shapes():
+    # The state shows neither the parameters that a function would read, nor the length of a split stack.
+    reads_params = any(option and is_function(option.given) for option in (rates.mask, rates.stacked))
+    if isinstance(rates.given, LeafRule) and not (reads_params or rates.needs_whole_shapes()):
         leaves = Leaves(next((tree for tree in map(_trained_tree, around) if tree is not None), None))
         for name, value in zip(leaves.names, rates.values(rates.of(leaves), count, dtype), strict=True):
             yield (name,), jnp.ravel(value) if np.ndim(value) else value
@@ -84,8 +86,9 @@ def _counts_in(state: PyTree) -> Iterator[Any]:
         return "count" in getattr(node, "_fields", ()) and not is_curvature
 
     for node in filter(counts, jax.tree.leaves(state, counts)):
-        is_of_steps = isinstance(node, WeightAverageState) or not find(tuple(node), tuple(STEPPED))
-        yield from list(_counts_in(tuple(node))) or ([node.count] if is_of_steps else [])
+        inside = getattr(node, "inner_state", ())
+        is_of_steps = isinstance(node, WeightAverageState) or not find(inside, tuple(STEPPED))
+        yield from list(_counts_in(inside)) or ([node.count] if is_of_steps else [])
 
 
 def next_step(tx: Node, state: PyTree) -> dict[Key, jax.Array]:
@@ -107,6 +110,6 @@ def next_step(tx: Node, state: PyTree) -> dict[Key, jax.Array]:
         for rates in applied
         for leaf, value in _values(rates, count, around)
     }
-    schedules = [found.count for found in find(state, (ScheduleState, optax.ScaleByScheduleState))]
+    schedules = [each.count for each in find(state, ScheduleState) or find(state, optax.ScaleByScheduleState)]
     counts = [count for _, count, *_ in counted] or list(map(unboxed, schedules or _counts_in(state)))
     return records | ({Key("step"): jnp.stack(counts).max(0)} if counts else {})

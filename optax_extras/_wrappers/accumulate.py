@@ -109,6 +109,11 @@ class Accumulate(Wrapper):
 
     def _check_call(self, step: Step, state: WindowState) -> None:
         require_bound(self.axes)
+        if (agreed := step.context.held.guarded_over) is not None and not agreed.issuperset(self.axes):
+            raise ValueError(
+                "one of optax's combinators hides `axis_name` from a guard further out, so the members of"
+                " this `vmap` would not skip together. Use `optax_extras.chain` or `partition` in its place."
+            )
         inside = functools.partial(self.inner.walk, step.tree, step.context)
         for path, layout in layouts.given_to(inside()) if self.axes else ():
             if isinstance(layout, jax.P) and set(self.axes) & set(jax.tree.leaves(tuple(layout))):

@@ -17,7 +17,7 @@ from optax_extras._engine.node import Node, Transformation, public
 from optax_extras._engine.norms import global_squares
 from optax_extras._engine.opaque import node_of
 from optax_extras._engine.stage import Wrapper
-from optax_extras._engine.states import GuardState
+from optax_extras._engine.states import GuardState, WindowState, find
 from optax_extras._engine.step import Step
 from optax_extras._engine.storage import successor
 from optax_extras._numerics.dtypes import is_inexact, is_zero, like
@@ -71,7 +71,7 @@ class Measures(NamedTuple):
     norm: jax.Array
     finite: jax.Array
     weight: jax.Array | None
-    # False where every device's weight is 0.
+    # False where every device's weight is 0, or any is not allowed.
     counts: jax.Array
     # Where true, the call is skipped although nothing has overflowed.
     refused: jax.Array | None
@@ -95,7 +95,8 @@ class Guard(Wrapper):
         if holds_weights(state):
             weight, allowed = weight_of(step)
             _drop_if_weightless(step, weight)
-            counts, refused = on_any_device(weight > 0, devices), on_any_device(~allowed, devices)
+            refused = on_any_device(~allowed, devices)
+            counts = on_any_device(weight > 0, devices) & ~refused
         norm = _norm(step.updates, axes, devices, step)
         scales = (node.loss_scale for node, _ in inside if isinstance(node, Unscale))
         norm /= like(next((scale for scale in scales if not is_zero(scale - 1)), 1.0), norm)
@@ -107,6 +108,8 @@ class Guard(Wrapper):
     def admit(self, step: Step, state: GuardState, seen: Measures) -> GuardState:
         """Steps the inner transformation, unless something is not finite or the call is refused."""
         context, accepted = step.context.rejecting(~seen.finite)._replace(bounded=True), seen.finite
+        if find(state, WindowState):
+            context = context.guarded_over(seen.devices)
         if seen.refused is not None:
             # A loss scale must not hear of this. Behind an opaque stage, only a branch can keep it still.
             seldom = context.seldom or hidden_scales.holds_one(state)
