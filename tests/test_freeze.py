@@ -70,8 +70,9 @@ def test_everything_frozen_and_gradients_that_are_left_out():
     tx = recipe(ox.lamb(0.1, max_grad_norm=1.0))
     assert_identical(train(ox.freeze(tx, True), PARAMS, GRADIENTS)[0], PARAMS)
     assert first_update(ox.freeze(tx, BASE), PARAMS, PARAMS | {"base": None})["base"] is None
-    tx = ox.freeze(optax.sgd(1.0), BASE)
-    assert tx.update(PARAMS | {"base": None}, tx.init(PARAMS))[0]["base"] is None
+    bare = ox.freeze(optax.sgd(1.0), BASE)
+    for tx in (bare, ox.skip_nonfinite(bare)):
+        assert tx.update(PARAMS | {"base": None}, tx.init(PARAMS))[0]["base"] is None
 
 
 def test_frozen_rows():

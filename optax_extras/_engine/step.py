@@ -45,9 +45,9 @@ class Step(Leaves):
         self.context, self.given_params = context, params
         self._structure: Any
         self._given, self._structure = jax.tree.flatten(updates, is_leaf=paths.is_entry)
-        self.tree = updates if params is None else params
+        self.tree = paths.with_none_hidden(updates) if params is None else params
         places = paths.entries(updates)
-        self.found = paths.entries(paths.with_none_hidden(updates) if params is None else params)
+        self.found = paths.entries(self.tree)
         self._weights = self._given if params is None else self._flatten(params, "parameters")
 
         self.entries = []

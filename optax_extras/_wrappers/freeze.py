@@ -57,7 +57,7 @@ class Freeze(Node):
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
         updates = for_both_copies(updates, params)
         whole = Step(updates, params, context, takes_rows=True)
-        frozen = self.frozen(paths.with_none_hidden(updates) if params is None else params, context)
+        frozen = self.frozen(whole.tree, context)
         gradients, weights = _hidden(updates, frozen), _hidden(params, frozen)
         if params is not None:
             gradients = jax.tree.map(_hole_for_none, gradients, weights, is_leaf=paths.is_entry)
