@@ -28,10 +28,10 @@ from support import (
     train,
 )
 from support.catalogue import CATALOGUE, MATRIX_METHODS, OPTIMIZERS, accepted, takes
+from support.devices import BATCH, KEY, MODEL, MODEL_SPECS, model_loss, over_x
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compilation")]
 
-KEY = jax.random.key(0)
 # "wide" is large enough for its norms to be summed in blocks.
 SHAPES = {"wide": (256, 128), "layers": (4, 4, 8), "bias": (8,), "gain": ()}
 PARAMS, *GRADIENTS = (random_tree(seed, SHAPES) for seed in range(3))
@@ -39,13 +39,6 @@ LAYOUTS = {
     "fsdp": {"wide": P(("x", "y")), "layers": P(("x", "y")), "bias": P("x"), "gain": P()},
     "tensor": {"wide": P("x", "y"), "layers": P(None, "y", "x"), "bias": P(), "gain": P()},
 }
-MODEL = random_tree(0, {"first": (8, 8), "bias": (8,), "second": (8, 4)})
-MODEL_SPECS = {
-    "data": {"first": P(), "bias": P(), "second": P()},
-    "fsdp": {"first": P("x"), "bias": P("x"), "second": P("x")},
-    "tensor": {"first": P(None, "y"), "bias": P("y"), "second": P("y")},
-}
-BATCH = random_tree(1, (16, 8))
 
 
 def optimizer(name, **options):
@@ -96,11 +89,6 @@ def test_split_parameters(name, layout, mode):
     )
 
 
-def model_loss(params, batch, out_sharding=None):
-    hidden = jnp.tanh(jnp.dot(batch, params["first"], out_sharding=out_sharding) + params["bias"])
-    return jnp.mean(jnp.dot(hidden, params["second"], out_sharding=out_sharding) ** 2)
-
-
 def training(tx, loss=model_loss, **options):
     def run(params, batch):
         def step(carry, key):
@@ -149,81 +137,6 @@ def test_data_parallel_training(name, mode):
         )
         result = jax.jit(mapped)(place(MODEL, mesh, P()), place(BATCH, mesh, P("x")))
     assert_close(result, trained_on_one_device(name), 1e-5, 1e-5)
-
-
-def over_x(function, array, check_vma=True, out_specs=None, devices=4):
-    mesh = cpu_mesh((devices,))
-    mapped = jax.shard_map(
-        function, mesh=mesh, in_specs=P("x"), out_specs=out_specs or P("x"), check_vma=check_vma
-    )
-    return jax.device_get(jax.jit(mapped)(place(array, mesh, P("x"))))
-
-
-@pytest.mark.parametrize("check_vma", [True, False])
-def test_replicas_share_a_probe_even_with_different_keys(check_vma):
-    def derivatives(batch):
-        key = jax.random.fold_in(KEY, jax.lax.axis_index("x"))
-        return ox.value_grad_and_hessian_diag(model_loss, axis_name="x", num_samples=2)(MODEL, batch, key=key)
-
-    expected = ox.value_grad_and_hessian_diag(model_loss, num_samples=2)(
-        MODEL, BATCH, key=jax.random.fold_in(KEY, 0)
-    )
-    assert_close(over_x(derivatives, BATCH, check_vma, (P(), P(), P())), expected, atol=1e-5)
-
-
-@pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.parametrize("axis_name", [None, "x"])
-@pytest.mark.parametrize("gather", [False, True])
-def test_each_shard_draws_its_own_probe(check_vma, axis_name, gather):
-    def loss(w):
-        return (jax.lax.all_gather(w, "x").sum() if gather else jax.lax.psum(w.sum(), "x")) ** 2 / 2
-
-    derivatives = ox.value_grad_and_hessian_diag(
-        loss, num_samples=2000, axis_name=axis_name, shard_axes=P("x")
-    )
-    grads, diag = over_x(lambda w: derivatives(w, key=KEY)[1:], jnp.ones(8), check_vma)
-    assert_close(grads, np.full(8, 8))
-    assert_close(diag, np.ones(8), 0, 4 * np.sqrt(7 / 2000))
-
-
-@pytest.mark.parametrize("check_vma", [True, False])
-def test_a_loss_of_one_shard_is_its_term_of_a_sum(check_vma):
-    derivatives = ox.value_grad_and_hessian_diag(lambda w: jnp.sum(w**2), shard_axes=P("x"))
-    assert_close(over_x(lambda w: derivatives(w, key=KEY)[1:], jnp.ones(8), check_vma), (np.full(8, 2),) * 2)
-
-
-@pytest.mark.parametrize("check_vma", [True, False])
-def test_tensor_and_data_parallel_derivatives(check_vma):
-    mesh, specs = cpu_mesh((2, 2), ("x", "y")), MODEL_SPECS["tensor"] | {"gain": P()}
-    params = MODEL | {"gain": jnp.array(0.5)}
-
-    def loss(params, batch, total=lambda partial: partial):
-        return jnp.mean(
-            total(jnp.tanh(params["gain"] * batch @ params["first"] + params["bias"]) @ params["second"]) ** 2
-        )
-
-    derivatives = ox.value_grad_and_hessian_diag(loss, axis_name="x", shard_axes=specs)
-    mapped = jax.shard_map(
-        lambda params, batch: derivatives(params, batch, lambda partial: jax.lax.psum(partial, "y"), key=KEY)[
-            :2
-        ],
-        mesh=mesh,
-        in_specs=(specs, P("x")),
-        out_specs=(P(), specs),
-        check_vma=check_vma,
-    )
-    result = jax.jit(mapped)(place(params, mesh, specs), place(BATCH, mesh, P("x")))
-    assert_close(result, jax.value_and_grad(loss)(params, BATCH), atol=1e-5)
-
-
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-def test_probes_are_born_sharded(kind):
-    mesh = cpu_mesh(kind=kind)
-    params = place(PARAMS["wide"], mesh, P(None, "x"))
-    function = jax.jit(lambda w: ox.value_grad_and_hessian_diag(lambda w: jnp.sum(w) ** 2)(w, key=KEY)[2])
-    with jax.set_mesh(mesh):
-        text = function.lower(params).compile().as_text()
-    assert "[256,32]" in text and "[256,128]" not in text
 
 
 @pytest.mark.parametrize(
@@ -308,17 +221,6 @@ def test_two_processes_match_one(name, tmp_path, monkeypatch):
     run_python(*script, "--save", tmp_path / "one.npz")
     with np.load(tmp_path / "two.npz") as two, np.load(tmp_path / "one.npz") as one:
         assert_close(dict(two), dict(one), 1e-6, 1e-6)
-
-
-@pytest.mark.parametrize("check_vma", [True, False])
-def test_a_collective_for_logging_changes_no_derivative(check_vma):
-    def loss(w):
-        return jnp.sum(w**2), jax.lax.psum(jnp.sum(w**2), "x")
-
-    derivatives = ox.value_grad_and_hessian_diag(jax.jit(loss), has_aux=True, shard_axes=P("x"))
-    layout = {"mesh": cpu_mesh(), "in_specs": P("x"), "out_specs": P("x"), "check_vma": check_vma}
-    mapped = jax.shard_map(lambda w: derivatives(w, key=jax.random.key(0))[1:], **layout)
-    assert_close(jax.jit(mapped)(jnp.ones(4)), (np.full(4, 2), np.full(4, 2)))
 
 
 def test_a_split_leaf_that_a_rule_leaves_out_is_an_error():
