@@ -86,6 +86,5 @@ def test_a_collective_for_logging_changes_no_derivative(check_vma):
         return jnp.sum(w**2), jax.lax.psum(jnp.sum(w**2), "x")
 
     derivatives = ox.value_grad_and_hessian_diag(jax.jit(loss), has_aux=True, shard_axes=P("x"))
-    layout = {"mesh": cpu_mesh(), "in_specs": P("x"), "out_specs": P("x"), "check_vma": check_vma}
-    mapped = jax.shard_map(lambda w: derivatives(w, key=jax.random.key(0))[1:], **layout)
-    assert_close(jax.jit(mapped)(jnp.ones(4)), (np.full(4, 2), np.full(4, 2)))
+    result = over_x(lambda w: derivatives(w, key=KEY)[1:], jnp.ones(4), check_vma)
+    assert_close(result, (np.full(4, 2), np.full(4, 2)))
