@@ -1,5 +1,6 @@
 """Adan."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend, ProximalStep
+from optax_extras._base.traces import is_traced
 from optax_extras._base.types import PyTree, Scalar
 from optax_extras._engine.arguments import DecayRate, Flag, Mask, NonNegative, OptionalLimit, Rate, ShardAxes
 from optax_extras._engine.node import Transformation, public
@@ -57,6 +59,17 @@ class Adan(MomentRule):
         return divide(new.mu * first + new.delta * second, root(new.nu * third, self.eps_root), self.eps)
 
 
+def warn_of_the_papers_betas(*betas: Scalar) -> None:
+    if all(not is_traced(beta) and 0 < float(beta) <= 0.2 for beta in betas):
+        given = ", ".join(f"{float(beta):g}" for beta in betas)
+        meant = ", ".join(f"{1 - float(beta):g}" for beta in betas)
+        warnings.warn(
+            f"Adan's betas ({given}) look like the paper's. Those of the authors' code, and ours, are"
+            f" one minus these: ({meant}).",
+            stacklevel=4,
+        )
+
+
 @public
 def scale_by_adan(
     b1: DecayRate = 0.98,
@@ -85,6 +98,7 @@ def scale_by_adan(
         >>> round(float(tx.update(-1.0, state)[0]), 5)
         -0.45398
     """
+    warn_of_the_papers_betas(b1, b2, b3)
     return Moments(Adan(b1, b2, b3, eps, eps_root)).transformation()
 
 
@@ -126,6 +140,7 @@ def adan(
         >>> round(1.0 + float(updates), 5)
         0.95238
     """
+    warn_of_the_papers_betas(b1, b2, b3)
     decay = Decay(weight_decay, mask)
     descent = [ProximalStep(learning_rate, decay)] if proximal else [decay, Descend(learning_rate)]
     return pipeline(clipping(max_grad_norm, shard_axes), Moments(Adan(b1, b2, b3, eps, eps_root)), *descent)
