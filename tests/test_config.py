@@ -146,7 +146,7 @@ def test_configs_as_people_write_them(text, expected):
         ("{name: adan, lr: {schedule: join_schedules, schedules: [], boundaries: [5]}}", "`boundaries`"),
         ("{name: adan, lr: {schedule: piecewise_constant, boundaries_and_scales: [[1, 2]]}}", "a mapping"),
         ("{name: adan, lr: {schedule: piecewise_constant, boundaries_and_scales: {10k: 2}}}", "'10k'"),
-        ("{name: lamb, lr: 1, trust_clip: true}", r"'trust_clip'\. (?!Did you mean 'clip')"),
+        ("{name: adamw, lr: 1, trust_clip: true}", r"'trust_clip'\. (?!Did you mean 'clip')"),
         ("&loop {name: skip_nonfinite, tx: *loop}", "at most 32 levels"),
     ],
 )

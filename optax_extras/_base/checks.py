@@ -3,6 +3,9 @@
 import dataclasses
 import math
 import numbers
+import re
+import reprlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,6 +42,26 @@ NON_NEGATIVE = Range(0)
 POSITIVE = Range(0, ends="()")
 LIMIT = Range(0, ends="(]")
 _INJECTION_HINT = "With `optax.inject_hyperparams`, pass `hyperparam_dtype=jnp.float32`."
+_DTYPE_NAME = re.compile(r"[<>=|]?[A-Za-z]\w{0,40}")
+
+
+class _Brief(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxstring, self.maxother = 3, 60, 80
+
+    def repr_int(self, x: int, level: int) -> str:
+        # Python refuses to write out a very long integer.
+        return f"about 10**{math.log10(abs(x)):.0f} in size" if abs(x) > 1e30 else repr(x)
+
+
+def shortened(message: str, length: int) -> str:
+    return message if len(message) <= length else f"{message[: length * 3 // 4]}...{message[-length // 5 :]}"
+
+
+def brief(value: Any) -> str:
+    """`value` for an error message: short, however large it is."""
+    return shortened(_Brief().repr(value), 120)
 
 
 def number(name: str, value: Any, allowed: Range, *, half_precision_ok: bool = False) -> Scalar:
@@ -51,15 +74,17 @@ def number(name: str, value: Any, allowed: Range, *, half_precision_ok: bool = F
         valid = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not valid:
         raise TypeError(
-            f"`{name}` must be one real number in {allowed}, got {value!r}.{_complex_hint(value)}"
+            f"`{name}` must be one real number in {allowed}, got {brief(value)}.{_complex_hint(value)}"
         )
     if is_array and not half_precision_ok and _is_half(value.dtype):
         raise TypeError(
             f"`{name}` arrived as {value.dtype}, which is too coarse: it rounds 0.999 to 1 or 1e-8 to 0."
             f" Pass a Python number or float32. {_INJECTION_HINT}"
         )
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise ValueError(f"`{name}` is too large for a float, got {brief(value)}.")
     if not is_traced(value) and float(value) not in allowed:
-        raise ValueError(f"`{name}` must be in {allowed}, got {value!r}.")
+        raise ValueError(f"`{name}` must be in {allowed}, got {brief(value)}.")
     if isinstance(value, jax.Array):
         return value if value.dtype == np.float64 else value.astype(np.float32)
     return float(value)
@@ -82,7 +107,7 @@ def number_or_schedule(name: str, value: Any) -> ScalarOrSchedule:
     except TypeError:
         raise TypeError(
             f"`{name}` must be a number >= 0, a schedule, or a `by_path` rule of those,"
-            f" got {value!r}.{_complex_hint(value)}"
+            f" got {brief(value)}.{_complex_hint(value)}"
         ) from None
 
 
@@ -95,7 +120,7 @@ def static(name: str, value: Any) -> Any:
     """An option that shapes the computation, with a scalar array read as a Python value."""
     if is_traced(value):
         raise TypeError(
-            f"`{name}` decides the structure of the step, so it cannot be a traced array ({value!r})."
+            f"`{name}` decides the structure of the step, so it cannot be a traced array ({brief(value)})."
             f" With `optax.inject_hyperparams`, pass `static_args=({name!r},)`."
         )
     if isinstance(value, jax.Array | np.ndarray | np.generic) and value.shape == ():
@@ -106,48 +131,50 @@ def static(name: str, value: Any) -> Any:
 def flag(name: str, value: Any) -> bool:
     value = static(name, value)
     if not isinstance(value, bool):
-        raise TypeError(f"`{name}` must be True or False, got {value!r}.")
+        raise TypeError(f"`{name}` must be True or False, got {brief(value)}.")
     return value
 
 
 def integer(name: str, value: Any) -> int:
     value = static(name, value)
     if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"`{name}` must be an integer, got {value!r}.")
+        raise TypeError(f"`{name}` must be an integer, got {brief(value)}.")
     return value
 
 
 def text(name: str, value: Any) -> str:
     if not isinstance(value, str):
-        raise TypeError(f"`{name}` must be text, got {value!r}.")
+        raise TypeError(f"`{name}` must be text, got {brief(value)}.")
     return value
 
 
 def positive_integer(name: str, value: Any) -> int:
     value = static(name, value)
     if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"`{name}` must be an integer >= 1, got {value!r}.")
+        raise TypeError(f"`{name}` must be an integer >= 1, got {brief(value)}.")
     if value < 1:
-        raise ValueError(f"`{name}` must be an integer >= 1, got {value!r}.")
+        raise ValueError(f"`{name}` must be an integer >= 1, got {brief(value)}.")
     return value
 
 
 def choice(name: str, value: Any, allowed: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in allowed:
-        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, allowed))}, got {value!r}.")
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, allowed))}, got {brief(value)}.")
     return value
 
 
 def floating_dtype(name: str, value: Any) -> np.dtype | None:
     if value is None:
         return None
-    message = f"`{name}` must be a floating dtype or None, got {value!r}."
+    message = f"`{name}` must be a floating dtype or None, got {brief(value)}."
     if isinstance(value, jax.Array):
         # `inject_hyperparams` takes `jnp.bfloat16` for a schedule and calls it.
         raise TypeError(f"{message} With `optax.inject_hyperparams`, pass `static_args=({name!r},)`.")
+    if isinstance(value, str) and not _DTYPE_NAME.fullmatch(value):  # NumPy would parse it as Python.
+        raise TypeError(message)
     try:
         dtype = jnp.dtype(value)
-    except TypeError:
+    except (ArithmeticError, LookupError, SyntaxError, TypeError, ValueError):  # Of a malformed record type.
         raise TypeError(message) from None
     if not jnp.issubdtype(dtype, jnp.inexact):
         raise ValueError(message)

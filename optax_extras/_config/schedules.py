@@ -14,6 +14,7 @@ from optax_extras._base import checks
 from optax_extras._base.errors import errors_from
 from optax_extras._base.traces import is_traced
 from optax_extras._config import text
+from optax_extras._tree.rules import option_type
 
 # A fixed list, so that a config can never reach anything else in optax.
 _SCHEDULES: dict[str, Callable[..., optax.Schedule]] = {
@@ -37,7 +38,7 @@ _SCHEDULES: dict[str, Callable[..., optax.Schedule]] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
+@option_type
 class NamedSchedule:
     """The type that `schedule` returns."""
 
@@ -62,13 +63,13 @@ def _amount(name: str, value: Any) -> float:
 
 def _items(name: str, value: Any) -> list[Any]:
     if not (text.is_list(value) or (isinstance(value, np.ndarray | jax.Array) and value.ndim == 1)):
-        raise TypeError(f"`{name}` must be a list, got {value!r}.")
+        raise TypeError(f"`{name}` must be a list, got {checks.brief(value)}.")
     return list(value)
 
 
 def _pairs(name: str, value: Any) -> ItemsView[Any, Any]:
     if not isinstance(value, Mapping):
-        raise TypeError(f"`{name}` must be a mapping, got {value!r}.")
+        raise TypeError(f"`{name}` must be a mapping, got {checks.brief(value)}.")
     return value.items()
 
 
@@ -87,16 +88,28 @@ def _checked(name: str, value: Any) -> Any:
             return [{key: _amount(key, n) for key, n in _pairs(name, part)} for part in _items(name, value)]
         case "schedules":
             if not all(map(callable, _items(name, value))):
-                raise TypeError(f"`schedules` must be a list of schedules, got {value!r}.")
+                raise TypeError(f"`schedules` must be a list of schedules, got {checks.brief(value)}.")
             return list(value)
     return _amount(name, value)
+
+
+def checked_argument(parameter: inspect.Parameter, value: Any) -> Any:
+    return None if value is None and parameter.default is None else _checked(parameter.name, value)
+
+
+def find_schedule(name: Any) -> tuple[str, inspect.Signature]:
+    """The full name of a schedule, and its signature."""
+    for full_name in (text.spelling(name), f"{text.spelling(name)}_schedule"):
+        if full_name in _SCHEDULES:
+            return full_name, inspect.signature(_SCHEDULES[full_name])
+    raise text.unknown("schedule", [name], _SCHEDULES)
 
 
 def _check_joints(schedules: list[Any], boundaries: list[float]) -> None:
     if len(schedules) != len(boundaries) + 1 or boundaries != sorted(boundaries):
         raise ValueError(
             f"`boundaries` must hold one step between each two of the {len(schedules)} `schedules`,"
-            f" in rising order, got {boundaries}."
+            f" in rising order, got {checks.brief(boundaries)}."
         )
 
 
@@ -113,17 +126,10 @@ def schedule(name: str, **kwargs: Any) -> NamedSchedule:
         0.75
     """
     with errors_from("schedule"):
-        spelled = text.spelling(name)
-        full_name = next((known for known in (spelled, f"{spelled}_schedule") if known in _SCHEDULES), None)
-        if full_name is None:
-            raise text.unknown("schedule", name, _SCHEDULES)
-        signature = inspect.signature(_SCHEDULES[full_name])
-        arguments: dict[str, Any] = {}
-        for argument, value in kwargs.items():
-            if argument not in signature.parameters:
-                raise text.unknown(f"argument of {full_name}", argument, signature.parameters)
-            is_unset = value is None and signature.parameters[argument].default is None
-            arguments[argument] = None if is_unset else _checked(argument, value)
+        full_name, signature = find_schedule(name)
+        if unknown := [key for key in kwargs if key not in signature.parameters]:
+            raise text.unknown(f"argument of {full_name}", unknown, signature.parameters)
+        arguments = {key: checked_argument(signature.parameters[key], value) for key, value in kwargs.items()}
         signature.bind(**arguments)
         if full_name == "join_schedules":
             _check_joints(arguments["schedules"], arguments["boundaries"])

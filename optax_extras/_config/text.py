@@ -1,36 +1,18 @@
 """Reads values as people and YAML write them."""
 
-import difflib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-MAX_DEPTH = 32
-_MAX_VALUES = 1_000_000
+from optax_extras._base.checks import brief
+
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf)", re.ASCII)
+_NUMBER = re.compile(r"[+-]?((\d++(\.\d*+)?|\.\d++)(e[+-]?\d++)?|inf)", re.ASCII)
+_MAX_NAMES = 40
 
 
 def is_list(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
-
-
-def check_size(config: Any) -> None:
-    """Refuses deep nesting, which also ends a cycle, and a flood of repeated YAML anchors."""
-    pending, seen = [(config, 1)], 0
-    while pending:
-        value, depth = pending.pop()
-        seen += 1
-        if seen > _MAX_VALUES:
-            raise ValueError(f"a config may hold at most {_MAX_VALUES} values.")
-        if isinstance(value, Mapping) or is_list(value):
-            if depth > MAX_DEPTH:
-                raise ValueError(
-                    f"the nesting is too deep: a config's depth may be at most {MAX_DEPTH} levels."
-                )
-            pending.extend(
-                (item, depth + 1) for item in (value.values() if isinstance(value, Mapping) else value)
-            )
 
 
 def scalar(value: Any) -> Any:
@@ -49,12 +31,46 @@ def whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def listed(value: Any) -> Any:
+    """`"(0.9, 0.99)"`, which YAML leaves as text, as a list of its items."""
+    return value.strip().strip("()[]").replace(",", " ").split() if isinstance(value, str) else value
+
+
 def spelling(name: Any) -> str:
     return str(name).strip().lower().replace("-", "_")
 
 
-def unknown(kind: str, name: Any, known: Iterable[str]) -> ValueError:
-    choices = sorted(known)
-    nearest = difflib.get_close_matches(spelling(name), choices, n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return ValueError(f"unknown {kind} {name!r}.{hint} Known: {', '.join(choices)}.")
+def is_one_of(value: Any, *allowed: Any) -> bool:
+    """Whether `value`, read as text is, equals one of `allowed`. An array never does."""
+    value = scalar(value)
+    return not getattr(value, "ndim", 0) and (spelling(value) if isinstance(value, str) else value) in allowed
+
+
+def _shared_start(first: str, second: str) -> int:
+    shortest = min(len(first), len(second))
+    return next((place for place in range(shortest) if first[place] != second[place]), shortest)
+
+
+def _is_typo(typed: str, known: str) -> bool:
+    """Whether one slip of the finger lies between the two.
+
+    A looser likeness, another digit or another first letter is how different things are named:
+    `clipnorm` and `clip`, `beta3` and `beta2`, `nadamw` and `adamw`.
+    """
+    if abs(len(typed) - len(known)) > 1:
+        return False
+    start = _shared_start(typed, known)
+    end = _shared_start(typed[start:][::-1], known[start:][::-1])
+    wrong, right = typed[start : len(typed) - end], known[start : len(known) - end]
+    is_slip = max(len(wrong), len(right)) == 1 or (len(wrong) == 2 and wrong == right[::-1])
+    return is_slip and start > 0 and len(known) > 2 and not any(map(str.isdigit, wrong + right))
+
+
+def unknown(kind: str, names: Sequence[Any], known: Iterable[str], *, hint: bool = True) -> ValueError:
+    choices, shown = sorted(known), names[:_MAX_NAMES]
+    meant = [next((repr(c) for c in choices if _is_typo(typed, c)), None) for typed in map(spelling, shown)]
+    more = f" and {len(names) - len(shown):,} more" if len(names) > len(shown) else ""
+    question = f" Did you mean {', '.join(filter(None, meant))}?" if hint and any(meant) else ""
+    return ValueError(
+        f"unknown {kind} {', '.join(map(brief, shown))}{more}.{question} Known: {', '.join(choices)}."
+    )

@@ -10,10 +10,11 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from optax_extras._base.checks import brief
 from optax_extras._base.errors import errors_from
 from optax_extras._base.traces import is_traced
-from optax_extras._config import text
 from optax_extras._config.kinds import VERSION, is_per_leaf, kind_of
+from optax_extras._config.limits import bounded_copy
 from optax_extras._config.schedules import NamedSchedule
 from optax_extras._engine.arguments import Dtype, ProductDtype
 from optax_extras._engine.node import Described, seen_node
@@ -42,7 +43,7 @@ def _plain(name: str, value: Any) -> Any:
     if isinstance(value, tuple | list):
         return [_plain(name, item) for item in value]
     hint = " Make a schedule with `optax_extras.schedule(name, ...)`." if callable(value) else ""
-    raise TypeError(f"`{name}` is {value!r}, which cannot be stored as data.{hint}")
+    raise TypeError(f"`{name}` is {brief(value)}, which cannot be stored as data.{hint}")
 
 
 def _rule(name: str, rule: LeafRule) -> Any:
@@ -76,7 +77,7 @@ def _parts(transforms: Mapping[Any, Any]) -> Any:
     """A partition's parts: as pairs where a label is not text, since JSON would make it so."""
     for label in transforms:
         if not isinstance(label, str | int):
-            raise TypeError(f"the label {label!r} cannot be stored as data. Use text or a whole number.")
+            raise TypeError(f"the label {brief(label)} cannot be stored as data. Use text or a whole number.")
     pairs: list[Any] = [[label, _describe(tx, f"transforms[{label!r}]")] for label, tx in transforms.items()]
     return dict(pairs) if all(isinstance(label, str) for label in transforms) else pairs
 
@@ -123,6 +124,4 @@ def get_config(tx: optax.GradientTransformation) -> dict[str, Any]:
         >>> config["version"], config["name"], config["learning_rate"]
         (1, 'adan', 0.003)
     """
-    config = {"version": VERSION} | _describe(tx, "tx")
-    text.check_size(config)
-    return config
+    return bounded_copy({"version": VERSION} | _describe(tx, "tx"))  # Only what can be read back.

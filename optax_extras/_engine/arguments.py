@@ -53,7 +53,9 @@ def _moment_dtype(name: str, given: Any) -> np.dtype | None:
 def _product_dtype(name: str, given: Any) -> np.dtype | None:
     dtype = checks.floating_dtype(name, given)
     if dtype is not None and (dtype.kind == "c" or dtype.itemsize < 2):
-        raise ValueError(f"`{name}` must be a real dtype of 16 bits or more, or None, got {given!r}.")
+        raise ValueError(
+            f"`{name}` must be a real dtype of 16 bits or more, or None, got {checks.brief(given)}."
+        )
     return dtype
 
 
@@ -63,7 +65,7 @@ def _count_or_schedule(name: str, given: Any) -> Any:
 
 def _window(name: str, given: Any) -> int:
     if not 2 <= (length := checks.integer(name, given)) <= 1_000_000:
-        raise ValueError(f"`{name}` must be from 2 to 1,000,000, got {given!r}.")
+        raise ValueError(f"`{name}` must be from 2 to 1,000,000, got {checks.brief(given)}.")
     return length
 
 

@@ -1,6 +1,5 @@
 """`layerwise_decay`: a rate that shrinks from the top layer down."""
 
-import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -14,7 +13,14 @@ from optax_extras._base.errors import errors_from
 from optax_extras._base.types import Frozen, Scalar, ScalarOrSchedule
 from optax_extras._tree import paths
 from optax_extras._tree.paths import Entry
-from optax_extras._tree.rules import LeafRule, hidden_layers, require_matches, rules_in, values_of
+from optax_extras._tree.rules import (
+    LeafRule,
+    hidden_layers,
+    option_type,
+    require_matches,
+    rules_in,
+    values_of,
+)
 
 _FACTOR = checks.Range(0, 1, "(]")
 
@@ -31,7 +37,7 @@ class Scaled(Frozen):
         return self.factor * (self.rate(count) if callable(self.rate) else self.rate)
 
 
-@dataclasses.dataclass(frozen=True)
+@option_type
 class LayerwiseDecay(LeafRule):
     learning_rate: Any
     factor: Any
@@ -161,10 +167,10 @@ def layerwise_decay(
     if layers.count("{}") != (0 if stacked else 1):
         raise ValueError(
             "`layers` must have one {} for the layer's number, as 'h/{}/*' does, or else none and"
-            f" `stacked=True`. Got {layers!r} with `stacked={stacked}`."
+            f" `stacked=True`. Got {checks.brief(layers)} with `stacked={stacked}`."
         )
     patterns = (before,) if isinstance(before, str) else before
     if not isinstance(patterns, Sequence) or not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError(f"`before` must be a list of patterns, got {before!r}.")
+        raise TypeError(f"`before` must be a list of patterns, got {checks.brief(before)}.")
     rate = read_rate("learning_rate", learning_rate)
     return LayerwiseDecay(rate, _FACTOR("factor", factor), layers, tuple(patterns), stacked)

@@ -4,16 +4,29 @@ import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 
+from optax_extras._base import checks
 from optax_extras._base.types import PyTree
 from optax_extras._tree import paths
 from optax_extras._tree.paths import Entry
 from optax_extras._tree.roles import as_nested, names_a_parameter, role
 from optax_extras._tree.rows import SparseRows
+
+T = TypeVar("T")
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def option_type(cls: type[T]) -> type[T]:
+    """Gives `cls` the methods of a frozen dataclass, without making it one.
+
+    OmegaConf, and so Hydra's `instantiate`, takes any dataclass apart as a config of its own.
+    """
+    delattr(dataclasses.dataclass(frozen=True)(cls), "__dataclass_fields__")
+    return cls
 
 
 class LeafRule:
@@ -92,7 +105,7 @@ Pass `weights_only.resolve` where optax itself wants a mask.
 """
 
 
-@dataclasses.dataclass(frozen=True)
+@option_type
 class ByPath(LeafRule):
     """The type that `by_path` returns."""
 
@@ -144,7 +157,8 @@ def require_matches(found: Sequence[Entry], patterns: Sequence[str], what: str) 
             continue
         if not any(_may_match_below(pattern, f"{layer}/") for layer in hidden_layers(found)):
             raise ValueError(
-                f"the {what} {pattern!r} matches no leaf. The paths are: {paths.list_names(present)}."
+                f"the {what} {checks.brief(pattern)} matches no leaf."
+                f" The paths are: {paths.list_names(present)}."
             )
 
 
@@ -176,5 +190,5 @@ def by_path(patterns: Mapping[str, Any], default: Any = ...) -> ByPath:
         >>> tx = ox.adamw(1e-3, weight_decay=0.1, mask=no_bias)
     """
     if not isinstance(patterns, Mapping) or not all(isinstance(key, str) for key in patterns):
-        raise TypeError(f"by_path: `patterns` must map strings to values, got {patterns!r}.")
+        raise TypeError(f"by_path: `patterns` must map strings to values, got {checks.brief(patterns)}.")
     return ByPath(tuple(patterns.items()), default)
