@@ -38,6 +38,7 @@ from optax_extras._engine.states import (
     WindowState,
 )
 from optax_extras._engine.trust_ratio import TrustRatioState
+from optax_extras._switching.migrate import migrate
 from optax_extras._tree.layerwise import layerwise_decay
 from optax_extras._tree.rows import SparseRows
 from optax_extras._tree.rules import ByPath, LeafRule, WeightsOnly, by_path, weights_only
@@ -110,6 +111,7 @@ __all__ = [
     "hutchinson_precondition",
     "lamb",
     "layerwise_decay",
+    "migrate",
     "muon",
     "partition",
     "ralars",

@@ -39,7 +39,7 @@ def successor(new: Any, old: Any, gate: jax.Array | None) -> Any:
     return new if gate is None else jnp.where(gate, new, old)
 
 
-def _saturated(value: Any, stored: Any) -> Any:
+def saturated(value: Any, stored: Any) -> Any:
     """`value`, within the range of a dtype such as float16: one infinity would ruin a moment for good."""
     if not has_short_range(dtype_of(stored)):
         return value
@@ -60,7 +60,7 @@ class Slot(FrozenTree):
         return jnp.asarray(self.array)
 
     def store(self, value: jax.Array, gate: jax.Array | None) -> Self:
-        return dataclasses.replace(self, array=successor(_saturated(value, self.array), self.array, gate))
+        return dataclasses.replace(self, array=successor(saturated(value, self.array), self.array, gate))
 
 
 def is_slot(node: Any) -> bool:

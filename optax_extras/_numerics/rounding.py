@@ -49,6 +49,12 @@ def low_byte_of(value: jax.Array, dtype: np.dtype, noise: jax.Array) -> jax.Arra
     return (units - jnp.floor((units + 128) / 256) * 256).astype(np.int8)
 
 
+def low_byte_beside(weight: jax.Array, value: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The low byte that takes a given weight nearest to `value`."""
+    units = jnp.round(_in_units(value - weight, _gap(value, dtype, 256)))
+    return jnp.clip(jnp.where(jnp.isfinite(units), units, 0), -128, 127).astype(np.int8)
+
+
 def weight_of(value: jax.Array, low_byte: jax.Array, dtype: np.dtype) -> jax.Array:
     """The weight that goes with the low byte of `value`."""
     unit = _gap(value, dtype, 256)

@@ -75,7 +75,7 @@ def _blocks(entry: paths.Entry, layouts: Mapping[Path, Layout]) -> tuple[Blocks 
 
 
 @tricks.kernel
-def _first_codes(value: jax.Array, code: Code, blocks: Blocks) -> tuple[jax.Array, jax.Array]:
+def nearest_codes(value: jax.Array, code: Code, blocks: Blocks) -> tuple[jax.Array, jax.Array]:
     value = tricks.unfolded(value)
     scales = scales_of(value, code, blocks)
     return code.encode(value, blocks.spread(scales, value), 0.5), scales
@@ -91,7 +91,7 @@ def _first_moment(tree: PyTree, code: Code, params: PyTree, layouts: Mapping[Pat
         if blocks is None or value.dtype != np.float32:  # It keeps its precision.
             pairs.append((zeros_like(value, code.dtype), value))
         else:
-            pairs.append(_first_codes(value, code, blocks))
+            pairs.append(nearest_codes(value, code, blocks))
     codes, scales = (jax.tree.unflatten(jax.tree.structure(tree), [p[i] for p in pairs]) for i in (0, 1))
     return EightBitMoment(codes, with_fitting_names(scales))
 

@@ -1,0 +1,1 @@
+"""`migrate`: a state for one optimizer, from the state of another."""

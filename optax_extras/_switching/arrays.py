@@ -1,0 +1,153 @@
+"""Takes one array into the place, the dtype and the format of another."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from optax_extras._engine import tricks
+from optax_extras._engine.storage import saturated
+from optax_extras._numerics.codes import EITHER, SIGNED, Code
+from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, is_inexact
+from optax_extras._sharding.blocks import Blocks, blocks_of
+from optax_extras._switching.outline import Cell
+from optax_extras._wrappers.eight_bit_state import nearest_codes
+
+
+class Stored(NamedTuple):
+    """One leaf of a tree in a state. In 8 bits, `cell` holds the codes."""
+
+    cell: Cell
+    scales: Cell | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.shape(self.cell.array)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return dtype_of(self.cell.array)
+
+    @property
+    def is_coded(self) -> bool:
+        return self.scales is not None and np.shape(self.scales.array) != self.shape
+
+    @property
+    def whole(self) -> Cell:
+        """The values of a leaf that is not coded."""
+        return self.cell if self.scales is None else self.scales
+
+    @property
+    def holds_floats(self) -> bool:
+        return not _is_key(self.whole.array) and is_inexact(self.whole.array)
+
+    @property
+    def code(self) -> Code:
+        return SIGNED if self.dtype == np.int8 else EITHER  # Without a negative value, that is `SQUARES`.
+
+
+def _home(array: Any, model: Any) -> jax.sharding.Sharding | None:
+    """Where `model` lives, unless `array` is split further over that mesh: to move it would gather it."""
+    if not (isinstance(model, jax.Array) and model.committed):
+        return None
+    own, wanted = getattr(array, "sharding", None), model.sharding
+    if isinstance(own, NamedSharding) and own.mesh == getattr(wanted, "mesh", None):
+        return min(wanted, own, key=lambda sharding: math.prod(sharding.shard_shape(model.shape)))
+    return wanted
+
+
+def _is_key(array: Any) -> bool:
+    return isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def placed(array: Any, model: Any) -> jax.Array:
+    home = _home(array, model)
+    if home is None and np.ndim(array) == 0:  # It must be free to join the parameters, wherever they are.
+        if _is_key(array):
+            return jax.random.wrap_key_data(
+                jax.device_get(jax.random.key_data(array)), impl=jax.random.key_impl(array)
+            )
+        array = jax.device_get(array)
+    on_devices: jax.Array = jax.device_put(array if isinstance(array, jax.Array) else np.asarray(array), home)
+    return on_devices
+
+
+def fill(cell: Cell, array: Any) -> None:
+    """Gives `cell` a copy of `array` that shares no buffer, so that either may be donated."""
+    model = cell.array
+    value = placed(array, model)
+    # Some stages start from the Python 0 and go on with fractions.
+    if not _is_key(value) and (hasattr(model, "dtype") or not is_inexact(value)):
+        value = cast(saturated(value, model), dtype_of(model))
+    cell.array = placed(jnp.copy(value), model)
+
+
+def _beside(scales: Any, codes: jax.Array) -> jax.Array:
+    """`scales` on the devices of their codes, split as far as they divide."""
+    home = codes.sharding if codes.committed else None
+    if isinstance(home, NamedSharding):
+        parts = (n // shard for n, shard in zip(codes.shape, home.shard_shape(codes.shape), strict=True))
+        spec = (
+            None if n % part else axes for n, part, axes in zip(scales.shape, parts, home.spec, strict=False)
+        )
+        home = home.update(spec=jax.P(*spec))
+    on_devices: jax.Array = jax.device_put(scales, home)
+    return on_devices
+
+
+@tricks.kernel
+def _decoded(codes: jax.Array, scales: jax.Array, code: Code, blocks: Blocks) -> jax.Array:
+    return code.decode(codes, blocks.spread(scales, codes))
+
+
+def load(stored: Stored, model: Any) -> jax.Array:
+    """The values, at least as wide as float32 if they are floats, where `model` lives."""
+    if stored.scales is None or not stored.is_coded:
+        value = placed(stored.whole.array, model)
+        return cast(value, at_least_float32(value.dtype)) if stored.holds_floats else value
+    codes = placed(stored.cell.array, model)
+    return _decoded(codes, _beside(stored.scales.array, codes), stored.code, blocks_of(stored.shape))
+
+
+def store(stored: Stored, value: jax.Array) -> None:
+    """Rounds to the nearest that the format holds."""
+    if stored.scales is None or not stored.is_coded:
+        fill(stored.whole, value)
+        return
+    codes, scales = nearest_codes(cast(value, np.dtype(np.float32)), stored.code, blocks_of(stored.shape))
+    fill(stored.cell, codes)
+    fill(stored.scales, scales)
+
+
+def require_fit(old: Stored, new: Stored, what: str) -> None:
+    if old.shape != new.shape:
+        is_transposed = old.shape == new.shape[::-1]
+        raise ValueError(
+            f"{what} has shape {old.shape} in `source`, but `tx` needs {new.shape}."
+            + (
+                " Transpose it as you did its parameter."
+                if is_transposed
+                else " To start that leaf anew, first migrate to an optimizer that freezes it."
+            )
+        )
+    if old.holds_floats and jnp.iscomplexobj(old.whole.array) and not jnp.iscomplexobj(new.whole.array):
+        raise ValueError(f"{what} is complex in `source`, but real in `tx`.")
+    if old.scales is not None and old.is_coded:
+        blocks, found = blocks_of(old.shape), np.shape(old.scales.array)
+        if blocks is None or blocks.counts(old.shape) != found:
+            raise ValueError(
+                f"{what} has 8-bit codes of shape {old.shape}, which scales of {found} do not fit."
+            )
+
+
+def carry(old: Stored, new: Stored, what: str) -> None:
+    """Within one format, no bit changes."""
+    require_fit(old, new, what)
+    if old.scales and new.scales and old.is_coded and new.is_coded and old.dtype == new.dtype:
+        fill(new.cell, old.cell.array)
+        fill(new.scales, old.scales.array)
+    else:
+        store(new, load(old, new.cell.array))

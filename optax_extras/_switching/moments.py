@@ -1,0 +1,165 @@
+"""Carries moments, with the counts that correct their bias."""
+
+from collections.abc import Mapping, Set
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_extras._base.types import Path
+from optax_extras._switching.arrays import Stored, carry, fill, load
+from optax_extras._switching.counts import Clock
+from optax_extras._switching.kinds import ADAM, ADAN, CURVATURE, MOMENTUM, Role
+from optax_extras._switching.outline import Cell, name_of
+from optax_extras._switching.stages import Stage, Stages, about, agreed, counterpart, listed, places
+
+_SQUARES = ("nu", "rotated_nu")
+_ANEW = 'To keep only the schedules\' position, migrate from `{"count": steps}`.'
+
+
+def _meaning(stage: Stage, field: str) -> tuple[str, str]:
+    """A field's name says what it holds only within one algorithm, but for the gradient's average."""
+    is_average = field == "mu" and stage.kind in (ADAM, ADAN, MOMENTUM)
+    return (MOMENTUM.name if is_average else stage.kind.name), field
+
+
+def _fields(stage: Stage, leaf: Path) -> list[str]:
+    return [field for field, tree in stage.trees.items() if leaf in tree and field != "seen"]
+
+
+def _holding(stages: Stages, meaning: tuple[str, str], leaf: Path) -> list[Stage]:
+    found = stages.at(Role.MOMENTS, leaf)
+    return [stage for stage in found if any(_meaning(stage, f) == meaning for f in _fields(stage, leaf))]
+
+
+class Moments:
+    def __init__(self, source: Stages, target: Stages, clock: Clock, names: Mapping[Path, str]) -> None:
+        """`names` has the leaves that train, each with the name that tables file it under."""
+        self._source, self._target, self._clock, self._names = source, target, clock, names
+
+    def _left_over(self, leaf: Path) -> list[tuple[Stage, str]]:
+        return [
+            (stage, field)
+            for stage in self._source.at(Role.MOMENTS, leaf)
+            for field in _fields(stage, leaf)
+            if not _holding(self._target, _meaning(stage, field), leaf)
+        ]
+
+    def _donor(self, stage: Stage, leaf: Path) -> Stage | None:
+        """The stage of the source that has all these moments, or `None` if the leaf is new to them."""
+        donors = {}
+        for field in _fields(stage, leaf):
+            ours, theirs = (_holding(s, _meaning(stage, field), leaf) for s in (self._target, self._source))
+            donors[field] = counterpart(stage, ours, theirs, field, leaf)
+        missing, others = [field for field, donor in donors.items() if donor is None], self._left_over(leaf)
+        if missing and leaf in self._names and (others or len(missing) < len(donors)):
+            held = ", ".join(f"`{field}`" for _, field in others)
+            instead = f" It has {held} of {others[0][0]}, and that means something else." if others else ""
+            needed = ", ".join(f"`{field}`" for field in missing)
+            raise ValueError(f"`source` lacks {needed} of {stage.kind.name}{about(leaf)}.{instead} {_ANEW}")
+        if len(set(donors.values())) > 1 and not missing:
+            raise ValueError(f"`mu`{about(leaf)} is ambiguous: `source` has its stages in another order.")
+        return None if missing else next(iter(donors.values()), None)
+
+    def _twin(self, stage: Stage, leaf: Path | None) -> Stage | None:
+        """For a stage without moments to go by."""
+        ours, theirs = (
+            [other for other in stages.at(Role.MOMENTS, leaf) if other.kind == stage.kind]
+            for stages in (self._target, self._source)
+        )
+        if leaf is None:
+            return theirs[ours.index(stage)] if len(ours) == len(theirs) else None
+        return counterpart(stage, ours, theirs, name_of(next(iter(stage.arrays))), leaf)
+
+    def carry(self, stage: Stage) -> None:
+        held = sorted(stage.leaves) if stage.trees else []
+        found: dict[Path | None, Stage | None] = {leaf: self._donor(stage, leaf) for leaf in held}
+        found = found or {leaf: self._twin(stage, leaf) for leaf in places(stage)}
+        donors = {leaf: donor for leaf, donor in found.items() if donor is not None}
+        if not donors:
+            if not held and stage.kind.trees is not None and stage.kind not in CURVATURE:
+                fill(stage.arrays[("count",)], self._clock.steps(stage))
+            return
+        _require_own_group(stage, {leaf for leaf in held if leaf in self._names} - donors.keys(), donors)
+        _carry_scalars(stage, donors)
+        for leaf in held:
+            if leaf in donors:
+                _carry_leaf(donors[leaf], stage, leaf)
+                _carry_bases(donors[leaf], stage, leaf, self._names.get(leaf))
+
+    def require_all_understood(self) -> None:
+        """Without knowing what a stage does, we cannot say that the run goes on without it."""
+        kinds = {stage.kind for stage in self._target.all}
+        for stage in self._source.of(Role.MOMENTS):
+            if stage.kind.trees is not None:
+                continue
+            for leaf in sorted(stage.leaves):
+                ours = {other.kind for other in self._target.at(Role.MOMENTS, leaf)}
+                if stage.kind not in (ours if stage.trees else kinds) and (ours or not stage.trees):
+                    raise ValueError(
+                        f"`source` has {stage}{about(leaf) if stage.trees else ''}, which `tx` has no place"
+                        " for. Pass an optimizer's state, or the part of it that should go on, or"
+                        ' `{"count": steps, "mu": tree, "nu": tree}` for Adam.'
+                    )
+
+
+def _require_own_group(stage: Stage, new: Set[Path], donors: Mapping[Path | None, Stage]) -> None:
+    donor = next(iter(donors.values()))
+    if new and stage.arrays and not (donor.has("count") and donor.number("count") == 0):
+        count = f"`count` of {donor.number('count'):g}" if donor.has("count") else "counts"
+        raise ValueError(
+            f"`source` has no `{next(iter(stage.trees))}` for {listed(new)}. New leaves cannot share the old"
+            f" {count}: without their own bias correction, their steps would be several times too large."
+            ' Give them a group, as in `partition({"old": tx, "new": tx},'
+            f' by_path({{"{name_of(min(new))}": "new"}}, default="old"))`.'
+        )
+
+
+def _carry_scalars(stage: Stage, donors: Mapping[Path | None, Stage]) -> None:
+    distinct = {donor: leaf for leaf, donor in donors.items()}
+    for path, cell in stage.arrays.items():
+        if stage.kind.trees is not None and path != ("count",):
+            continue
+        arrays = [(leaf, donor.arrays[path]) for donor, leaf in distinct.items()]
+        if len(arrays) > 1:
+            agreed(name_of(path), [(leaf, _comparable(old.array)) for leaf, old in arrays])
+        carry(Stored(arrays[0][1]), Stored(cell), f"`{name_of(path)}` of {stage.kind.name}")
+
+
+def _comparable(array: jax.Array) -> object:
+    return np.asarray(jax.device_get(array)).item() if np.ndim(array) == 0 else repr(jax.device_get(array))
+
+
+def _carry_leaf(donor: Stage, stage: Stage, leaf: Path) -> None:
+    for field in _fields(stage, leaf):
+        old, new, what = donor.trees[field][leaf], stage.trees[field][leaf], f"`{field}`{about(leaf)}"
+        is_squares = field in _SQUARES and stage.kind.trees is not None
+        if is_squares and jnp.iscomplexobj(old.whole.array):  # optax gives them their parameter's dtype.
+            old = Stored(Cell(old.whole.array.real))
+        carry(old, new, what)
+        if is_squares and jax.device_get(jnp.any(load(old, new.cell.array) < 0)):
+            raise ValueError(f"{what} is negative in places, so it is no average of squares.")
+    was, seen = (each.trees.get("seen", {}).get(leaf) for each in (donor, stage))
+    if was and seen:
+        carry(was, seen, f"`seen`{about(leaf)}")
+    elif seen:
+        fill(seen.cell, jnp.full_like(seen.cell.array, donor.number("count") > 0))
+    elif was and stage.kind is ADAN and donor.number("count") and not jax.device_get(was.cell.array.all()):
+        raise ValueError(
+            f"`previous_grad`{about(leaf)} lacks the rows that `sparse_adan` has not seen yet, and `adan`"
+            " cannot tell them from the others. Keep `sparse_adan`: it takes dense gradients too."
+        )
+
+
+def _carry_bases(donor: Stage, stage: Stage, leaf: Path, name: str | None) -> None:
+    if "rotated_mu" not in stage.trees:
+        return
+    theirs, ours = ({p: cell for p, cell in s.arrays.items() if p[1:2] == (name,)} for s in (donor, stage))
+    if theirs.keys() != ours.keys():
+        had, needed = (sorted({int(path[-1]) for path in table}) for table in (theirs, ours))
+        raise ValueError(
+            f"`bases`{about(leaf)} rotate the axes {had} in `source`, but {needed} in `tx`. Keep `max_dim`"
+            " and `stacked` as they were."
+        )
+    for path, cell in ours.items():
+        carry(Stored(theirs[path]), Stored(cell), f"`{path[0]}`{about(leaf)}")

@@ -1,0 +1,82 @@
+"""Finds the optimizer's state in what a user passes as `source`, and checks it."""
+
+import sys
+from collections.abc import Mapping, Set
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from optax_extras._base.traces import is_traced
+from optax_extras._base.types import Path, PyTree
+from optax_extras._switching.kinds import Role
+from optax_extras._switching.outline import Outline, cells, name_of, outline
+from optax_extras._switching.stages import Stage, Stages, held_by, listed
+from optax_extras._tree import paths
+
+_COUNTS = ("count", "mini_step", "gradient_step")
+
+
+def state_and_params(source: Any) -> tuple[Outline, Outline]:
+    """A `TrainState`, an `nnx.Optimizer` and their checkpoints hold the state as `opt_state`."""
+    if isinstance(source, optax.GradientTransformation | optax.MultiSteps) or source is None:
+        raise TypeError(
+            f"`source` must be the state that the old optimizer reached, got {type(source).__name__}."
+        )
+    held = (
+        source
+        if isinstance(source, Mapping)
+        else {n: getattr(source, n, None) for n in ("opt_state", "params")}
+    )
+    is_sam = isinstance(source, optax.contrib.SAMState) or "adv_state" in held
+    if held.get("opt_state") is None or is_sam:
+        held = {"opt_state": source}
+    state = outline(held["opt_state"])
+    for path, cell in cells(state):
+        if is_traced(cell.array):
+            raise TypeError(
+                "it reads the counts in `source`, so call it outside `jit`, `vmap` and `shard_map`."
+            )
+        if not paths.is_numeric(cell.array) or isinstance(cell.array, jax.ShapeDtypeStruct):
+            raise TypeError(
+                f"`source` must hold JAX or NumPy arrays, but has a {type(cell.array).__name__} at"
+                f" '{name_of(path)}'."
+            )
+    return state, outline(held.get("params"))
+
+
+def as_source_holds_them(
+    source: Any, tx: optax.GradientTransformation, params: PyTree
+) -> tuple[PyTree, PyTree]:
+    """The parameters and the first state. An `nnx.Optimizer` wants each array of that in a variable."""
+    nnx = sys.modules.get("flax.nnx")  # Flax is optional.
+    if not (nnx and any(isinstance(x, nnx.OptState) for x in jax.tree.leaves(source, paths.is_box))):
+        return params, tx.init(params)
+    if isinstance(params, nnx.Module):
+        params = nnx.state(params, getattr(source, "wrt", nnx.Param))
+    return params, nnx.Optimizer(params, tx, wrt=...).opt_state
+
+
+def _check_counts(stage: Stage) -> None:
+    for field in filter(stage.has, _COUNTS):
+        if shape := np.shape(stage.arrays[(field,)].array):
+            raise ValueError(
+                f"`{field}` of {stage} must be one number, but has shape {shape}. If `pmap` has replicated"
+                " the state, pass one device's copy."
+            )
+        count = stage.number(field)
+        if type(count) not in (int, float) or not 0 <= count < 2**31 or count % 1:
+            raise ValueError(f"`{field}` of {stage} must be a whole number from 0 to 2**31 - 1, got {count}.")
+
+
+def check(source: Stages, leaves: Set[Path]) -> None:
+    for stage in source.all:
+        if stage.kind.trees is not None:
+            _check_counts(stage)
+    held = held_by(source.of(Role.MOMENTS))
+    if held and leaves and held.isdisjoint(leaves):
+        raise ValueError(
+            f"`source` has moments for {listed(held, 3)}, but the parameters are {listed(leaves, 3)}. No path"
+            " is in both. Is one of the two trees nested a level deeper?"
+        )

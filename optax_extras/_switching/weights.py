@@ -1,0 +1,101 @@
+"""Carries master weights, between 32 and 24 bits too, and the average of the weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_extras._base.types import Path
+from optax_extras._engine import tricks
+from optax_extras._numerics import rounding
+from optax_extras._numerics.dtypes import cast, dtype_of, is_half
+from optax_extras._switching.arrays import Stored, carry, fill, load, placed, require_fit, store
+from optax_extras._switching.kinds import Role
+from optax_extras._switching.outline import Cell
+from optax_extras._switching.stages import Stage, Stages, about, agreed, counterpart
+from optax_extras._wrappers.master_weights import current_master
+from optax_extras._wrappers.rounded_weights import extended
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+@tricks.kernel
+def _exact(weight: jax.Array, kept: jax.Array) -> jax.Array:
+    """A half-precision weight with what its master copy or its low byte adds."""
+    if kept.dtype == np.int8:
+        return extended(weight, kept, weight.dtype)
+    return current_master(cast(kept, _FLOAT32), cast(weight, _FLOAT32), weight.dtype)
+
+
+@tricks.kernel
+def _low_byte(weight: jax.Array, exact: jax.Array) -> jax.Array:
+    return rounding.low_byte_beside(cast(weight, _FLOAT32), exact, weight.dtype)
+
+
+def _kept(stage: Stage, leaf: Path) -> tuple[str, Stored]:
+    ((field, tree),) = stage.trees.items()
+    return field, tree[leaf]
+
+
+class Weights:
+    def __init__(
+        self, source: Stages, target: Stages, params: Mapping[Path, Any], earlier: Mapping[Path, Cell]
+    ) -> None:
+        """`earlier` are the parameters that came with `source`, which may be more precise than `params`."""
+        self._source, self._target, self._params, self._earlier = source, target, params, earlier
+
+    def _weight(self, leaf: Path, field: str, model: Any) -> jax.Array:
+        if isinstance(self._params[leaf], jax.ShapeDtypeStruct):
+            raise TypeError(f"`{field}`{about(leaf)} needs the parameter's values, not only its shape.")
+        return placed(self._params[leaf], model)
+
+    def _precise(self, leaf: Path, new: Stored) -> jax.Array | None:
+        """The weight beyond its half precision, if `source` knows that."""
+        if not is_half(self._params.get(leaf)):
+            return None
+        if formats := self._source.at(Role.WEIGHTS, leaf):
+            field, old = _kept(formats[0], leaf)
+            require_fit(old, new, f"`{field}`{about(leaf)}")
+        elif leaf in self._earlier and np.shape(self._earlier[leaf].array) == new.shape:
+            field, old = "params", Stored(self._earlier[leaf])
+            if dtype_of(old.cell.array).kind != "f" or is_half(old.cell.array):
+                return None
+        else:
+            return None
+        kept = load(old, new.cell.array)
+        return _exact(jax.device_put(self._weight(leaf, field, new.cell.array), _home_of(kept)), kept)
+
+    def carry_masters(self, stage: Stage) -> None:
+        for leaf in sorted(stage.leaves):
+            (field, new), depth = _kept(stage, leaf), self._target.at(Role.WEIGHTS, leaf).index(stage)
+            theirs = self._source.at(Role.WEIGHTS, leaf)[depth : depth + 1]
+            if theirs and field in theirs[0].trees:
+                carry(theirs[0].trees[field][leaf], new, f"`{field}`{about(leaf)}")
+            elif depth == 0 and (exact := self._precise(leaf, new)) is not None:
+                weight = jax.device_put(self._params[leaf], _home_of(exact))
+                store(new, exact if field == "master" else _low_byte(weight, exact))
+
+    def carry_average(self, stage: Stage) -> None:
+        """A leaf that joins an average is taken to have stood still so far, as a thawed one has."""
+        donors = {}
+        for leaf in sorted(stage.leaves):
+            ours, theirs = (stages.at(Role.AVERAGE, leaf) for stages in (self._target, self._source))
+            if (donor := counterpart(stage, ours, theirs, "average", leaf)) is not None:
+                donors[leaf] = donor
+        counts = [(leaf, donor.number("count")) for donor, leaf in {d: k for k, d in donors.items()}.items()]
+        if not (count := agreed("count", counts, 0)):
+            return
+        fill(stage.arrays[("count",)], count)
+        for leaf, new in stage.trees["average"].items():
+            if leaf in donors:
+                carry(donors[leaf].trees["average"][leaf], new, f"`average`{about(leaf)}")
+            elif (exact := self._precise(leaf, new)) is not None:
+                store(new, exact)
+            else:
+                store(new, jnp.asarray(self._weight(leaf, "average", new.cell.array)))
+
+
+def _home_of(array: jax.Array) -> jax.sharding.Sharding | None:
+    return array.sharding if array.committed else None

@@ -1,0 +1,89 @@
+"""Carries a half-filled window of `accumulate` or `optax.MultiSteps`."""
+
+import math
+
+from optax_extras._base.types import Path
+from optax_extras._switching.arrays import carry, fill, load, require_fit, store
+from optax_extras._switching.counts import Clock
+from optax_extras._switching.kinds import Role
+from optax_extras._switching.outline import name_of
+from optax_extras._switching.stages import Stage, Stages, about, agreed, counterpart, held_by, listed
+
+_BETWEEN = "Migrate between two windows."
+
+
+def _gradients(window: Stage) -> str:
+    return "acc_grads" if "acc_grads" in window.trees else "grad_sum"
+
+
+class Windows:
+    def __init__(self, source: Stages, target: Stages, clock: Clock, trained: set[Path]) -> None:
+        self._source, self._target, self._clock, self._trained = source, target, clock, trained
+        self._calls = {window: int(window.number("mini_step")) for window in source.of(Role.WINDOW)}
+
+    def _donor(self, window: Stage, leaf: Path) -> Stage | None:
+        ours, theirs = (stages.at(Role.WINDOW, leaf) for stages in (self._target, self._source))
+        if len(ours) != len(theirs) and not any(map(self._calls.get, theirs)):
+            return None
+        return counterpart(window, ours, theirs, _gradients(window), leaf)
+
+    def require_places(self) -> None:
+        """Only a leaf that stops training may lose what it has accumulated."""
+        held = held_by(self._target.all) or self._trained
+        for window, calls in self._calls.items():
+            lost = [leaf for leaf in window.leaves & held if not self._target.at(Role.WINDOW, leaf)]
+            if calls and lost:
+                raise ValueError(
+                    f"`{_gradients(window)}` for {listed(lost)} holds {calls} micro-batches that have not"
+                    f" been applied, and `tx` does not accumulate. {_BETWEEN}"
+                )
+
+    def carry(self, window: Stage) -> None:
+        for field in filter(window.has, ("count", "gradient_step")):
+            self._clock.set_count(window, field)
+        found = {leaf: self._donor(window, leaf) for leaf in sorted(window.leaves)}
+        donors = {leaf: donor for leaf, donor in found.items() if donor is not None}
+        calls = agreed("mini_step", [(leaf, self._calls[donor]) for leaf, donor in donors.items()], 0)
+        if calls:
+            self._carry_totals(window, donors, calls)
+        for leaf, donor in donors.items():
+            self._carry_sums(donor, window, leaf, calls)
+
+    def _carry_totals(self, window: Stage, donors: dict[Path, Stage], calls: int) -> None:
+        if new := window.leaves & self._trained - donors.keys():
+            raise ValueError(
+                f"`source` has no `{_gradients(window)}` for {listed(new)}, and the other leaves have"
+                f" accumulated {calls} micro-batches. {_BETWEEN}"
+            )
+        distinct = {donor: leaf for leaf, donor in donors.items()}
+        for donor, leaf in distinct.items():
+            if donor.has("weight_sum") != window.has("weight_sum"):
+                raise ValueError(
+                    f"`{_gradients(donor)}`{about(leaf)} holds {calls} micro-batches, and only one of"
+                    f" `source` and `tx` is `weighted`. {_BETWEEN}"
+                )
+        has_curvature = all(each.trees.get("hessian_diag_sum") for each in (window, *distinct))
+        for path, cell in window.arrays.items():
+            is_total = path[0] not in ("count", "gradient_step") and (has_curvature or path != ("estimates",))
+            if is_total and all(path in donor.arrays for donor in distinct):
+                totals = [(leaf, donor.number(*path)) for donor, leaf in distinct.items()]
+                fill(cell, agreed(name_of(path), totals))
+
+    def _carry_sums(self, donor: Stage, window: Stage, leaf: Path, calls: int) -> None:
+        factor = _unit(window, self._target, leaf, calls) / _unit(donor, self._source, leaf, calls)
+        for theirs, ours in ((_gradients(donor), _gradients(window)), ("hessian_diag_sum",) * 2):
+            old, new = donor.trees.get(theirs, {}).get(leaf), window.trees.get(ours, {}).get(leaf)
+            if old is None or new is None or (not calls and old.shape != new.shape):
+                continue
+            if factor == 1 or leaf not in self._trained:
+                carry(old, new, f"`{theirs}`{about(leaf)}")
+            else:
+                require_fit(old, new, f"`{theirs}`{about(leaf)}")
+                store(new, load(old, new.cell.array) * factor)
+
+
+def _unit(window: Stage, stages: Stages, leaf: Path, calls: int) -> float:
+    """What a window holds for a true sum of 1. optax keeps a mean, and a later loss scale is still in it."""
+    later = [s for s in stages.at(Role.LOSS_SCALE, leaf) if stages.all.index(s) > stages.all.index(window)]
+    scale = math.prod(float(stage.number("loss_scale")) for stage in later)
+    return scale / max(calls, 1) if _gradients(window) == "acc_grads" else scale
