@@ -9,6 +9,7 @@ nav:
   - memory.md
   - fine-tuning.md
   - porting.md
+  - switching.md
   - composing.md
   - per-leaf-options.md
   - curvature.md

@@ -3,11 +3,13 @@
 import inspect
 import re
 
+import optax
 import pytest
 
 import optax_extras as ox
 import optax_extras.flax
 from support import ROOT
+from support.switching import RATE, drift, stopped
 
 PAGES = [
     path
@@ -22,6 +24,15 @@ def test_the_python_on_a_page_runs(page):
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         exec(compile(block, str(page), "exec"), namespace)
     assert "tx" in namespace
+
+
+def test_the_three_line_switch_runs():
+    lines = re.search(r"```py\n(.*?)```", (ROOT / "docs/porting.md").read_text("utf-8"), re.DOTALL)[1]
+    old = optax.adamw(RATE)
+    params, state = stopped(old)
+    namespace = {"learning_rate": RATE, "opt_state": state, "params": params}
+    exec(lines, namespace)
+    assert drift(old, namespace["tx"], params, state, namespace["opt_state"]) < 1e-5
 
 
 def test_documented_defaults_are_the_signatures():
