@@ -110,6 +110,15 @@ def test_a_factory_does_not_echo_a_huge_value(value):
     assert len(str(caught.value)) < 200
 
 
+def test_repeated_blocks_are_counted(monkeypatch):
+    monkeypatch.setattr("optax_extras._config.problems.MAX_BLOCKS", 20)
+    config = {"name": "adamw", "lr": 1}
+    for _ in range(5):
+        config = {"name": "chain", "transformations": [config] * 10}
+    with pytest.raises(ValueError, match=r"`transformations.*at most 20 transformations"):
+        ox.from_config(config)
+
+
 def test_a_flood_of_problems_is_counted():
     many = [{"name": "adamw", "lr": -index} for index in range(1, 301)]
     with pytest.raises(ValueError, match=r"(?s)300 problems.* more\.$") as caught:

@@ -8,6 +8,7 @@ from optax_extras._config import text
 
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000
+MAX_BLOCKS = 10_000  # Each takes far longer to build than a value takes to read.
 MAX_LENGTH = 4_000
 MAX_TOTAL_LENGTH = 30_000_000
 MAX_DIGITS = 309  # Those of the largest float.

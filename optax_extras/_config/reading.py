@@ -44,7 +44,9 @@ def _parts(value: Any, problems: Problems) -> dict[Any, Transformation]:
         text.is_list(p) and len(p) == 2 and isinstance(p[0], str | int) for p in pairs
     ):
         raise TypeError("`transforms` must map each label to a config, or list pairs of the two.")
-    parts = {label: _build(config, problems.at(f"`transforms[{brief(label)}]`")) for label, config in pairs}
+    parts = {
+        label: _build(config, problems.of_block(f"`transforms[{brief(label)}]`")) for label, config in pairs
+    }
     if len(parts) < len(pairs):
         raise ValueError("`transforms` lists a label twice.")
     return parts
@@ -52,11 +54,11 @@ def _parts(value: Any, problems: Problems) -> dict[Any, Transformation]:
 
 def _argument(name: str, kind: Any, value: Any, problems: Problems) -> Any:
     if name == "tx":
-        return _build(value, problems.at("`tx`"))
+        return _build(value, problems.of_block("`tx`"))
     if name == "transformations":
         if not text.is_list(value):
             raise TypeError(f"`transformations` must be a list of configs, got a {type(value).__name__}.")
-        return [_build(config, problems.at(f"`{name}[{index}]`")) for index, config in enumerate(value)]
+        return [_build(config, problems.of_block(f"`{name}[{index}]`")) for index, config in enumerate(value)]
     return _parts(value, problems) if name == "transforms" else read_value(name, kind, value, problems)
 
 
@@ -146,7 +148,5 @@ def from_config(mapping: Any) -> Transformation:
         >>> ox.get_config(tx)["weight_decay"]
         0.01
     """
-    problems = Problems()
-    tx = _build(bounded_copy(mapping), problems)
-    problems.raise_any()
-    return tx
+    with Problems.gathered() as problems:
+        return _build(bounded_copy(mapping), problems)

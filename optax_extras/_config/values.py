@@ -73,7 +73,9 @@ def _schedule(config: Any, problems: Problems) -> NamedSchedule:
     settings = Settings(problems)
     settings.read(name, fields, signature.parameters, [origin.keys])
     arguments = {
-        str(key): [_schedule(item, problems.at(f"`{key}[{index}]`")) for index, item in enumerate(value)]
+        str(key): [
+            _schedule(item, problems.of_block(f"`{key}[{index}]`")) for index, item in enumerate(value)
+        ]
         if key == "schedules" and text.is_list(value)
         else _numbers(value)
         for key, value in {**origin.defaults, **settings.values}.items()
@@ -157,7 +159,7 @@ def _layerwise(name: str, config: Any, problems: Problems) -> LeafRule | NamedSc
         if parameter.name not in ("layers", "stacked"):  # Each of these is right only with the other.
             layerwise_decay(**valid | {parameter.name: value})
 
-    rule = settings.call(f"`{name}`", layerwise_decay, parameters, arguments, check)
+    rule = settings.call("layerwise_decay", layerwise_decay, parameters, arguments, check)
     return _STAND_IN if rule is None else rule
 
 
@@ -165,9 +167,9 @@ def _rate(name: str, value: Any, problems: Problems) -> Any:
     if _has_key(value, "by_path"):
         return _by_path(name, value, _rate, problems)
     if _has_key(value, "layerwise_decay"):
-        return _layerwise(name, value, problems)
+        return _layerwise(name, value, problems.of_block(f"`{name}`"))
     if isinstance(value, Mapping):
-        return _schedule(value, problems.at(f"`{name}`"))
+        return _schedule(value, problems.of_block(f"`{name}`"))
     value = text.scalar(value)
     return 0.0 if name == "weight_decay" and value is None else value  # As Keras writes "no decay".
 
