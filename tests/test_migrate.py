@@ -170,6 +170,55 @@ def test_a_new_group_corrects_its_own_bias_and_follows_the_schedule(how):
     assert_identical(ox.migrate(as_dicts(state), ox.skip_nonfinite(tx), PARAMS).inner_state, state)
 
 
+def test_a_late_group_without_a_schedule_gets_one_at_the_runs_step():
+    late = ox.partition({False: optax.adam(0.1), True: optax.adam(0.1)}, HEAD)
+    params, state = stopped(ox.freeze(ADAMW, HEAD))
+    params, state = train(late, params, AFTER[:2], ox.migrate(state, late, params))
+    head = ox.migrate(state, SPLIT, params).inner_states[True].inner_state
+    assert (head[2].count, head[4].count) == (2, 9)
+    assert ox.migrate(state, ox.chain(late, optax.scale_by_schedule(RATE)), params)[1].count == 9
+
+
+def test_a_schedule_that_has_counted_skipped_calls_keeps_its_place():
+    old = ox.chain(ox.skip_nonfinite(ox.adamw(1.0)), optax.scale_by_schedule(RATE))
+    params, state = train(old, PARAMS, [*BEFORE[:4], *[optax.tree.scale(np.nan, PARAMS)] * 3])
+    for new in (ox.skip_nonfinite(ox.adamw(RATE)), ox.chain(ox.adamw(1.0), optax.scale_by_schedule(RATE))):
+        assert drift(old, new, params, state, ox.migrate(state, new, params)) < 1e-5
+    assert_identical(ox.migrate(state, old, params), state)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.contrib.sam(optax.adam(0.1), optax.adam(0.01, b1=0.5), reset_state=False),
+        ox.chain(*(optax.trace(place / 20) for place in range(11))),
+    ],
+    ids=["sam", "long chain"],
+)
+def test_stages_of_one_kind_keep_their_places_although_a_checkpoint_sorts_them(tx):
+    state = tx.init(PARAMS)
+    for grads in BEFORE[:3]:
+        _, state = tx.update(grads, state, PARAMS)
+    restored = jax.tree.map(np.asarray, as_dicts(state))
+    assert_identical(ox.migrate(restored, tx, PARAMS), jax.tree.map(jnp.asarray, state))
+
+
+def test_a_leaf_can_be_frozen_in_mid_window():
+    params, state = stopped(old := ox.accumulate(ADAMW, 5))
+    new = ox.freeze(old, HEAD)
+    assert_close(
+        moves(new, params, ox.migrate(state, new, params))["body"], moves(old, params, state)["body"]
+    )
+
+
+def test_weights_that_change_dtype_take_their_low_bytes_from_the_float32_ones():
+    params, state = stopped(tx := ox.with_master_weights(ADAMW, bits=24), HALVES)
+    exact = ox.get_master_weights(state, params)
+    params = optax.tree.cast(exact, jnp.float16)
+    migrated = ox.migrate({"opt_state": state, "params": exact}, tx, params)
+    assert_close(ox.get_master_weights(migrated, params), exact, rtol=2**-18, atol=1e-9)
+
+
 def test_a_thawed_leaf_joins_the_average_where_it_stands():
     params, state = stopped(old := ox.freeze(ox.with_weight_average(ADAMW, 0.9), HEAD))
     migrated = ox.migrate(state, ox.with_weight_average(SPLIT, 0.9), params)
@@ -192,6 +241,7 @@ def test_recent_norms_fit_another_window_but_not_other_leaves(window):
     assert migrated.norms_held == kept and not migrated.norms[kept:].any()
     assert_identical(migrated.norms[:kept], state.norms[:kept])
     assert ox.migrate(state, ox.freeze(tx, HEAD), params).norms_held == 0
+    assert ox.migrate(state, ox.skip_spikes(ox.accumulate(ADAMW, 2)), params).norms_held == 0
 
 
 def test_the_skips_of_nested_guards_add_up():

@@ -28,7 +28,11 @@ def both(tx):
 
 WINDOW, WEIGHTED = ox.accumulate(ADAMW, 2), ox.accumulate(ADAMW, 2, weighted=True)
 REFUSED = {
-    "optax's Adan": (optax.adan(0.1), ox.adan(0.1), r"lacks `mu`.* for 'body'.*`m`.*means something else"),
+    "optax's Adan": (
+        optax.adan(0.1),
+        ox.adan(0.1),
+        r"lacks `mu`.* for 'body'.*`m`.*not known to mean the same",
+    ),
     "Adan's nu": (ox.adan(0.1), ADAMW, r"lacks `nu` of Adam for 'body'.*`nu`.* of Adan"),
     "Adam's nu": (ADAMW, ox.adahessian(0.1), r"lacks `nu` of AdaHessian for 'body'"),
     "curvature": (ox.adahessian(0.1), ADAMW, r"lacks `nu` of Adam for 'body'.*AdaHessian"),
@@ -53,6 +57,18 @@ REFUSED = {
     "other bases": (ox.soap(0.1), ox.soap(0.1, max_dim=3), r"`bases` for 'body' rotate the axes \[0, 1\]"),
     "window removed": (WINDOW, ADAMW, r"`grad_sum` for 'body', 'head' holds 1 micro"),
     "optax's window removed": (optax.MultiSteps(ADAMW, 2), ADAMW, r"`acc_grads` for 'body'"),
+    "window removed from sgd": (
+        ox.accumulate(ox.partition({False: ADAMW, True: optax.sgd(0.1)}, HEAD), 2),
+        ox.partition({False: WINDOW, True: optax.sgd(0.1)}, HEAD),
+        r"`grad_sum` for 'head' holds 1 micro",
+    ),
+    "flattened": (ADAMW, optax.flatten(optax.adam(0.1)), "optax.flatten"),
+    "unflattened": (optax.flatten(optax.adam(0.1)), ADAMW, "optax.flatten"),
+    "renamed twins": (
+        optax.named_chain(("b", optax.trace(0.5)), ("a", optax.trace(0.9))),
+        optax.chain(optax.trace(0.5), optax.trace(0.9)),
+        "`trace` for 'body' is ambiguous",
+    ),
     "weights added": (WINDOW, WEIGHTED, r"`grad_sum` for '\w+'.*`weighted`"),
     "weights removed": (WEIGHTED, WINDOW, r"`grad_sum` for '\w+'.*`weighted`"),
     "thawed in a window": (
@@ -106,8 +122,9 @@ def test_a_type_that_only_looks_like_adams(old):
         (MOMENTS | {"mu": {"body": "zeros"}}, r"a str at 'mu/body'"),
         *((MOMENTS | {"count": count}, "`count`.*whole number") for count in (-1, 0.5, 2**31, True, jnp.nan)),
         (MOMENTS | {"count": jnp.ones(4, int)}, r"`count`.*shape \(4,\).*pmap"),
-        ({"mu": PARAMS, "nu": SQUARES}, r"\(mu, nu\).*count"),
-        ({"step": 7, "exp_avg": PARAMS, "exp_avg_sq": SQUARES}, "lacks `mu`, `nu`"),
+        ({"mu": PARAMS, "nu": SQUARES}, r"\(mu, nu\).*\"count\": one number"),
+        (MOMENTS | {"count": {"body": 7, "head": 7}}, r"\"count\": one number"),
+        ({"step": 7, "exp_avg": PARAMS, "exp_avg_sq": SQUARES}, "`exp_avg`.*just these names"),
         ([MOMENTS, {"count": 3}, {"count": 4}, {"count": 5}], r"`count` for 'body' is ambiguous"),
         ([MOMENTS, optax.contrib.reduce_on_plateau().init(PARAMS)], r"best_value.*no place"),
         (PARAMS, "no place"),
@@ -132,6 +149,12 @@ def test_rows_that_were_never_seen_cannot_become_dense():
     _, state = tx.update({"table": ox.SparseRows(jnp.array([1]), jnp.ones((1, 2)))}, tx.init(table), table)
     with pytest.raises(ValueError, match="`previous_grad` for 'table'"):
         ox.migrate(state, ox.adan(0.1), table)
+
+
+def test_float32_weights_under_other_paths_are_not_ignored():
+    source = {"opt_state": MOMENTS, "params": {"params": PARAMS}}
+    with pytest.raises(ValueError, match=r"'params/body'.*master weights for 'body'"):
+        ox.migrate(source, ox.with_master_weights(ADAMW), optax.tree.cast(PARAMS, jnp.bfloat16))
 
 
 def test_bad_calls():

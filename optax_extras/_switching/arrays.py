@@ -130,7 +130,7 @@ def require_fit(old: Stored, new: Stored, what: str) -> None:
             + (
                 " Transpose it as you did its parameter."
                 if is_transposed
-                else " To start that leaf anew, first migrate to an optimizer that freezes it."
+                else " To start that leaf anew, first migrate to `freeze(tx, ...)` with that leaf frozen."
             )
         )
     if old.holds_floats and jnp.iscomplexobj(old.whole.array) and not jnp.iscomplexobj(new.whole.array):

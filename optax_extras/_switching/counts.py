@@ -1,6 +1,6 @@
 """Sets the counts that follow the steps: those of schedules, and those that seed the rounding."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TypeAlias
 
 from optax_extras._base.types import Path
@@ -11,9 +11,9 @@ from optax_extras._switching.stages import Stage, Stages, about, agreed, places
 Counts: TypeAlias = list[tuple[Path | None, int]]
 
 
-def _outside(stage: Stage, role: Role, stages: Stages, leaf: Path | None) -> int:
-    """How many such wrappers hold calls back that `stage` still counts."""
-    return sum(other is not stage and other not in stage.around for other in stages.at(role, leaf))
+def _gates(stage: Stage) -> list[Stage]:
+    """What may hold calls back from `stage`."""
+    return [s for s in stage.around if s.kind.role in (Role.WINDOW, Role.GUARD) or s.kind.trees is None]
 
 
 def _step_count(stage: Stage) -> int | None:
@@ -30,44 +30,54 @@ class Clock:
         self._source, self._target = source, target
         self._counts = {stage: count for stage in source.all if (count := _step_count(stage)) is not None}
 
-    def _alike(self, stage: Stage, others: Iterable[Stage], role: Role, leaf: Path | None) -> list[Stage]:
-        """Those of `others`, in the source, that miss the same calls as `stage` does."""
-        wanted = _outside(stage, role, self._target, leaf)
-        return [other for other in others if _outside(other, role, self._source, leaf) == wanted]
+    def _schedules(self, stages: Stages, leaf: Path | None, windows: int) -> list[Stage]:
+        """Those that lie outside so many windows, and so count their calls."""
+        return [s for s in stages.at(Role.SCHEDULE, leaf) if stages.outside(s, Role.WINDOW, leaf) == windows]
 
     def _scheduled(self, stage: Stage, leaf: Path | None) -> int | None:
-        found = self._source.at(Role.SCHEDULE, leaf)
-        found = self._alike(stage, found, Role.WINDOW, leaf) or [
-            other for other in found if not _outside(other, Role.WINDOW, self._source, leaf)
-        ]
-        found = self._alike(stage, found, Role.GUARD, leaf) or found
-        counts = [self._counts[other] for other in found]
-        if len(set(counts)) <= 1 or stage.kind.role is not Role.SCHEDULE:
+        source, target = self._source, self._target
+        windows = target.outside(stage, Role.WINDOW, leaf)
+        found = self._schedules(source, leaf, windows) or self._schedules(source, leaf, 0)
+        if (
+            len(counts := {self._counts[other] for other in found}) <= 1
+            or stage.kind.role is not Role.SCHEDULE
+        ):
             return max(counts, default=None)
-        peers = self._target.at(Role.SCHEDULE, leaf)
-        if len(peers) != len(all_theirs := self._source.at(Role.SCHEDULE, leaf)):
+        if len(peers := self._schedules(target, leaf, windows)) == len(found):
+            return self._counts[found[peers.index(stage)]]
+        # One outside a guard has counted the skipped calls too. If `tx` has none there, it has moved inside.
+        guards = {other: source.outside(other, Role.GUARD, leaf) for other in found}
+        vacated = set(guards.values()) - {0, *(target.outside(peer, Role.GUARD, leaf) for peer in peers)}
+        wanted = max(vacated, default=target.outside(stage, Role.GUARD, leaf))
+        if len(chosen := {self._counts[other] for other in found if guards[other] == wanted}) != 1:
             raise ValueError(
-                f"the schedules' `count`{about(leaf)} is ambiguous: `source` has {sorted(set(counts))}."
+                f"the schedules' `count`{about(leaf)} is ambiguous: `source` has {sorted(counts)}."
                 " Pass as `source` only the part that should go on."
             )
-        return self._counts[all_theirs[peers.index(stage)]]
+        return chosen.pop()
 
-    def _counted(self, stages: Sequence[Stage]) -> int | None:
+    def _counted(self, stages: Iterable[Stage]) -> int | None:
         return max((self._counts[stage] for stage in stages if stage in self._counts), default=None)
 
+    def _unscheduled(self, leaf: Path | None) -> int | None:
+        """A leaf that joined late has counted fewer steps than the run, so ask all that step with it."""
+        if (count := self._counted(self._source.at(Role.WINDOW, leaf)[-1:])) is not None:
+            return count
+        if not (moments := self._source.at(Role.MOMENTS, leaf)):
+            return None
+        return self._counted(stage for stage in self._counts if _gates(stage) == _gates(moments[-1]))
+
     def _by_leaf(self, stage: Stage) -> Counts:
-        """Schedules know best: the moments of a leaf that joined late have counted fewer steps."""
         found = [(leaf, self._scheduled(stage, leaf)) for leaf in places(stage)]
-        for role in (Role.WINDOW, Role.MOMENTS):
-            if all(count is None for _, count in found):
-                found = [(leaf, self._counted(self._source.at(role, leaf)[-1:])) for leaf in places(stage)]
+        if all(count is None for _, count in found):
+            found = [(leaf, self._unscheduled(leaf)) for leaf in places(stage)]
         return [(leaf, count) for leaf, count in found if count is not None]
 
     def _of_the_run(self) -> int | None:
         def counts_steps(stage: Stage) -> bool:
-            return not any(_outside(stage, Role.WINDOW, self._source, leaf) for leaf in places(stage))
+            return not any(self._source.outside(stage, Role.WINDOW, leaf) for leaf in places(stage))
 
-        return self._counted(list(filter(counts_steps, self._counts)))
+        return self._counted(filter(counts_steps, self._counts))
 
     def steps(self, stage: Stage) -> int:
         """For a count on which no schedule depends."""
@@ -78,7 +88,7 @@ class Clock:
         if count is None:
             raise ValueError(
                 "`source` holds no `count` of steps for the schedules to go on from. Add one, as in"
-                ' `[source, {"count": 1000}]`.'
+                ' `[opt_state, {"count": 1000}]`.'
             )
         fill(stage.arrays[("count",)], count)
 

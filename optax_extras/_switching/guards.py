@@ -50,7 +50,9 @@ def carry_spikes(stage: Stage, source: Stages, target: Stages) -> None:
     if not (donors := _predecessors(stage, source, target)):
         return
     fill(stage.arrays[("spikes",)], sum(donor.number("spikes") for donor in donors))
-    if donors[0].leaves != stage.leaves:  # Other leaves have other norms, which would pass for spikes.
+    leaf = places(stage)[0]
+    is_moved = source.outside(donors[0], Role.WINDOW, leaf) != target.outside(stage, Role.WINDOW, leaf)
+    if is_moved or donors[0].leaves != stage.leaves:  # Other norms would pass for spikes.
         return
     for field in ("norms", "values"):
         length = len(stage.arrays[(field,)].array)

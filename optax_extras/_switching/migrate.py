@@ -6,22 +6,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_extras._algorithms.sparse_adan import SparseAdan
 from optax_extras._base.errors import errors_from
-from optax_extras._base.types import Path, PyTree
-from optax_extras._engine.context import Context
+from optax_extras._base.types import PyTree
 from optax_extras._engine.leaves import Leaves
+from optax_extras._engine.node import Node
 from optax_extras._engine.opaque import node_of
 from optax_extras._sharding.placement import readable
-from optax_extras._switching import guards, records, sources
+from optax_extras._switching import guards, plans, records, sources
 from optax_extras._switching.counts import Clock
 from optax_extras._switching.kinds import Role
 from optax_extras._switching.moments import Moments
-from optax_extras._switching.outline import by_path, cells, outline
-from optax_extras._switching.stages import Stages, held_by, listed
+from optax_extras._switching.outline import Outline, by_path, cells, outline
+from optax_extras._switching.stages import Stages, held_by
 from optax_extras._switching.weights import Weights
 from optax_extras._switching.windows import Windows
-from optax_extras._tree.layerwise import Scaled
 
 
 def _views(params: PyTree) -> list[Leaves]:
@@ -30,29 +28,12 @@ def _views(params: PyTree) -> list[Leaves]:
     return [Leaves(params), *([Leaves(params.fast)] if isinstance(params, optax.LookaheadParams) else [])]
 
 
-def _require_sparse_schedules(target: Stages, clock: Clock, tx: Any, params: PyTree) -> None:
-    """`sparse_adan` has one count for its bias correction and its schedules."""
-    late = [s for s in target.of(Role.MOMENTS) if "seen" in s.trees and s.number("count") != clock.steps(s)]
-    constant: set[Path] = set()
-    for node, seen in node_of(tx).walk(params, Context({})) if late else ():
-        if isinstance(node, SparseAdan):
-            rates = [rate for each in node.rates() for rate in each.of(Leaves(seen))]
-            if not any(callable(rate.rate if isinstance(rate, Scaled) else rate) for rate in rates):
-                constant |= Leaves(seen).paths
-    if leaves := held_by(late) - constant:
-        raise ValueError(
-            "`sparse_adan` has one `count` for its bias correction and its schedules, and for"
-            f" {listed(leaves)} the two differ. Give it constant rates, inside our `chain` or `partition`,"
-            " and chain `optax.scale_by_schedule` after it."
-        )
-
-
-def _carry(source: Stages, target: Stages, views: list[Leaves], earlier: Any) -> Clock:
+def _carry(source: Stages, target: Stages, views: list[Leaves], earlier: Outline, tx: Node) -> None:
     names = {e.path: name for view in views for e, name in zip(view.entries, view.names, strict=True)}
     params = {entry.path: entry.value for view in views for entry in view.found}
     clock, weights = Clock(source, target), Weights(source, target, params, by_path(earlier, params))
     moments, windows = Moments(source, target, clock, names), Windows(source, target, clock, set(names))
-    windows.require_places()
+    windows.require_places(plans.frozen(tx, views[0].tree))
     for stage in target.of(Role.MOMENTS):
         moments.carry(stage)
     moments.require_all_understood()
@@ -78,7 +59,7 @@ def _carry(source: Stages, target: Stages, views: list[Leaves], earlier: Any) ->
                 records.carry_hyperparameters(stage, source, target)
             case Role.RECORD | Role.NEURONS:
                 records.carry_records(stage, source, target)
-    return clock
+    plans.require_sparse_schedules(target, clock, tx, views[0].tree)
 
 
 @errors_from("migrate")
@@ -111,7 +92,7 @@ def migrate(source: Any, tx: optax.GradientTransformation, params: PyTree) -> Py
         1
     """
     old, earlier = sources.state_and_params(source)
-    node_of(tx)
+    node = node_of(tx)
     params, state = sources.as_source_holds_them(source, tx, params)
     new, structure, views = outline(state), jax.tree.structure(state), _views(params)
     del state  # Now each first array is freed as it is replaced.
@@ -122,6 +103,6 @@ def migrate(source: Any, tx: optax.GradientTransformation, params: PyTree) -> Py
     target = Stages(new, leaves)
     leaves |= held_by(target.all)
     origin = Stages(old, leaves)
-    sources.check(origin, leaves)
-    _require_sparse_schedules(target, _carry(origin, target, views, earlier), tx, views[0].tree)
+    sources.check(origin, target, leaves)
+    _carry(origin, target, views, earlier, node)
     return jax.tree.unflatten(structure, [cell.array for _, cell in cells(new)])

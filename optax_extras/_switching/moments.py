@@ -14,6 +14,7 @@ from optax_extras._switching.outline import Cell, name_of
 from optax_extras._switching.stages import Stage, Stages, about, agreed, counterpart, listed, places
 
 _SQUARES = ("nu", "rotated_nu")
+_MAPPING = '`{"count": one number, "mu": tree, "nu": tree}`, under just these names'
 _ANEW = 'To keep only the schedules\' position, migrate from `{"count": steps}`.'
 
 
@@ -54,9 +55,13 @@ class Moments:
         missing, others = [field for field, donor in donors.items() if donor is None], self._left_over(leaf)
         if missing and leaf in self._names and (others or len(missing) < len(donors)):
             held = ", ".join(f"`{field}`" for _, field in others)
-            instead = f" It has {held} of {others[0][0]}, and that means something else." if others else ""
+            instead = (
+                f" It has {held} of {others[0][0]}, which is not known to mean the same." if others else ""
+            )
+            is_mapping = others and not others[0][0].where and others[0][0].kind.trees is None
+            advice = f"Adam's moments are given as {_MAPPING}." if is_mapping else _ANEW
             needed = ", ".join(f"`{field}`" for field in missing)
-            raise ValueError(f"`source` lacks {needed} of {stage.kind.name}{about(leaf)}.{instead} {_ANEW}")
+            raise ValueError(f"`source` lacks {needed} of {stage.kind.name}{about(leaf)}.{instead} {advice}")
         if len(set(donors.values())) > 1 and not missing:
             raise ValueError(f"`mu`{about(leaf)} is ambiguous: `source` has its stages in another order.")
         return None if missing else next(iter(donors.values()), None)
@@ -98,8 +103,8 @@ class Moments:
                 if stage.kind not in (ours if stage.trees else kinds) and (ours or not stage.trees):
                     raise ValueError(
                         f"`source` has {stage}{about(leaf) if stage.trees else ''}, which `tx` has no place"
-                        " for. Pass an optimizer's state, or the part of it that should go on, or"
-                        ' `{"count": steps, "mu": tree, "nu": tree}` for Adam.'
+                        " for. Pass the optimizer's entry of a checkpoint, or the part of a state that should"
+                        f" go on, or for Adam {_MAPPING}."
                     )
 
 

@@ -18,21 +18,24 @@ from optax_extras._tree import paths
 _COUNTS = ("count", "mini_step", "gradient_step")
 
 
-def state_and_params(source: Any) -> tuple[Outline, Outline]:
+def _unwrapped(source: Any) -> tuple[PyTree, PyTree]:
     """A `TrainState`, an `nnx.Optimizer` and their checkpoints hold the state as `opt_state`."""
+
+    def field(name: str) -> Any:
+        return source.get(name) if isinstance(source, Mapping) else getattr(source, name, None)
+
+    if field("opt_state") is None or field("adv_state") is not None:  # SAM's state has both.
+        return source, None
+    state, params = _unwrapped(field("opt_state"))
+    return state, params if field("params") is None else field("params")
+
+
+def state_and_params(source: Any) -> tuple[Outline, Outline]:
     if isinstance(source, optax.GradientTransformation | optax.MultiSteps) or source is None:
         raise TypeError(
             f"`source` must be the state that the old optimizer reached, got {type(source).__name__}."
         )
-    held = (
-        source
-        if isinstance(source, Mapping)
-        else {n: getattr(source, n, None) for n in ("opt_state", "params")}
-    )
-    is_sam = isinstance(source, optax.contrib.SAMState) or "adv_state" in held
-    if held.get("opt_state") is None or is_sam:
-        held = {"opt_state": source}
-    state = outline(held["opt_state"])
+    state, params = map(outline, _unwrapped(source))
     for path, cell in cells(state):
         if is_traced(cell.array):
             raise TypeError(
@@ -43,7 +46,7 @@ def state_and_params(source: Any) -> tuple[Outline, Outline]:
                 f"`source` must hold JAX or NumPy arrays, but has a {type(cell.array).__name__} at"
                 f" '{name_of(path)}'."
             )
-    return state, outline(held.get("params"))
+    return state, params
 
 
 def as_source_holds_them(
@@ -63,18 +66,24 @@ def _check_counts(stage: Stage) -> None:
         if shape := np.shape(stage.arrays[(field,)].array):
             raise ValueError(
                 f"`{field}` of {stage} must be one number, but has shape {shape}. If `pmap` has replicated"
-                " the state, pass one device's copy."
+                " the state, pass one device's copy. With `accumulate`'s `axis_name`, do so between"
+                " two windows."
             )
         count = stage.number(field)
         if type(count) not in (int, float) or not 0 <= count < 2**31 or count % 1:
             raise ValueError(f"`{field}` of {stage} must be a whole number from 0 to 2**31 - 1, got {count}.")
 
 
-def check(source: Stages, leaves: Set[Path]) -> None:
+def check(source: Stages, target: Stages, leaves: Set[Path]) -> None:
     for stage in source.all:
         if stage.kind.trees is not None:
             _check_counts(stage)
-    held = held_by(source.of(Role.MOMENTS))
+    held, needed = (held_by(stages.of(Role.MOMENTS)) for stages in (source, target))
+    if held and needed and () in held ^ needed:
+        raise ValueError(
+            f"`source` has moments for {listed(held, 3)}, and `tx` for {listed(needed, 3)}. Those for"
+            " '<root>' are one flat array, as `optax.flatten` keeps them, and cannot be matched by path."
+        )
     if held and leaves and held.isdisjoint(leaves):
         raise ValueError(
             f"`source` has moments for {listed(held, 3)}, but the parameters are {listed(leaves, 3)}. No path"

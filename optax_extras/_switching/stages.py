@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Collection, Iterable, Sequence, Set
 from typing import Any
 
@@ -55,6 +56,10 @@ class Stages:
         """Those that serve `leaf`, or for `None` those that serve no leaf."""
         return self._by_leaf.get((role, leaf), [])
 
+    def outside(self, stage: Stage, role: Role, leaf: Path | None) -> int:
+        """How many wrappers of this role hold back calls that `stage` still sees."""
+        return sum(other is not stage and other not in stage.around for other in self.at(role, leaf))
+
     def _read(self, node: Outline, where: Path, around: tuple[Stage, ...]) -> list[Stage]:
         """Notes the stages in `node`, and gives those whose leaves are still unknown."""
         if isinstance(node, Cell):
@@ -67,7 +72,7 @@ class Stages:
             names = [name for name in inside if name not in own] if stage.kind.trees is None else INNER
             inside, around = {name: inside[name] for name in names if name in inside}, (*around, stage)
         waiting = [stage] if stage is not None and not stage.trees else []
-        for name, child in inside.items():
+        for name, child in sorted(inside.items(), key=_canonical):
             is_partition = name == "inner_states" and isinstance(child, Branch)
             waiting += (self._read_parts if is_partition else self._read)(child, (*where, name), around)
         # A stage without a tree serves the leaves of the nearest ones that have.
@@ -79,7 +84,7 @@ class Stages:
     def _read_parts(self, node: Any, where: Path, around: tuple[Stage, ...]) -> list[Stage]:
         """A part without a tree serves whichever leaves the other parts do not hold."""
         parts = []
-        for label, part in node.fields.items():
+        for label, part in sorted(node.fields.items(), key=_canonical):
             first = len(self.all)
             self._serve(self._read(part, (*where, label), around), self._leaves)
             parts.append(self.all[first:])
@@ -128,6 +133,11 @@ class Stages:
         return {leaf: Stored(cell) for leaf, cell in by_path(node, self._leaves).items()}
 
 
+def _canonical(field: tuple[str, Outline]) -> tuple[int, str]:
+    """One order for a typed state and its checkpoint, which sorts "10" before "2"."""
+    return len(field[0]), field[0]
+
+
 def held_by(stages: Iterable[Stage]) -> set[Path]:
     return {leaf for stage in stages for tree in stage.trees.values() for leaf in tree}
 
@@ -145,14 +155,24 @@ def about(leaf: Path | None) -> str:
     return "" if leaf is None else f" for '{name_of(leaf)}'"
 
 
+def _forks(stages: Sequence[Stage]) -> list[str]:
+    """The names that tell these stages apart, where their order does not."""
+    steps = zip(*(stage.where for stage in stages), strict=False)
+    depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, steps)))
+    names = ("".join(stage.where[depth : depth + 1]) for stage in stages)
+    return ["" if name.isdigit() or name in INNER else name for name in names]
+
+
 def counterpart(
     stage: Stage, ours: Sequence[Stage], theirs: Sequence[Stage], field: str, leaf: Path | None
 ) -> Stage | None:
-    """Which of `theirs` goes with `stage`, one of `ours`. Where a leaf has several, their order decides."""
-    if theirs and len(theirs) != len(ours):
+    """Which of `theirs` goes with `stage`, one of `ours`. Where a leaf has several, they must match up."""
+    if theirs and _forks(theirs) != _forks(ours):
         raise ValueError(
-            f"`{field}`{about(leaf)} is ambiguous: `source` has {' and '.join(map(str, theirs))}, and `tx`"
-            f" has {' and '.join(map(str, ours))}. Pass as `source` only the part that should go on."
+            f"`{field}`{about(leaf)} is ambiguous: `source` has {' and '.join(map(str, theirs))}, but `tx`"
+            f" has {' and '.join(map(str, ours))}."
+            + " Pass as `source` only the part that should go on."
+            * (len(theirs) > len(ours))
         )
     return theirs[ours.index(stage)] if theirs else None
 

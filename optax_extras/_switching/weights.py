@@ -14,7 +14,7 @@ from optax_extras._numerics.dtypes import cast, dtype_of, is_half
 from optax_extras._switching.arrays import Stored, carry, fill, load, placed, require_fit, store
 from optax_extras._switching.kinds import Role
 from optax_extras._switching.outline import Cell
-from optax_extras._switching.stages import Stage, Stages, about, agreed, counterpart
+from optax_extras._switching.stages import Stage, Stages, about, agreed, counterpart, listed
 from optax_extras._wrappers.master_weights import current_master
 from optax_extras._wrappers.rounded_weights import extended
 
@@ -51,17 +51,27 @@ class Weights:
             raise TypeError(f"`{field}`{about(leaf)} needs the parameter's values, not only its shape.")
         return placed(self._params[leaf], model)
 
+    def _was_cast(self, leaf: Path) -> bool:
+        """Then what `source` keeps beside that weight is for another dtype."""
+        old, new = self._earlier.get(leaf), self._params.get(leaf)
+        return old is not None and is_half(new) and dtype_of(old.array) != dtype_of(new)
+
     def _precise(self, leaf: Path, new: Stored) -> jax.Array | None:
         """The weight beyond its half precision, if `source` knows that."""
         if not is_half(self._params.get(leaf)):
             return None
-        if formats := self._source.at(Role.WEIGHTS, leaf):
+        if self._earlier and self._earlier.keys().isdisjoint(self._params):
+            raise ValueError(
+                f"the `params` in `source` have {listed(self._earlier, 3)}, so they cannot give the master"
+                f" weights{about(leaf)}. Is one of the two trees nested a level deeper?"
+            )
+        if self._was_cast(leaf):
+            field, old = "params", Stored(self._earlier[leaf])
+            if old.shape != new.shape or not old.holds_floats:
+                return None
+        elif formats := self._source.at(Role.WEIGHTS, leaf):
             field, old = _kept(formats[0], leaf)
             require_fit(old, new, f"`{field}`{about(leaf)}")
-        elif leaf in self._earlier and np.shape(self._earlier[leaf].array) == new.shape:
-            field, old = "params", Stored(self._earlier[leaf])
-            if dtype_of(old.cell.array).kind != "f" or is_half(old.cell.array):
-                return None
         else:
             return None
         kept = load(old, new.cell.array)
@@ -71,7 +81,7 @@ class Weights:
         for leaf in sorted(stage.leaves):
             (field, new), depth = _kept(stage, leaf), self._target.at(Role.WEIGHTS, leaf).index(stage)
             theirs = self._source.at(Role.WEIGHTS, leaf)[depth : depth + 1]
-            if theirs and field in theirs[0].trees:
+            if theirs and field in theirs[0].trees and not self._was_cast(leaf):
                 carry(theirs[0].trees[field][leaf], new, f"`{field}`{about(leaf)}")
             elif depth == 0 and (exact := self._precise(leaf, new)) is not None:
                 weight = jax.device_put(self._params[leaf], _home_of(exact))

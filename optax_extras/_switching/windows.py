@@ -7,7 +7,7 @@ from optax_extras._switching.arrays import carry, fill, load, require_fit, store
 from optax_extras._switching.counts import Clock
 from optax_extras._switching.kinds import Role
 from optax_extras._switching.outline import name_of
-from optax_extras._switching.stages import Stage, Stages, about, agreed, counterpart, held_by, listed
+from optax_extras._switching.stages import Stage, Stages, about, agreed, counterpart, listed
 
 _BETWEEN = "Migrate between two windows."
 
@@ -27,15 +27,15 @@ class Windows:
             return None
         return counterpart(window, ours, theirs, _gradients(window), leaf)
 
-    def require_places(self) -> None:
-        """Only a leaf that stops training may lose what it has accumulated."""
-        held = held_by(self._target.all) or self._trained
+    def require_places(self, frozen: set[Path]) -> None:
+        """Only a leaf that is known to stop training may lose what it has accumulated."""
+        held = self._trained - frozen
         for window, calls in self._calls.items():
             lost = [leaf for leaf in window.leaves & held if not self._target.at(Role.WINDOW, leaf)]
             if calls and lost:
                 raise ValueError(
                     f"`{_gradients(window)}` for {listed(lost)} holds {calls} micro-batches that have not"
-                    f" been applied, and `tx` does not accumulate. {_BETWEEN}"
+                    f" been applied, and `tx` does not accumulate there. {_BETWEEN}"
                 )
 
     def carry(self, window: Stage) -> None:
