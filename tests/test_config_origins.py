@@ -162,12 +162,12 @@ def test_one_error_lists_every_problem():
         "name: accumulate, steps: 0, tx: {name: chain, transformations: ["
         " {name: adamw, amsgrad: true, b1: 2, eps: -1, colour: 1, shape: 2, mask: {by_path: 3}},"
         " {name: lamb, betas: auto, lr: {schedule: linear, init_value: x, end_value: -1, begin: 3}},"
-        " {name: adan, lr: {layerwise_decay: {lr: -1, factor: 2}}}, {name: sgd}]}"
+        " {name: adan, lr: {layerwise_decay: {lr: -1, factor: 2}}}, {name: rmsprop}]}"
     )
     expected = (
         "`steps`|`amsgrad|`b1`|`eps`|'colour'|'shape'|'by_path'|`learning_rate` is missing|`betas` is 'auto'"
         "|`init_value`|`end_value`|'begin'|`transition_steps` is missing|`factor`|`layers` is missing"
-        "|`tx`: `transformations[3]`: unknown name 'sgd'"
+        "|`tx`: `transformations[3]`: unknown name 'rmsprop'"
     )
     assert [part for part in expected.split("|") if part not in error] == []
 
@@ -215,3 +215,12 @@ def test_adan_warns_of_the_papers_betas(name):
     assert len(caught) == 2 and caught[0].filename == __file__
     getattr(ox, name)(**rate, b1=0.0, b2=0.08, b3=0.01)
     getattr(ox, name)(**rate, b1=0.02, b2=0.08, b3=0.99)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [("torch.optim.SGD", "optax.sgd"), ("bitsandbytes.optim.PagedAdamW8bit", "with_8bit_state")],
+)
+def test_a_common_optimizer_that_we_lack_gets_advice(name, advice):
+    with pytest.raises(ValueError, match=advice):
+        ox.from_config({"_component_": name, "lr": 1e-3})

@@ -129,8 +129,16 @@ REFUSED = {
     "deepspeed.ops.fusedlamb": "corrects the bias outside the trust ratio, and our lamb inside. Name lamb",
     "adamp": "is an optimizer that we lack",
     "lambw": "decays outside the trust ratio, and our lamb inside",
+    "sgd": "is an optimizer that we lack. Call optax.sgd, which our wrappers take too",
+    **dict.fromkeys(
+        ("adamw8bit", "pagedadamw8bit"), "keeps 8 bits in a format of its own. Nest adamw in with_8bit_state"
+    ),
 }
 
+_WARM_UP = (
+    "Use warmup_cosine_decay_schedule. Its `peak_value` is that target, its `end_value` is `alpha` times the"
+    " target, and its `decay_steps` is Keras's plus `warmup_steps`."
+)
 _DECAYING = {"initial_learning_rate": Key("init_value"), "decay_steps": Key("transition_steps")}
 SCHEDULES = {
     "keras.optimizers.exponentialdecay": Origin("exponential_decay", keys=_DECAYING),
@@ -143,7 +151,7 @@ SCHEDULES = {
         "cosine_decay_schedule",
         keys={
             "initial_learning_rate": Key("init_value"),
-            "warmup_target": lacking("Use warmup_cosine_decay_schedule.", (None,)),
+            "warmup_target": lacking(_WARM_UP, (None,)),
             "warmup_steps": IGNORED,  # Of `warmup_target`.
         },
     ),

@@ -32,8 +32,8 @@ def _origin(block: Block) -> Origin:
         return Origin(block.name)
     if origin is not None:
         return origin
-    for name in REFUSED.keys() & names:
-        raise ValueError(f"{brief(block.written)} {REFUSED[name]}.")
+    if reason := REFUSED.get(block.full_name) or REFUSED.get(block.name):
+        raise ValueError(f"{brief(block.written)} {reason}.")
     known = FACTORIES if block.library in ("", OURS) else [name for name in OPTIMIZERS if "." in name]
     raise text.unknown("name", [block.written], known, hint=is_bare)
 
