@@ -184,6 +184,10 @@ def test_no_hint_leads_to_another_optimizer(name):
     assert "Did you mean" not in refusal(f"name: {name}, lr: 1")
 
 
+def test_kerass_muon_does_not_pass_for_ours():
+    assert "Keras's" in refusal("class_name: Muon, config: {learning_rate: 1}")
+
+
 def test_a_users_own_names_win(monkeypatch):
     class Mine(ox.Rule):
         type: str = "a"

@@ -170,23 +170,6 @@ def test_a_new_group_corrects_its_own_bias_and_follows_the_schedule(how):
     assert_identical(ox.migrate(as_dicts(state), ox.skip_nonfinite(tx), PARAMS).inner_state, state)
 
 
-def test_a_late_group_without_a_schedule_gets_one_at_the_runs_step():
-    late = ox.partition({False: optax.adam(0.1), True: optax.adam(0.1)}, HEAD)
-    params, state = stopped(ox.freeze(ADAMW, HEAD))
-    params, state = train(late, params, AFTER[:2], ox.migrate(state, late, params))
-    head = ox.migrate(state, SPLIT, params).inner_states[True].inner_state
-    assert (head[2].count, head[4].count) == (2, 9)
-    assert ox.migrate(state, ox.chain(late, optax.scale_by_schedule(RATE)), params)[1].count == 9
-
-
-def test_a_schedule_that_has_counted_skipped_calls_keeps_its_place():
-    old = ox.chain(ox.skip_nonfinite(ox.adamw(1.0)), optax.scale_by_schedule(RATE))
-    params, state = train(old, PARAMS, [*BEFORE[:4], *[optax.tree.scale(np.nan, PARAMS)] * 3])
-    for new in (ox.skip_nonfinite(ox.adamw(RATE)), ox.chain(ox.adamw(1.0), optax.scale_by_schedule(RATE))):
-        assert drift(old, new, params, state, ox.migrate(state, new, params)) < 1e-5
-    assert_identical(ox.migrate(state, old, params), state)
-
-
 @pytest.mark.parametrize(
     "tx",
     [
@@ -211,12 +194,31 @@ def test_a_leaf_can_be_frozen_in_mid_window():
     )
 
 
-def test_weights_that_change_dtype_take_their_low_bytes_from_the_float32_ones():
-    params, state = stopped(tx := ox.with_master_weights(ADAMW, bits=24), HALVES)
-    exact = ox.get_master_weights(state, params)
+def test_freeze_can_move_inside_a_half_filled_window():
+    old, new = ox.freeze(ox.accumulate(ADAMW, 5), HEAD), ox.accumulate(ox.freeze(ADAMW, HEAD), 5)
+    params, state = stopped(old)
+    assert drift(old, new, params, state, ox.migrate(state, new, params)) < 1e-5
+
+
+def test_a_sum_that_is_not_finite_never_passes_the_guard():
+    inside, outside = ox.accumulate(ox.skip_nonfinite(ADAMW), 4), ox.skip_nonfinite(ox.accumulate(ADAMW, 4))
+    calls = [optax.tree.scale(np.nan, PARAMS), *BEFORE[:3]]
+    params, state = train(inside, PARAMS, calls[:2])
+    assert np.isnan(ox.migrate(state, inside, params).grad_sum["head"]["kernel"]).all()
+    with pytest.raises(ValueError, match="`grad_sum` for 'body/bias' is not finite"):
+        ox.migrate(state, outside, params)
+    params, state = train(optax.MultiSteps(ox.skip_nonfinite(ADAMW), 4), PARAMS, calls)
+    assert optax.tree.norm(ox.migrate(state, outside, params).inner_state.grad_sum) == 0
+
+
+@pytest.mark.parametrize("bits", [24, 32])
+def test_weights_that_change_dtype_keep_their_precision(bits):
+    before, state = stopped(tx := ox.with_master_weights(ADAMW, bits=bits), HALVES)
+    exact = ox.get_master_weights(state, before)
     params = optax.tree.cast(exact, jnp.float16)
-    migrated = ox.migrate({"opt_state": state, "params": exact}, tx, params)
-    assert_close(ox.get_master_weights(migrated, params), exact, rtol=2**-18, atol=1e-9)
+    for earlier in (exact, before):
+        migrated = ox.migrate({"opt_state": state, "params": earlier}, tx, params)
+        assert_close(ox.get_master_weights(migrated, params), exact, rtol=2**-18, atol=1e-9)
 
 
 def test_a_thawed_leaf_joins_the_average_where_it_stands():

@@ -126,6 +126,7 @@ OPTIMIZERS = {
 REFUSED = {
     "optax.adan": "takes other steps than our adan. Name adan, and tune it again",
     "torch.optim.muon": "takes only matrices, and scales them otherwise than our muon does. Name muon",
+    "keras.optimizers.muon": "is Keras's, which has not been checked against ours. Write `name: muon`",
     "deepspeed.ops.fusedlamb": "corrects the bias outside the trust ratio, and our lamb inside. Name lamb",
     "adamp": "is an optimizer that we lack",
     "lambw": "decays outside the trust ratio, and our lamb inside",

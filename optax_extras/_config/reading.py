@@ -28,7 +28,8 @@ def _origin(block: Block) -> Origin:
     names = (block.full_name, block.name) if is_bare else (block.full_name,)
     origin = next((OPTIMIZERS[name] for name in names if name in OPTIMIZERS), None)
     # A rule that is registered as `adam` wins over the table.
-    if block.library in ("", OURS) and block.name in FACTORIES and (not origin or origin.ours != block.name):
+    is_ours = block.library in ("", OURS) and block.name in FACTORIES and block.full_name not in REFUSED
+    if is_ours and (not origin or origin.ours != block.name):
         return Origin(block.name)
     if origin is not None:
         return origin

@@ -1,19 +1,49 @@
-"""Sets the counts that follow the steps: those of schedules, and those that seed the rounding."""
+"""Sets the counts that follow the steps: those of schedules, and those that seed the rounding.
 
-from collections.abc import Iterable
-from typing import TypeAlias
+They need not agree. One outside a window counts calls, one outside a guard counts the skipped calls too,
+and the moments of a leaf that joined late count from then.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from optax_extras._base.types import Path
 from optax_extras._switching.arrays import fill
+from optax_extras._switching.guards import skips
 from optax_extras._switching.kinds import CURVATURE, Role
 from optax_extras._switching.stages import Stage, Stages, about, agreed, places
 
 Counts: TypeAlias = list[tuple[Path | None, int]]
 
 
-def _gates(stage: Stage) -> list[Stage]:
-    """What may hold calls back from `stage`."""
-    return [s for s in stage.around if s.kind.role in (Role.WINDOW, Role.GUARD) or s.kind.trees is None]
+class Level(NamedTuple):
+    """How many windows and guards a count lies outside of."""
+
+    windows: int
+    guards: int
+
+
+def _level(stage: Stage, stages: Stages, leaf: Path | None) -> Level:
+    return Level(stages.outside(stage, Role.WINDOW, leaf), stages.outside(stage, Role.GUARD, leaf))
+
+
+def _schedules(stages: Stages, leaf: Path | None, windows: int) -> list[Stage]:
+    return [s for s in stages.at(Role.SCHEDULE, leaf) if _level(s, stages, leaf).windows == windows]
+
+
+def _grouping(schedules: Sequence[Stage]) -> list[int]:
+    """How many stand side by side in each chain."""
+    return [len(list(group)) for _, group in itertools.groupby(schedules, lambda stage: stage.where[:-1])]
+
+
+def _windows(stage: Stage) -> tuple[Stage, ...]:
+    """Those around `stage`. A wrapper that we do not know may hold calls back too."""
+    return tuple(s for s in stage.around if s.kind.role is Role.WINDOW or s.kind.trees is None)
+
+
+def _skipped(stage: Stage) -> int:
+    return sum(skips(other) for other in stage.around if other.kind.role is Role.GUARD)
 
 
 def _step_count(stage: Stage) -> int | None:
@@ -29,63 +59,69 @@ class Clock:
     def __init__(self, source: Stages, target: Stages) -> None:
         self._source, self._target = source, target
         self._counts = {stage: count for stage in source.all if (count := _step_count(stage)) is not None}
+        self._skipped = {stage: _skipped(stage) for stage in source.all}
+        # For what lies inside the same windows: how often it has been called, with the skips.
+        self._calls: dict[tuple[Stage, ...], int] = {}
+        for stage, count in self._counts.items():
+            is_inside = not _level(stage, source, places(stage)[0]).windows
+            if is_inside and stage.kind.role in (Role.MOMENTS, Role.SCHEDULE):
+                windows = _windows(stage)
+                self._calls[windows] = max(self._calls.get(windows, 0), count + self._skipped[stage])
 
-    def _schedules(self, stages: Stages, leaf: Path | None, windows: int) -> list[Stage]:
-        """Those that lie outside so many windows, and so count their calls."""
-        return [s for s in stages.at(Role.SCHEDULE, leaf) if stages.outside(s, Role.WINDOW, leaf) == windows]
-
-    def _scheduled(self, stage: Stage, leaf: Path | None) -> int | None:
+    def _scheduled(self, stage: Stage, level: Level, leaf: Path | None) -> int | None:
         source, target = self._source, self._target
-        windows = target.outside(stage, Role.WINDOW, leaf)
-        found = self._schedules(source, leaf, windows) or self._schedules(source, leaf, 0)
-        if (
-            len(counts := {self._counts[other] for other in found}) <= 1
-            or stage.kind.role is not Role.SCHEDULE
-        ):
-            return max(counts, default=None)
-        if len(peers := self._schedules(target, leaf, windows)) == len(found):
+        found = _schedules(source, leaf, level.windows) or _schedules(source, leaf, 0)
+        counts = {self._counts[other] for other in found}
+        alike = {self._counts[o] for o in found if _level(o, source, leaf).guards == level.guards}
+        peers = _schedules(target, leaf, level.windows)
+        if len(counts) <= 1 or stage not in peers:
+            return max(alike or counts, default=None)
+        kept = {_level(peer, target, leaf).guards for peer in peers}
+        if len(alike) == 1 and all(_level(other, source, leaf).guards in kept for other in found):
+            return alike.pop()
+        if _grouping(peers) == _grouping(found):
             return self._counts[found[peers.index(stage)]]
-        # One outside a guard has counted the skipped calls too. If `tx` has none there, it has moved inside.
-        guards = {other: source.outside(other, Role.GUARD, leaf) for other in found}
-        vacated = set(guards.values()) - {0, *(target.outside(peer, Role.GUARD, leaf) for peer in peers)}
-        wanted = max(vacated, default=target.outside(stage, Role.GUARD, leaf))
-        if len(chosen := {self._counts[other] for other in found if guards[other] == wanted}) != 1:
-            raise ValueError(
-                f"the schedules' `count`{about(leaf)} is ambiguous: `source` has {sorted(counts)}."
-                " Pass as `source` only the part that should go on."
-            )
-        return chosen.pop()
-
-    def _counted(self, stages: Iterable[Stage]) -> int | None:
-        return max((self._counts[stage] for stage in stages if stage in self._counts), default=None)
+        raise ValueError(
+            f"the schedules' `count`{about(leaf)} is ambiguous: `source` has {sorted(counts)}. Pass as"
+            " `source` only the parts that should go on, in a list."
+        )
 
     def _unscheduled(self, leaf: Path | None) -> int | None:
-        """A leaf that joined late has counted fewer steps than the run, so ask all that step with it."""
-        if (count := self._counted(self._source.at(Role.WINDOW, leaf)[-1:])) is not None:
-            return count
+        for window in self._source.at(Role.WINDOW, leaf)[-1:]:
+            if window in self._counts:
+                return self._counts[window]
         if not (moments := self._source.at(Role.MOMENTS, leaf)):
             return None
-        return self._counted(stage for stage in self._counts if _gates(stage) == _gates(moments[-1]))
+        # The leaf may have joined late, so go by all that is called together with it.
+        calls = self._calls.get(_windows(moments[-1]))
+        return None if calls is None else calls - self._skipped[moments[-1]]
 
-    def _by_leaf(self, stage: Stage) -> Counts:
-        found = [(leaf, self._scheduled(stage, leaf)) for leaf in places(stage)]
+    def _of_leaves(self, stage: Stage, leaves: Iterable[Path | None]) -> Counts:
+        own = _level(stage, self._target, places(stage)[0])
+        levels = {leaf: _level(stage, self._target, leaf) if leaf in stage.leaves else own for leaf in leaves}
+        found = [(leaf, self._scheduled(stage, level, leaf)) for leaf, level in levels.items()]
         if all(count is None for _, count in found):
-            found = [(leaf, self._unscheduled(leaf)) for leaf in places(stage)]
+            found = [(leaf, self._unscheduled(leaf)) for leaf in levels]
         return [(leaf, count) for leaf, count in found if count is not None]
 
-    def _of_the_run(self) -> int | None:
-        def counts_steps(stage: Stage) -> bool:
-            return not any(self._source.outside(stage, Role.WINDOW, leaf) for leaf in places(stage))
-
-        return self._counted(filter(counts_steps, self._counts))
+    def _of_neighbours(self, stage: Stage) -> int | None:
+        """For a stage whose leaves are all new: the count of the nearest old ones with as many windows."""
+        depth = len(self._target.at(Role.WINDOW, places(stage)[0]))
+        everything = {leaf for other in self._source.all for leaf in other.leaves}
+        for leaves in (*(other.leaves for other in reversed(stage.around)), everything):
+            alike = [leaf for leaf in leaves if len(self._target.at(Role.WINDOW, leaf)) == depth]
+            if found := self._of_leaves(stage, alike) or self._of_leaves(stage, leaves):
+                return max(count for _, count in found)
+        return max(self._counts.values(), default=None)
 
     def steps(self, stage: Stage) -> int:
         """For a count on which no schedule depends."""
-        return max((count for _, count in self._by_leaf(stage)), default=self._of_the_run() or 0)
+        found = self._of_leaves(stage, stage.leaves)
+        return max(count for _, count in found) if found else self._of_neighbours(stage) or 0
 
     def set_schedule(self, stage: Stage) -> None:
-        count = agreed("count", self._by_leaf(stage), self._of_the_run())
-        if count is None:
+        found = self._of_leaves(stage, places(stage))
+        if (count := agreed("count", found) if found else self._of_neighbours(stage)) is None:
             raise ValueError(
                 "`source` holds no `count` of steps for the schedules to go on from. Add one, as in"
                 ' `[opt_state, {"count": 1000}]`.'

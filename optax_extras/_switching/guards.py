@@ -11,6 +11,10 @@ from optax_extras._switching.stages import Stage, Stages, agreed, counterpart, p
 _SKIPS = (("skipped_steps", "total_notfinite"), ("consecutive_skips", "notfinite_count"))
 
 
+def skips(guard: Stage) -> int:
+    return int(guard.number(*filter(guard.has, _SKIPS[0])))
+
+
 def carry_loss_scale(stage: Stage, source: Stages, target: Stages) -> None:
     donors = {}
     for leaf in places(stage):

@@ -32,8 +32,9 @@ def _carry(source: Stages, target: Stages, views: list[Leaves], earlier: Outline
     names = {e.path: name for view in views for e, name in zip(view.entries, view.names, strict=True)}
     params = {entry.path: entry.value for view in views for entry in view.found}
     clock, weights = Clock(source, target), Weights(source, target, params, by_path(earlier, params))
-    moments, windows = Moments(source, target, clock, names), Windows(source, target, clock, set(names))
-    windows.require_places(plans.frozen(tx, views[0].tree))
+    moments = Moments(source, target, clock, names)
+    windows = Windows(source, target, clock, names.keys() - plans.frozen(tx, views[0].tree))
+    windows.require_places()
     for stage in target.of(Role.MOMENTS):
         moments.carry(stage)
     moments.require_all_understood()

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from optax_extras._base.types import Path
@@ -34,6 +33,19 @@ def _low_byte(weight: jax.Array, exact: jax.Array) -> jax.Array:
     return rounding.low_byte_beside(cast(weight, _FLOAT32), exact, weight.dtype)
 
 
+def _values(weight: Any, leaf: Path) -> Any:
+    if isinstance(weight, jax.ShapeDtypeStruct):
+        raise TypeError(
+            f"master weights and averages need the parameter's values{about(leaf)}, not its shape."
+        )
+    return weight
+
+
+def _beside(weight: Any, array: jax.Array, leaf: Path) -> jax.Array:
+    on_devices: jax.Array = jax.device_put(_values(weight, leaf), array.sharding if array.committed else None)
+    return on_devices
+
+
 def _kept(stage: Stage, leaf: Path) -> tuple[str, Stored]:
     ((field, tree),) = stage.trees.items()
     return field, tree[leaf]
@@ -45,11 +57,6 @@ class Weights:
     ) -> None:
         """`earlier` are the parameters that came with `source`, which may be more precise than `params`."""
         self._source, self._target, self._params, self._earlier = source, target, params, earlier
-
-    def _weight(self, leaf: Path, field: str, model: Any) -> jax.Array:
-        if isinstance(self._params[leaf], jax.ShapeDtypeStruct):
-            raise TypeError(f"`{field}`{about(leaf)} needs the parameter's values, not only its shape.")
-        return placed(self._params[leaf], model)
 
     def _was_cast(self, leaf: Path) -> bool:
         """Then what `source` keeps beside that weight is for another dtype."""
@@ -65,17 +72,17 @@ class Weights:
                 f"the `params` in `source` have {listed(self._earlier, 3)}, so they cannot give the master"
                 f" weights{about(leaf)}. Is one of the two trees nested a level deeper?"
             )
-        if self._was_cast(leaf):
-            field, old = "params", Stored(self._earlier[leaf])
-            if old.shape != new.shape or not old.holds_floats:
-                return None
-        elif formats := self._source.at(Role.WEIGHTS, leaf):
+        held = self._earlier[leaf].array if self._was_cast(leaf) else self._params[leaf]
+        if (formats := self._source.at(Role.WEIGHTS, leaf)) and is_half(held):
             field, old = _kept(formats[0], leaf)
             require_fit(old, new, f"`{field}`{about(leaf)}")
+            kept = load(old, new.cell.array)
+            value = _exact(_beside(held, kept, leaf), kept)
+        elif self._was_cast(leaf) and np.shape(held) == new.shape:
+            value = load(Stored(Cell(held)), new.cell.array)
         else:
             return None
-        kept = load(old, new.cell.array)
-        return _exact(jax.device_put(self._weight(leaf, field, new.cell.array), _home_of(kept)), kept)
+        return _exact(_beside(self._params[leaf], value, leaf), value)
 
     def carry_masters(self, stage: Stage) -> None:
         for leaf in sorted(stage.leaves):
@@ -84,7 +91,7 @@ class Weights:
             if theirs and field in theirs[0].trees and not self._was_cast(leaf):
                 carry(theirs[0].trees[field][leaf], new, f"`{field}`{about(leaf)}")
             elif depth == 0 and (exact := self._precise(leaf, new)) is not None:
-                weight = jax.device_put(self._params[leaf], _home_of(exact))
+                weight = _beside(self._params[leaf], exact, leaf)
                 store(new, exact if field == "master" else _low_byte(weight, exact))
 
     def carry_average(self, stage: Stage) -> None:
@@ -104,8 +111,4 @@ class Weights:
             elif (exact := self._precise(leaf, new)) is not None:
                 store(new, exact)
             else:
-                store(new, jnp.asarray(self._weight(leaf, "average", new.cell.array)))
-
-
-def _home_of(array: jax.Array) -> jax.sharding.Sharding | None:
-    return array.sharding if array.committed else None
+                store(new, placed(_values(self._params[leaf], leaf), new.cell.array))

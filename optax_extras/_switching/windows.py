@@ -2,8 +2,11 @@
 
 import math
 
+import jax
+import jax.numpy as jnp
+
 from optax_extras._base.types import Path
-from optax_extras._switching.arrays import carry, fill, load, require_fit, store
+from optax_extras._switching.arrays import fill, load, require_fit, store
 from optax_extras._switching.counts import Clock
 from optax_extras._switching.kinds import Role
 from optax_extras._switching.outline import name_of
@@ -27,11 +30,10 @@ class Windows:
             return None
         return counterpart(window, ours, theirs, _gradients(window), leaf)
 
-    def require_places(self, frozen: set[Path]) -> None:
+    def require_places(self) -> None:
         """Only a leaf that is known to stop training may lose what it has accumulated."""
-        held = self._trained - frozen
         for window, calls in self._calls.items():
-            lost = [leaf for leaf in window.leaves & held if not self._target.at(Role.WINDOW, leaf)]
+            lost = [leaf for leaf in window.leaves & self._trained if not self._target.at(Role.WINDOW, leaf)]
             if calls and lost:
                 raise ValueError(
                     f"`{_gradients(window)}` for {listed(lost)} holds {calls} micro-batches that have not"
@@ -71,19 +73,29 @@ class Windows:
 
     def _carry_sums(self, donor: Stage, window: Stage, leaf: Path, calls: int) -> None:
         factor = _unit(window, self._target, leaf, calls) / _unit(donor, self._source, leaf, calls)
+        # `MultiSteps` never gets rid of a NaN.
+        can_drop = "grad_sum" in window.trees and _later(window, self._target, Role.GUARD, leaf)
         for theirs, ours in ((_gradients(donor), _gradients(window)), ("hessian_diag_sum",) * 2):
             old, new = donor.trees.get(theirs, {}).get(leaf), window.trees.get(ours, {}).get(leaf)
             if old is None or new is None or (not calls and old.shape != new.shape):
                 continue
-            if factor == 1 or leaf not in self._trained:
-                carry(old, new, f"`{theirs}`{about(leaf)}")
-            else:
-                require_fit(old, new, f"`{theirs}`{about(leaf)}")
-                store(new, load(old, new.cell.array) * factor)
+            require_fit(old, new, f"`{theirs}`{about(leaf)}")
+            total = load(old, new.cell.array)
+            if calls and not can_drop and not jax.device_get(jnp.isfinite(total).all()):
+                raise ValueError(
+                    f"`{theirs}`{about(leaf)} is not finite, and no guard in `tx` would drop it. {_BETWEEN}"
+                )
+            if not calls:  # Zeros, split as the old sums are.
+                total = jnp.zeros_like(total)
+            store(new, total if factor == 1 or not old.holds_floats else total * factor)
+
+
+def _later(window: Stage, stages: Stages, role: Role, leaf: Path) -> list[Stage]:
+    """Those that get the window's mean, and not each call's gradient."""
+    return [s for s in stages.at(role, leaf) if stages.all.index(s) > stages.all.index(window)]
 
 
 def _unit(window: Stage, stages: Stages, leaf: Path, calls: int) -> float:
     """What a window holds for a true sum of 1. optax keeps a mean, and a later loss scale is still in it."""
-    later = [s for s in stages.at(Role.LOSS_SCALE, leaf) if stages.all.index(s) > stages.all.index(window)]
-    scale = math.prod(float(stage.number("loss_scale")) for stage in later)
+    scale = math.prod(float(s.number("loss_scale")) for s in _later(window, stages, Role.LOSS_SCALE, leaf))
     return scale / max(calls, 1) if _gradients(window) == "acc_grads" else scale
