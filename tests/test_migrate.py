@@ -143,6 +143,12 @@ def test_a_half_filled_window_and_the_loss_scale_come_along(old):
         assert_close(scaled_run(tx, params, migrated, AFTER)[0], expected)
 
 
+def test_a_part_without_leaves_keeps_its_counts():
+    empty = ox.accumulate(ox.with_weight_average(ADAMW, 0.5), 5)
+    params, state = stopped(tx := ox.partition({"all": ADAMW, "none": empty}, "all"))
+    assert_identical(ox.migrate(as_dicts(state), tx, params), state)
+
+
 def test_a_window_can_go_once_it_is_empty():
     params, state = train(ox.accumulate(ADAMW, 3), PARAMS, BEFORE[:6])
     assert_identical(ox.migrate(state, ADAMW, params), state.inner_state)

@@ -69,6 +69,11 @@ def test_schedules_on_both_sides_of_a_guard_keep_their_own_counts():
         assert drift(old, new, params, state, ox.migrate(state, new, params)) < 1e-5
 
 
+def test_a_schedule_of_calls_keeps_its_place_when_the_window_goes():
+    params, state = train(ox.chain(ox.accumulate(ADAMW, 3), SCHEDULE), PARAMS, BEFORE[:6])
+    assert schedules(ox.migrate(state, ox.chain(ADAMW, SCHEDULE), params)) == [2, 2, 6]
+
+
 @pytest.mark.parametrize("inner", [guarded(ADAMW), optax.apply_if_finite(optax.adam(RATE), 5)])
 def test_which_of_two_counts_goes_on_is_the_users_choice(inner):
     params, (inside, outside) = train(ox.chain(inner, SCHEDULE), PARAMS, WITH_SKIPS)

@@ -63,7 +63,7 @@ class Clock:
         # For what lies inside the same windows: how often it has been called, with the skips.
         self._calls: dict[tuple[Stage, ...], int] = {}
         for stage, count in self._counts.items():
-            is_inside = not _level(stage, source, places(stage)[0]).windows
+            is_inside = stage.leaves and not _level(stage, source, min(stage.leaves)).windows
             if is_inside and stage.kind.role in (Role.MOMENTS, Role.SCHEDULE):
                 windows = _windows(stage)
                 self._calls[windows] = max(self._calls.get(windows, 0), count + self._skipped[stage])
@@ -71,9 +71,12 @@ class Clock:
     def _scheduled(self, stage: Stage, level: Level, leaf: Path | None) -> int | None:
         source, target = self._source, self._target
         found = _schedules(source, leaf, level.windows) or _schedules(source, leaf, 0)
+        peers = _schedules(target, leaf, level.windows)
+        if stage in peers and len(target.at(Role.WINDOW, leaf)) < len(source.at(Role.WINDOW, leaf)):
+            # Without that window, calls and steps are one, and each schedule keeps its own place.
+            found, peers = source.at(Role.SCHEDULE, leaf), target.at(Role.SCHEDULE, leaf)
         counts = {self._counts[other] for other in found}
         alike = {self._counts[o] for o in found if _level(o, source, leaf).guards == level.guards}
-        peers = _schedules(target, leaf, level.windows)
         if len(counts) <= 1 or stage not in peers:
             return max(alike or counts, default=None)
         kept = {_level(peer, target, leaf).guards for peer in peers}

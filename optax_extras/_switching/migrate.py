@@ -46,6 +46,8 @@ def _carry(source: Stages, target: Stages, views: list[Leaves], earlier: Outline
         match stage.kind.role:
             case Role.SCHEDULE:
                 clock.set_schedule(stage)
+            case Role.WINDOW | Role.AVERAGE if not stage.leaves:  # An empty part has only its counts.
+                records.carry_records(stage, source, target)
             case Role.WINDOW:
                 windows.carry(stage)
             case Role.WEIGHTS:
