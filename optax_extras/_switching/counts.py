@@ -12,7 +12,7 @@ from optax_extras._base.types import Path
 from optax_extras._switching.arrays import fill
 from optax_extras._switching.guards import skips
 from optax_extras._switching.kinds import CURVATURE, Role
-from optax_extras._switching.stages import Stage, Stages, about, agreed, places
+from optax_extras._switching.stages import Stage, Stages, about, agreed, places, twins
 
 Counts: TypeAlias = list[tuple[Path | None, int]]
 
@@ -133,9 +133,5 @@ class Clock:
 
     def set_count(self, stage: Stage, field: str = "count") -> None:
         """From the same wrapper, if `source` has it."""
-        role, counts = stage.kind.role, []
-        for leaf in places(stage):
-            ours, theirs = self._target.at(role, leaf), self._source.at(role, leaf)
-            if len(ours) == len(theirs) and (twin := theirs[ours.index(stage)]) in self._counts:
-                counts.append(self._counts[twin])
+        counts = [self._counts[t] for t in twins(stage, self._source, self._target) if t in self._counts]
         fill(stage.arrays[(field,)], max(counts) if counts else self.steps(stage))

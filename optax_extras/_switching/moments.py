@@ -90,6 +90,7 @@ class Moments:
         for leaf in held:
             if leaf in donors:
                 _carry_leaf(donors[leaf], stage, leaf)
+                _carry_seen(donors[leaf], stage, leaf)
                 _carry_bases(donors[leaf], stage, leaf, self._names.get(leaf))
 
     def require_all_understood(self) -> None:
@@ -139,21 +140,28 @@ def _carry_leaf(donor: Stage, stage: Stage, leaf: Path) -> None:
     for field in _fields(stage, leaf):
         old, new, what = donor.trees[field][leaf], stage.trees[field][leaf], f"`{field}`{about(leaf)}"
         is_squares = field in _SQUARES and stage.kind.trees is not None
-        if is_squares and jnp.iscomplexobj(old.whole.array):  # optax gives them their parameter's dtype.
-            old = Stored(Cell(old.whole.array.real))
+        # optax gives squares their parameter's dtype.
+        if is_squares and jnp.iscomplexobj(old.whole.array) and old.shape == new.shape:
+            old = Stored(Cell(load(old, new.cell.array).real))
         carry(old, new, what)
         if is_squares and jax.device_get(jnp.any(load(old, new.cell.array) < 0)):
             raise ValueError(f"{what} is negative in places, so it is no average of squares.")
+
+
+def _carry_seen(donor: Stage, stage: Stage, leaf: Path) -> None:
+    """Dense Adan has seen every row, from its first step on."""
     was, seen = (each.trees.get("seen", {}).get(leaf) for each in (donor, stage))
     if was and seen:
         carry(was, seen, f"`seen`{about(leaf)}")
     elif seen:
         fill(seen.cell, jnp.full_like(seen.cell.array, donor.number("count") > 0))
-    elif was and stage.kind is ADAN and donor.number("count") and not jax.device_get(was.cell.array.all()):
-        raise ValueError(
-            f"`previous_grad`{about(leaf)} lacks the rows that `sparse_adan` has not seen yet, and `adan`"
-            " cannot tell them from the others. Keep `sparse_adan`: it takes dense gradients too."
-        )
+    elif was and stage.kind is ADAN and donor.number("count"):
+        rows = load(was, stage.trees["mu"][leaf].cell.array)
+        if not jax.device_get(rows.all()):
+            raise ValueError(
+                f"`previous_grad`{about(leaf)} lacks the rows that `sparse_adan` has not seen yet, and `adan`"
+                " cannot tell them from the others. Keep `sparse_adan`: it takes dense gradients too."
+            )
 
 
 def _carry_bases(donor: Stage, stage: Stage, leaf: Path, name: str | None) -> None:

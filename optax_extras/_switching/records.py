@@ -8,25 +8,13 @@ import numpy as np
 from optax_extras._switching.arrays import Stored, carry
 from optax_extras._switching.kinds import Role
 from optax_extras._switching.outline import name_of
-from optax_extras._switching.stages import Stage, Stages, places
-
-
-def _twins(stage: Stage, source: Stages, target: Stages) -> list[Stage]:
-    found: dict[Stage, None] = {}
-    for leaf in places(stage):
-        ours, theirs = (
-            [other for other in stages.at(stage.kind.role, leaf) if other.kind == stage.kind]
-            for stages in (target, source)
-        )
-        if len(ours) == len(theirs):
-            found[theirs[ours.index(stage)]] = None
-    return list(found)
+from optax_extras._switching.stages import Stage, Stages, twins
 
 
 def carry_records(stage: Stage, source: Stages, target: Stages) -> None:
-    twins = _twins(stage, source, target)
+    found = twins(stage, source, target)
     for path, cell in stage.arrays.items():
-        for old in [twin.arrays[path] for twin in twins if path in twin.arrays][:1]:
+        for old in [twin.arrays[path] for twin in found if path in twin.arrays][:1]:
             if np.shape(old.array) == np.shape(cell.array) or stage.kind.role is Role.NEURONS:
                 carry(Stored(old), Stored(cell), f"`{path[0]}` for '{name_of(path[1:])}'")
 
@@ -35,7 +23,7 @@ def carry_hyperparameters(stage: Stage, source: Stages, target: Stages) -> None:
     """Those of `tx` stand, as they do without `inject_hyperparams`. A scheduled one is only a record."""
     scheduled = {other.where[len(stage.where) + 1] for other in target.all if _is_schedule_of(stage, other)}
     changed = {}
-    for twin in _twins(stage, source, target):
+    for twin in twins(stage, source, target):
         for path in sorted(stage.arrays.keys() & twin.arrays.keys() - {("count",)}):
             old, new = twin.arrays[path], stage.arrays[path]
             if np.shape(old.array) != np.shape(new.array):

@@ -177,6 +177,19 @@ def counterpart(
     return theirs[ours.index(stage)] if theirs else None
 
 
+def twins(stage: Stage, source: Stages, target: Stages) -> list[Stage]:
+    """For what may as well start anew: the stages in its place, for those leaves where that is plain."""
+    role, found = stage.kind.role, []
+    for leaf in places(stage):
+        ours, theirs = (
+            [other for other in stages.at(role, leaf) if role is not Role.RECORD or other.kind == stage.kind]
+            for stages in (target, source)
+        )
+        if len(ours) == len(theirs):
+            found.append(theirs[ours.index(stage)])
+    return list(dict.fromkeys(found))
+
+
 def agreed(field: str, donors: Iterable[tuple[Path | None, Any]], default: Any = None) -> Any:
     """The one value that these leaves have for a field that they are about to share."""
     values = {value: leaf for leaf, value in donors}
