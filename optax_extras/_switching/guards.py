@@ -5,7 +5,7 @@ import numpy as np
 
 from optax_extras._switching.arrays import fill
 from optax_extras._switching.kinds import Role
-from optax_extras._switching.stages import Stage, Stages, agreed, counterpart, places
+from optax_extras._switching.stages import Stage, Stages, agreed, counterparts, places
 
 # Our names for a guard's counts, and those of `optax.apply_if_finite`.
 _SKIPS = (("skipped_steps", "total_notfinite"), ("consecutive_skips", "notfinite_count"))
@@ -16,11 +16,7 @@ def skips(guard: Stage) -> int:
 
 
 def carry_loss_scale(stage: Stage, source: Stages, target: Stages) -> None:
-    donors = {}
-    for leaf in places(stage):
-        ours, theirs = target.at(Role.LOSS_SCALE, leaf), source.at(Role.LOSS_SCALE, leaf)
-        if (donor := counterpart(stage, ours, theirs, "loss_scale", leaf)) is not None:
-            donors[donor] = leaf
+    donors = {donor: leaf for leaf, donor in counterparts(stage, source, target, "loss_scale").items()}
     if not donors and len(everywhere := source.of(Role.LOSS_SCALE)) == 1:  # All its leaves are new.
         donors = {everywhere[0]: None}
     if donors:

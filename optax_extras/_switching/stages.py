@@ -177,6 +177,16 @@ def counterpart(
     return theirs[ours.index(stage)] if theirs else None
 
 
+def counterparts(stage: Stage, source: Stages, target: Stages, field: str) -> dict[Path | None, Stage]:
+    """The wrapper that goes with `stage`, for each of its leaves that has one in `source`."""
+    role = stage.kind.role
+    found = {
+        leaf: counterpart(stage, target.at(role, leaf), source.at(role, leaf), field, leaf)
+        for leaf in places(stage)
+    }
+    return {leaf: donor for leaf, donor in found.items() if donor is not None}
+
+
 def twins(stage: Stage, source: Stages, target: Stages) -> list[Stage]:
     """For what may as well start anew: the stages in its place, for those leaves where that is plain."""
     role, found = stage.kind.role, []

@@ -13,7 +13,7 @@ from optax_extras._numerics.dtypes import cast, dtype_of, is_half
 from optax_extras._switching.arrays import Stored, carry, fill, load, placed, require_fit, store
 from optax_extras._switching.kinds import Role
 from optax_extras._switching.outline import Cell
-from optax_extras._switching.stages import Stage, Stages, about, agreed, counterpart, listed
+from optax_extras._switching.stages import Stage, Stages, about, agreed, counterparts, listed
 from optax_extras._wrappers.master_weights import current_master
 from optax_extras._wrappers.rounded_weights import extended
 
@@ -96,11 +96,7 @@ class Weights:
 
     def carry_average(self, stage: Stage) -> None:
         """A leaf that joins an average is taken to have stood still so far, as a thawed one has."""
-        donors = {}
-        for leaf in sorted(stage.leaves):
-            ours, theirs = (stages.at(Role.AVERAGE, leaf) for stages in (self._target, self._source))
-            if (donor := counterpart(stage, ours, theirs, "average", leaf)) is not None:
-                donors[leaf] = donor
+        donors = counterparts(stage, self._source, self._target, "average")
         counts = [(leaf, donor.number("count")) for donor, leaf in {d: k for k, d in donors.items()}.items()]
         if not (count := agreed("count", counts, 0)):
             return
