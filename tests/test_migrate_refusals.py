@@ -144,6 +144,18 @@ def test_groups_of_other_ages_cannot_merge():
         ox.migrate(state, ADAMW, PARAMS)
 
 
+def test_long_arrays_of_an_unknown_stage_must_agree_everywhere_to_merge():
+    def remembering(middle):
+        def init(params):
+            return {"sums": params, "history": jnp.zeros(2000).at[1000].set(middle)}
+
+        return optax.GradientTransformation(init, optax.identity().update)
+
+    state = ox.partition({False: remembering(0), True: remembering(1)}, HEAD).init(PARAMS)
+    with pytest.raises(ValueError, match=r"`history` is .{,120} for 'body' but .{,120} for 'head'"):
+        ox.migrate(state, remembering(0), PARAMS)
+
+
 def test_rows_that_were_never_seen_cannot_become_dense():
     tx, table = ox.sparse_adan(0.1), {"table": jnp.ones((3, 2))}
     _, state = tx.update({"table": ox.SparseRows(jnp.array([1]), jnp.ones((1, 2)))}, tx.init(table), table)

@@ -133,7 +133,8 @@ def _carry_scalars(stage: Stage, donors: Mapping[Path | None, Stage]) -> None:
 
 
 def _comparable(array: jax.Array) -> object:
-    return np.asarray(jax.device_get(array)).item() if np.ndim(array) == 0 else repr(jax.device_get(array))
+    values = np.asarray(jax.device_get(array))
+    return tuple(values.ravel().tolist()) if values.ndim else values.item()
 
 
 def _carry_leaf(donor: Stage, stage: Stage, leaf: Path) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from optax_extras._base.checks import brief
 from optax_extras._base.types import Path
 from optax_extras._switching.arrays import Stored
 from optax_extras._switching.kinds import INNER, Kind, Role, kind_of, unknown_kind
@@ -204,7 +205,7 @@ def agreed(field: str, donors: Iterable[tuple[Path | None, Any]], default: Any =
     """The one value that these leaves have for a field that they are about to share."""
     values = {value: leaf for leaf, value in donors}
     if len(values) > 1:
-        found = " but ".join(f"{value}{about(leaf)}" for value, leaf in list(values.items())[:2])
+        found = " but ".join(f"{brief(value)}{about(leaf)}" for value, leaf in list(values.items())[:2])
         raise ValueError(
             f"`{field}` is {found} in `source`, and `tx` keeps one for both. Leave them in separate"
             " parts of a `partition`."
