@@ -13,31 +13,27 @@ from optax_extras._algorithms.descent import ScheduleState, add_decayed_weights,
 from optax_extras._algorithms.lamb import lamb, scale_by_lamb_trust_ratio
 from optax_extras._algorithms.momentum import MomentumState
 from optax_extras._algorithms.muon import NeuronState, muon, scale_by_muon
+from optax_extras._algorithms.own_rule import Rule, RuleState
 from optax_extras._algorithms.ralars import ralars, scale_by_lars_trust_ratio, scale_by_rectified_adam
 from optax_extras._algorithms.registration import register
 from optax_extras._algorithms.soap import ScaleBySoapState, scale_by_soap, soap
 from optax_extras._algorithms.sophia import SophiaState, scale_by_sophia, sophia
 from optax_extras._algorithms.sparse_adan import SparseAdanState, sparse_adan
+from optax_extras._algorithms.trust_ratio import TrustRatioState
 from optax_extras._config.reading import from_config
 from optax_extras._config.schedules import NamedSchedule, schedule
 from optax_extras._config.writing import get_config
 from optax_extras._curvature.estimator import value_grad_and_hessian_diag
 from optax_extras._curvature.gauss_newton import value_grad_and_gauss_newton_diag
-from optax_extras._engine.apply import apply_updates
-from optax_extras._engine.composition import chain, partition
-from optax_extras._engine.own_rule import Rule, RuleState
-from optax_extras._engine.states import (
-    AccumulateState,
-    DynamicLossScaleState,
-    GuardState,
+from optax_extras._engine.step import apply_updates
+from optax_extras._formats.bfloat16_state import Bfloat16State, with_bfloat16_state
+from optax_extras._formats.eight_bits.wrapper import EightBitMoment, EightBitState, with_8bit_state
+from optax_extras._formats.master_weights import MasterWeightsState, with_master_weights
+from optax_extras._formats.rounded_weights import (
     MasterWeights24State,
-    MasterWeightsState,
-    SpikeState,
     StochasticRoundingState,
-    WeightAverageState,
-    WindowState,
+    with_stochastic_rounding,
 )
-from optax_extras._engine.trust_ratio import TrustRatioState
 from optax_extras._switching.migrate import migrate
 from optax_extras._tree.layerwise import layerwise_decay
 from optax_extras._tree.rows import SparseRows
@@ -45,17 +41,14 @@ from optax_extras._tree.rules import ByPath, LeafRule, WeightsOnly, by_path, wei
 from optax_extras._views.describe import describe
 from optax_extras._views.description import Description
 from optax_extras._views.diagnostics import diagnostics
-from optax_extras._wrappers.accumulate import accumulate
-from optax_extras._wrappers.bfloat16_state import Bfloat16State, with_bfloat16_state
-from optax_extras._wrappers.eight_bit_state import EightBitMoment, EightBitState, with_8bit_state
+from optax_extras._wrappers.accumulate import AccumulateState, WindowState, accumulate
+from optax_extras._wrappers.composition import chain, partition
 from optax_extras._wrappers.exported_weights import get_master_weights
 from optax_extras._wrappers.freeze import freeze
-from optax_extras._wrappers.guard import skip_nonfinite
-from optax_extras._wrappers.loss_scale import get_loss_scale, with_dynamic_loss_scale
-from optax_extras._wrappers.master_weights import with_master_weights
-from optax_extras._wrappers.rounded_weights import with_stochastic_rounding
-from optax_extras._wrappers.spikes import skip_spikes
-from optax_extras._wrappers.weight_average import get_weight_average, with_weight_average
+from optax_extras._wrappers.guard import GuardState, skip_nonfinite
+from optax_extras._wrappers.loss_scale import DynamicLossScaleState, get_loss_scale, with_dynamic_loss_scale
+from optax_extras._wrappers.spikes import SpikeState, skip_spikes
+from optax_extras._wrappers.weight_average import WeightAverageState, get_weight_average, with_weight_average
 
 __version__ = "0.1.0"
 
@@ -142,4 +135,4 @@ __all__ = [
     "with_weight_average",
 ]
 
-_pickles.keep_old_module_names()
+_pickles.keep_old_names()

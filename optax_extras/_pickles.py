@@ -1,28 +1,31 @@
-"""Lets a state that was pickled by release 0.1.0 find its types, whose files have moved."""
+"""Lets a pickle from an earlier release find its functions and classes, whose files have moved."""
 
-import importlib
 import sys
-import types
 
+# Where each module has gone. The package itself stands in for one of which only public names were pickled.
 _MOVED = {
-    "_core": (),
-    "_core.rows": ("SparseRows",),
-    "_core.rules": ("ByPath", "WeightsOnly"),
-    "_sparse": ("SparseAdanState",),
-    "_transforms": (),
-    "_transforms.adam": ("ScaleByAdamState",),
-    "_transforms.adan": ("ScaleByAdanState",),
-    "_transforms.clipping": ("ClipByGlobalNormState",),
-    "_transforms.hutchinson": ("HutchinsonState",),
-    "_transforms.momentum": ("MomentumState",),
-    "_transforms.scaling": ("ScheduleState",),
-    "_transforms.trust_ratio": ("TrustRatioState",),
-    "_wrappers.inner": ("MasterWeightsState",),
+    **dict.fromkeys(["_core", "_core.rows", "_core.rules", "_diagnostics", "_sparse", "_engine.apply"], ""),
+    **dict.fromkeys(["_optimizers", "_transforms", "_wrappers.inner", "_wrappers.skip_nonfinite"], ""),
+    **{f"_optimizers.{name}": "" for name in ("adahessian", "adamw", "adan", "lamb", "ralars")},
+    **{f"_transforms.{name}": "" for name in ("adam", "adan", "clipping", "hutchinson", "momentum")},
+    **{f"_transforms.{name}": "" for name in ("rectified_adam", "scaling", "trust_ratio", "weight_decay")},
+    **{f"_engine.{name}": f"._algorithms.{name}" for name in ("own_rule", "trust_ratio")},
+    **{f"_wrappers.{n}": f"._formats.{n}" for n in ("bfloat16_state", "master_weights", "rounded_weights")},
+    "_wrappers.eight_bit_state": "._formats.eight_bits.wrapper",
+    "_engine.composition": "._wrappers.composition",
+    "_engine.opaque": "._interop.opaque",
+    "_engine.rule": "._engine.elementwise",
 }
+# A pickled transformation names private classes and functions too.
+_RENAMED = [
+    ("_engine.rule", "Moments", "Elementwise"),
+    ("_sharding.splits", "read_layout", "read_shard_spec"),
+]
 
 
-def keep_old_module_names() -> None:
-    package = importlib.import_module("optax_extras")
-    for suffix, names in _MOVED.items():
-        module = sys.modules[f"optax_extras.{suffix}"] = types.ModuleType(f"optax_extras.{suffix}")
-        vars(module).update({name: getattr(package, name) for name in names})
+def keep_old_names() -> None:
+    for old, new in _MOVED.items():
+        sys.modules[f"optax_extras.{old}"] = sys.modules[f"optax_extras{new}"]
+    for where, old, new in _RENAMED:
+        names = vars(sys.modules[f"optax_extras.{where}"])
+        names[old] = names[new]

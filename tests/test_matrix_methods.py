@@ -11,7 +11,7 @@ from flax import nnx
 
 import optax_extras as ox
 from optax_extras._base.traces import equations
-from optax_extras._engine import whole_layers
+from optax_extras._engine import batches
 from optax_extras._tree import paths
 from support import (
     assert_close,
@@ -189,7 +189,7 @@ def test_large_batches_take_turns(make, monkeypatch):
     params, *gradients = (random_tree(seed, shapes) for seed in range(5))
     tx = make(stacked={"stack": 1, "apart": 0})
     expected = train(tx, params, gradients)[0]
-    monkeypatch.setattr(whole_layers, "_AT_ONCE", 18)
+    monkeypatch.setattr(batches, "_AT_ONCE", 18)
     jax.clear_caches()
     assert max(equation.outvars[0].aval.size for equation in products(tx, params)) == 18
     assert_close(train(tx, params, gradients)[0], expected, atol=1e-4)

@@ -12,6 +12,7 @@ from optax_extras._algorithms.momentum import Momentum
 from optax_extras._algorithms.spatial_average import AverageAxes, SpatialAverage
 from optax_extras._base import checks
 from optax_extras._base.types import PyTree, Scalar
+from optax_extras._engine import Elementwise, Leaves, MomentRule, Step, Transformation, pipeline, public
 from optax_extras._engine.arguments import (
     Convention,
     DecayRate,
@@ -23,19 +24,14 @@ from optax_extras._engine.arguments import (
     ShardAxes,
     Stacked,
 )
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.rule import MomentRule, Moments
-from optax_extras._engine.stage import pipeline
-from optax_extras._engine.states import Moment, state_type
-from optax_extras._engine.step import Step
 from optax_extras._numerics.averages import average, bias_correction, divide, root
 from optax_extras._numerics.dtypes import cast, real_dtype
+from optax_extras._state import Moment, Role, state_type
 
 Power: TypeAlias = Annotated[Scalar, checks.Range(0, 1, "[]")]
 
 
-@state_type(nu=Moment(squares=True), curvature=True)
+@state_type(Role.MOMENTS, "AdaHessian", moments={"nu": Moment(squares=True)}, curvature=True)
 class HutchinsonState(NamedTuple):
     """Estimates seen (not steps taken), and the running average of their square."""
 
@@ -67,7 +63,7 @@ class Curvature(MomentRule):
         return divide(g, root(new.nu * correction, self.eps_root, self.power), eps)
 
 
-class Precondition(Moments):
+class Precondition(Elementwise):
     """Advances its rule by the spatial mean of `abs(hessian_diag)`. Nothing moves before the first."""
 
     averaging: SpatialAverage
@@ -184,7 +180,7 @@ def adahessian(
     mindspore, decay = convention == "mindspore", Decay(weight_decay, mask, stacked)
     averaging = SpatialAverage(average_axes, block_size, stacked, shard_axes)
     newton = (
-        Moments(Momentum(b1)),
+        Elementwise(Momentum(b1)),
         Precondition(Curvature(b2, eps, eps_root, hessian_power, mindspore), averaging),
     )
     direction = (decay, *newton) if mindspore else (*newton, decay)

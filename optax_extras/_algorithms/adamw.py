@@ -8,6 +8,7 @@ import jax
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend, Unscale
 from optax_extras._base.types import PyTree, Scalar
+from optax_extras._engine import Elementwise, MomentRule, Transformation, pipeline, public
 from optax_extras._engine.arguments import (
     DecayRate,
     Dtype,
@@ -18,15 +19,12 @@ from optax_extras._engine.arguments import (
     Rate,
     ShardAxes,
 )
-from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.rule import MomentRule, Moments
-from optax_extras._engine.stage import pipeline
-from optax_extras._engine.states import Moment, state_type
 from optax_extras._numerics.averages import average, bias_correction, divide, root
 from optax_extras._numerics.dtypes import abs_squared
+from optax_extras._state import Moment, Role, state_type
 
 
-@state_type(mu=Moment(), nu=Moment(squares=True))
+@state_type(Role.MOMENTS, "Adam", moments={"mu": Moment(momentum=True), "nu": Moment(squares=True)})
 class ScaleByAdamState(NamedTuple):
     """Steps taken, and the running averages of the gradient and of its square."""
 
@@ -85,7 +83,7 @@ def scale_by_adam(
         >>> tx.update(grads, tx.init(grads))[0].tolist()
         [1.0, -1.0]
     """
-    return Moments(Adam(b1, b2, eps, eps_root, mu_dtype)).transformation()
+    return Elementwise(Adam(b1, b2, eps, eps_root, mu_dtype)).transformation()
 
 
 @public
@@ -131,7 +129,7 @@ def adamw(
     return pipeline(
         Unscale(loss_scale),
         clipping(max_grad_norm, shard_axes),
-        Moments(Adam(b1, b2, eps, eps_root, mu_dtype)),
+        Elementwise(Adam(b1, b2, eps, eps_root, mu_dtype)),
         Decay(weight_decay, mask),
         Descend(learning_rate),
     )

@@ -9,20 +9,22 @@ import jax.numpy as jnp
 
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend, ProximalStep
-from optax_extras._base.traces import is_traced
-from optax_extras._base.types import PyTree, Scalar
+from optax_extras._base.types import PyTree, Scalar, is_traced
+from optax_extras._engine import Elementwise, MomentRule, Transformation, pipeline, public
 from optax_extras._engine.arguments import DecayRate, Flag, Mask, NonNegative, OptionalLimit, Rate, ShardAxes
-from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.rule import MomentRule, Moments
-from optax_extras._engine.stage import pipeline
-from optax_extras._engine.states import Moment, state_type
 from optax_extras._numerics.averages import average, bias_correction, divide, root
 from optax_extras._numerics.dtypes import abs_squared
+from optax_extras._state import Moment, Role, state_type
+
+ADAN_MOMENTS = {
+    "mu": Moment(momentum=True),
+    "delta": Moment(),
+    "nu": Moment(squares=True),
+    "previous_grad": Moment(read_by=("delta", "nu")),
+}
 
 
-@state_type(
-    mu=Moment(), delta=Moment(), nu=Moment(squares=True), previous_grad=Moment(read_by=("delta", "nu"))
-)
+@state_type(Role.MOMENTS, "Adan", moments=ADAN_MOMENTS)
 class ScaleByAdanState(NamedTuple):
     """Steps taken, the running averages m, D and n, and the last gradient."""
 
@@ -99,7 +101,7 @@ def scale_by_adan(
         -0.45398
     """
     warn_of_the_papers_betas(b1, b2, b3)
-    return Moments(Adan(b1, b2, b3, eps, eps_root)).transformation()
+    return Elementwise(Adan(b1, b2, b3, eps, eps_root)).transformation()
 
 
 @public
@@ -143,4 +145,6 @@ def adan(
     warn_of_the_papers_betas(b1, b2, b3)
     decay = Decay(weight_decay, mask)
     descent = [ProximalStep(learning_rate, decay)] if proximal else [decay, Descend(learning_rate)]
-    return pipeline(clipping(max_grad_norm, shard_axes), Moments(Adan(b1, b2, b3, eps, eps_root)), *descent)
+    return pipeline(
+        clipping(max_grad_norm, shard_axes), Elementwise(Adan(b1, b2, b3, eps, eps_root)), *descent
+    )

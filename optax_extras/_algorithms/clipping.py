@@ -6,18 +6,15 @@ import jax
 import jax.numpy as jnp
 
 from optax_extras._base.types import PyTree, Scalar
+from optax_extras._engine import Leaves, Stage, Step, Transformation, public
 from optax_extras._engine.arguments import Limit, ShardAxes
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Transformation, public
 from optax_extras._engine.norms import global_norm
-from optax_extras._engine.stage import Stage
-from optax_extras._engine.states import state_type
-from optax_extras._engine.step import Step
-from optax_extras._numerics.dtypes import cast
+from optax_extras._numerics.dtypes import cast, like
+from optax_extras._state import Role, state_type, unboxed
 from optax_extras._tree.options import Option
 
 
-@state_type()
+@state_type(Role.RECORD, "clip", report=lambda state, _: {"grad_norm": unboxed(state.grad_norm)})
 class ClipByGlobalNormState(NamedTuple):
     """The last gradient's norm, before clipping."""
 
@@ -37,7 +34,8 @@ class Clip(Stage):
     def advance(self, step: Step, state: ClipByGlobalNormState) -> ClipByGlobalNormState:
         norm = global_norm(step, [split.axes for split in step.splits(self.shard_axes)])
         limit = cast(self.max_norm, norm.dtype)
-        step.scale(jnp.where(norm <= limit, 1, limit) / jnp.where(norm <= limit, 1, norm))
+        factor = jnp.where(norm <= limit, 1, limit) / jnp.where(norm <= limit, 1, norm)
+        step.map(lambda _, gradient: gradient * like(factor, gradient))
         return ClipByGlobalNormState(step.commit(norm, state.grad_norm))
 
     def finish(self, step: Step, state: Any) -> PyTree:

@@ -7,19 +7,16 @@ from typing import Any, NamedTuple
 import jax
 
 from optax_extras._base.types import Scalar, ScalarOrSchedule
+from optax_extras._engine import Leaves, Stage, Step, Transformation, public
 from optax_extras._engine.arguments import Mask, Rate
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Transformation, public
 from optax_extras._engine.rates import Rates, Value, each_leaf
-from optax_extras._engine.stage import Stage
-from optax_extras._engine.states import state_type
-from optax_extras._engine.step import Step
 from optax_extras._numerics.dtypes import is_zero, like
+from optax_extras._state import Role, state_type
 from optax_extras._tree.options import Option
 from optax_extras._tree.rules import LeafRule
 
 
-@state_type()
+@state_type(Role.SCHEDULE, "schedule")
 class ScheduleState(NamedTuple):
     """Steps taken. Kept for plain numbers too, so a checkpoint fits either."""
 
@@ -44,7 +41,8 @@ class Unscale(Stage):
 
     def advance(self, step: Step, state: Any) -> Any:
         if not is_zero(self.loss_scale - 1):
-            step.scale(1 / self.loss_scale)
+            factor = 1 / self.loss_scale
+            step.map(lambda _, gradient: gradient * like(factor, gradient))
         return state
 
 

@@ -13,7 +13,7 @@ from optax_extras._base.types import PerLeaf
 from optax_extras._engine.arguments import EachLeaf
 from optax_extras._tree.options import read_axes
 from optax_extras._tree.paths import Entry
-from optax_extras._tree.roles import as_nested, role
+from optax_extras._tree.purposes import as_nested, purpose_of
 from optax_extras._tree.rules import weights_only
 
 _HEADS = {"head", "lm_head", "classifier", "logits", "logits_dense", "unembed"}
@@ -24,11 +24,11 @@ InputAxes: TypeAlias = Annotated[PerLeaf, EachLeaf(read_axes, default="flax")]
 
 
 def _is_table(entry: Entry, layer: str, name: str, rank: int) -> bool:
-    """By its role, or by a name such as `pos_embed` or `wte/weight`, where no class says otherwise."""
+    """By its purpose, or by a name such as `pos_embed` or `wte/weight`, where no class says otherwise."""
     is_linear = entry.holder is not None and entry.holder.__name__.startswith("Linear")
     telling = layer if name in ("weight", "w") and rank == 2 and not is_linear else name
-    by_name = role(entry) is None and not _TABLES.isdisjoint(re.split(r"[^a-z]+", telling))
-    return role(entry) == "embedding" or by_name
+    by_name = purpose_of(entry) is None and not _TABLES.isdisjoint(re.split(r"[^a-z]+", telling))
+    return purpose_of(entry) == "embedding" or by_name
 
 
 def _by_layout(layout: str, entry: Entry, layer_axes: int, rank: int) -> tuple[int, ...]:

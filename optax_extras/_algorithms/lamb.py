@@ -11,8 +11,10 @@ import jax.numpy as jnp
 from optax_extras._algorithms.adamw import Adam
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend
+from optax_extras._algorithms.trust_ratio import TrustRatio
 from optax_extras._base import checks
 from optax_extras._base.types import Scalar
+from optax_extras._engine import Elementwise, Step, Transformation, pipeline, public
 from optax_extras._engine.arguments import (
     Cap,
     Convention,
@@ -24,12 +26,9 @@ from optax_extras._engine.arguments import (
     ShardAxes,
     Stacked,
 )
-from optax_extras._engine.node import Transformation, public
+from optax_extras._engine.elementwise import set_direction
 from optax_extras._engine.norms import Layers
-from optax_extras._engine.rule import Moments, set_direction
-from optax_extras._engine.stage import Pipeline, pipeline
-from optax_extras._engine.step import Step
-from optax_extras._engine.trust_ratio import TrustRatio
+from optax_extras._engine.stage import Pipeline
 from optax_extras._numerics.dtypes import like
 
 
@@ -145,7 +144,7 @@ def lamb(
         [-3.536, -0.354]
     """
     stages = (
-        Moments(Adam(b1, b2, eps, eps_root, None)),
+        Elementwise(Adam(b1, b2, eps, eps_root, None)),
         Decay(weight_decay, mask, stacked),
         _trust_ratio(min_ratio, max_ratio, trust_ratio_mask, stacked, shard_axes),
     )

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax
 
 from optax_extras._base.types import PyTree, Scalar
-from optax_extras._engine.rule import MomentRule
-from optax_extras._engine.states import Moment, state_type
+from optax_extras._engine import MomentRule
 from optax_extras._numerics.averages import average, bias_correction
+from optax_extras._state import Moment, Role, state_type
 
 
-@state_type(mu=Moment())
+@state_type(Role.MOMENTS, "momentum", moments={"mu": Moment(momentum=True)})
 class MomentumState(NamedTuple):
     """Steps taken, and the running average of the gradient."""
 

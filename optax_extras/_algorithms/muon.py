@@ -1,7 +1,7 @@
 """Muon and NorMuon."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +13,20 @@ from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend
 from optax_extras._algorithms.input_axes import InputAxes, input_axes_of
 from optax_extras._algorithms.momentum import PlainMomentum
-from optax_extras._base.types import FrozenTree
-from optax_extras._engine import layer_state
+from optax_extras._engine import (
+    Arrays,
+    Elementwise,
+    LayerPlan,
+    LayerRule,
+    Leaves,
+    Stage,
+    Step,
+    Transformation,
+    layer_state,
+    pipeline,
+    public,
+    step_layers,
+)
 from optax_extras._engine.arguments import (
     Count,
     DecayRate,
@@ -29,23 +41,17 @@ from optax_extras._engine.arguments import (
     ShardAxes,
     Stacked,
 )
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.rule import Moments
-from optax_extras._engine.stage import Stage, pipeline
-from optax_extras._engine.states import state_type
-from optax_extras._engine.step import Step
-from optax_extras._engine.whole_layers import Arrays, Stack, on_whole_layers
 from optax_extras._numerics.averages import average, root, safe_sqrt
 from optax_extras._numerics.dtypes import abs_squared, cast, dtype_of, real_dtype
-from optax_extras._sharding.splits import Shard
+from optax_extras._state import Role, state_type
 from optax_extras._tree.options import Option
+from optax_extras._tree.paths import Entry
 
 # As a NumPy integer, which `optax.inject_hyperparams` leaves alone.
 _FIVE = np.int32(5)
 
 
-@state_type()
+@state_type(Role.STATISTICS, "NorMuon", filed=("mean_squares",))
 class NeuronState(NamedTuple):
     """NorMuon's running mean square of each output, by path. `None` for plain Muon."""
 
@@ -68,13 +74,15 @@ def newton_schulz(x: jax.Array, steps: int, dtype: np.dtype | None) -> jax.Array
     return cast(x, wide)
 
 
-class Orthogonalize(FrozenTree):
+class Orthogonalize(LayerRule):
     ns_steps: Any
     ns_dtype: Any
     scale: str
     neuron_b2: Any
 
-    def on_matrix(self, x: jax.Array, s: Any) -> tuple[jax.Array, Any]:
+    statistics = "averages"
+
+    def on_matrix(self, x: jax.Array, s: Any = None) -> tuple[jax.Array, Any]:
         """`x` has a row for each output, and `s` is NorMuon's average for each."""
         outputs, inputs = x.shape
         if outputs > inputs:
@@ -89,58 +97,50 @@ class Orthogonalize(FrozenTree):
             return 0.2 * math.sqrt(max(outputs, inputs)) * x, s
         return math.sqrt(max(1, outputs / inputs)) * x, s
 
-    def on_layer(self, input_axes: tuple[int, ...], layer: Arrays) -> Arrays:
+    def on_layer(self, t: None, input_axes: tuple[int, ...], layer: Arrays) -> Arrays:
         last = tuple(range(-len(input_axes), 0))
         x = jnp.moveaxis(layer.like_leaf[0], input_axes, last)
-        matrix, s = self.on_matrix(x.reshape(-1, math.prod(x.shape[last[0] :])), layer.beside)
-        return Arrays((jnp.moveaxis(matrix.reshape(x.shape), last, input_axes),), s)
-
-
-class _Matrix(NamedTuple):
-    """How a leaf is read as a stack of matrices."""
-
-    input_axes: tuple[int, ...]
-    layer_axes: int
-    shard: Shard
-
-    def neurons(self, leaf: Any) -> tuple[int, ...]:
-        shape = self.shard.whole_shape(np.shape(leaf))
-        outputs = (n for axis, n in enumerate(shape[self.layer_axes :]) if axis not in self.input_axes)
-        return (*shape[: self.layer_axes], math.prod(outputs))
+        matrix, s = self.on_matrix(x.reshape(-1, math.prod(x.shape[last[0] :])), *layer.beside)
+        return Arrays((jnp.moveaxis(matrix.reshape(x.shape), last, input_axes),), () if s is None else (s,))
 
 
 class Muon(Stage):
     """Its state is the matrices' momentum, their neurons' averages, and Adam's for the other leaves."""
 
-    momentum: Moments
+    momentum: Elementwise
     rule: Orthogonalize
-    adam: Moments
+    adam: Elementwise
     input_axes: Option[Any]
     stacked: Option[int]
     shard_axes: Option[Any]
+    adams_name: str = "adamw"
 
-    def matrices(self, leaves: Leaves) -> tuple[dict[int, _Matrix], list[int]]:
-        """The matrices by their place, and the places of the other leaves."""
+    def matrices(self, leaves: Leaves) -> tuple[dict[int, LayerPlan], list[int]]:
+        """The plans of the matrices by their place, and the places of the other leaves."""
         options = (
             leaves.option(self.input_axes),
             leaves.layer_axes(self.stacked),
             leaves.option(self.shard_axes),
         )
-        found = {
-            index: _Matrix(axes, layer_axes, leaves.shard(index, layout, "a matrix step"))
-            for index, (wanted, layer_axes, layout) in enumerate(zip(*options, strict=True))
-            if (axes := input_axes_of(leaves.entries[index], wanted, layer_axes))
-        }
-        return found, [index for index in range(len(leaves)) if index not in found]
+        plans = {}
+        for index, (wanted, layer_axes, shard_spec) in enumerate(zip(*options, strict=True)):
+            if axes := input_axes_of(leaves.entries[index], wanted, layer_axes):
+                shard = leaves.shard(index, shard_spec, "a matrix step")
+                shape = shard.whole_shape(np.shape(leaves.entries[index].value))
+                outputs = math.prod(n for axis, n in enumerate(shape[layer_axes:]) if axis not in axes)
+                neurons = None if self.rule.neuron_b2 is None else (*shape[:layer_axes], outputs)
+                plans[index] = LayerPlan(layer_axes, shard, shapes=neurons, option=axes)
+        return plans, [index for index in range(len(leaves)) if index not in plans]
+
+    def facts(self, leaves: Leaves) -> Iterator[tuple[str, Entry, Any]]:
+        return (("instead", leaves.entries[index], self.adams_name) for index in self.matrices(leaves)[1])
 
     def first_state(self, leaves: Leaves) -> tuple[Any, ...]:
         (matrices, others), neurons = self.matrices(leaves), {}
-        for index, matrix in matrices.items() if self.rule.neuron_b2 is not None else ():
+        for index, plan in matrices.items() if self.rule.neuron_b2 is not None else ():
             leaf = leaves.entries[index].value
-            zeros = layer_state.whole_zeros(
-                leaf, matrix.shard, matrix.neurons(leaf), real_dtype(dtype_of(leaf))
-            )
-            neurons[leaves.names[index]] = zeros
+            dtype = real_dtype(dtype_of(leaf))
+            neurons[leaves.names[index]] = layer_state.whole_zeros(leaf, plan.shard, plan.shapes, dtype)
         return (
             self.momentum.first_state(leaves.part(list(matrices))),
             NeuronState(None if self.rule.neuron_b2 is None else layer_state.filed(leaves, neurons)),
@@ -151,19 +151,10 @@ class Muon(Stage):
         matrices, others = self.matrices(step)
         ours, adams = step.part(list(matrices)), step.part(others)
         momentum = self.momentum.advance(ours, state[0])
-        neurons = self._orthogonalize(ours, list(matrices.values()), state[1].mean_squares)
+        _, (neurons,) = step_layers(ours, self.rule, list(matrices.values()), tables=[state[1].mean_squares])
         adam = self.adam.advance(adams, state[2])
         step.join(ours, adams)
         return momentum, NeuronState(neurons), adam
-
-    def _orthogonalize(self, step: Step, matrices: list[_Matrix], neurons: Any) -> Any:
-        stacks, by_neuron = {}, self.rule.neuron_b2 is not None
-        for index, (name, x, matrix) in enumerate(zip(step.names, step.updates, matrices, strict=True)):
-            s = layer_state.looked_up(neurons, name, matrix.neurons(x), "averages") if by_neuron else None
-            stacks[index] = Stack(Arrays((x,), s), matrix.layer_axes, matrix.shard, matrix.input_axes)
-        results = on_whole_layers(Orthogonalize.on_layer, self.rule, stacks, step)
-        step.replace([results[index].like_leaf[0] for index in stacks])
-        return layer_state.refiled(step, neurons, {i: r.beside for i, r in results.items() if by_neuron})
 
 
 @public
@@ -196,7 +187,8 @@ def scale_by_muon(
     """
     momentum, adam = PlainMomentum(b1, nesterov), Adam(adam_b1, adam_b2, adam_eps, 0.0, None)
     rule = Orthogonalize(ns_steps, ns_dtype, scale, neuron_b2)
-    return Muon(Moments(momentum), rule, Moments(adam), input_axes, stacked, shard_axes).transformation()
+    options = input_axes, stacked, shard_axes
+    return Muon(Elementwise(momentum), rule, Elementwise(adam), *options, "scale_by_adam").transformation()
 
 
 @public
@@ -258,7 +250,7 @@ def muon(
     rule = Orthogonalize(ns_steps, ns_dtype, scale, neuron_b2)
     return pipeline(
         clipping(max_grad_norm, shard_axes),
-        Muon(Moments(momentum), rule, Moments(adam), input_axes, stacked, shard_axes),
+        Muon(Elementwise(momentum), rule, Elementwise(adam), input_axes, stacked, shard_axes),
         Decay(weight_decay, mask, stacked),
         Descend(learning_rate),
     )

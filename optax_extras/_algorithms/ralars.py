@@ -10,8 +10,10 @@ import jax.numpy as jnp
 from optax_extras._algorithms.adamw import Adam
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend
+from optax_extras._algorithms.trust_ratio import TrustRatio
 from optax_extras._base import checks
 from optax_extras._base.types import Scalar
+from optax_extras._engine import Elementwise, Transformation, pipeline, public
 from optax_extras._engine.arguments import (
     DecayRate,
     Flag,
@@ -22,10 +24,6 @@ from optax_extras._engine.arguments import (
     ShardAxes,
     Stacked,
 )
-from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.rule import Moments
-from optax_extras._engine.stage import pipeline
-from optax_extras._engine.trust_ratio import TrustRatio
 from optax_extras._numerics.averages import divide, log_decay, root, safe_sqrt
 from optax_extras._numerics.dtypes import cast, like
 
@@ -127,7 +125,7 @@ def scale_by_rectified_adam(
         >>> print(tx.update(grads, tx.init(grads))[0].round(4))
         [3.]
     """
-    return Moments(
+    return Elementwise(
         RectifiedAdam(b1, b2, eps, eps_root, None, threshold, force_adaptive_momentum)
     ).transformation()
 
@@ -204,7 +202,7 @@ def ralars(
     """
     return pipeline(
         clipping(max_grad_norm, shard_axes),
-        Moments(RectifiedAdam(b1, b2, eps, eps_root, None, 4.0, force_adaptive_momentum)),
+        Elementwise(RectifiedAdam(b1, b2, eps, eps_root, None, 4.0, force_adaptive_momentum)),
         Decay(weight_decay, mask, stacked),
         TrustRatio(lars_ratio, scale_clip, trust_ratio_mask, stacked, shard_axes),
         Descend(learning_rate),

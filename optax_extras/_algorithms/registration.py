@@ -11,12 +11,12 @@ import numpy as np
 
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend
+from optax_extras._algorithms.own_rule import OwnRule, Rule
 from optax_extras._base import checks
 from optax_extras._base.errors import errors_from
+from optax_extras._engine import Transformation, pipeline, public
 from optax_extras._engine.arguments import Flag, Integer, Mask, OptionalLimit, Rate, ShardAxes, Stacked, Text
-from optax_extras._engine.node import FACTORIES, Transformation, public
-from optax_extras._engine.own_rule import OwnRule, Rule
-from optax_extras._engine.stage import pipeline
+from optax_extras._engine.node import FACTORIES, REGISTERED
 
 _KINDS = {
     "float": Annotated[Any, checks.Range(-math.inf, math.inf, "[]")],
@@ -27,7 +27,6 @@ _KINDS = {
 # As a config's reader spells its keys.
 _NAME = re.compile(r"[a-z][a-z0-9_]*")
 _TAKEN = {"name", "version", "tx", "transformations", "transforms", "labels", "step"}
-_REGISTERED: set[str] = set()
 
 
 def _common(
@@ -65,7 +64,7 @@ def _signature(rule: Any) -> inspect.Signature:
 def _check(name: Any, rule: Any) -> None:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise ValueError(f"`name` must be lower-case letters, digits and underscores, got {name!r}.")
-    if name in FACTORIES and name not in _REGISTERED:
+    if name in FACTORIES and name not in REGISTERED:
         raise ValueError(f"`name` {name!r} is one of this library's own. Choose another.")
     if not (isinstance(rule, type) and issubclass(rule, Rule)) or rule.step is Rule.step:
         raise TypeError(f"`rule` must be a subclass of `Rule` that defines `step`, got {rule!r}.")
@@ -111,5 +110,5 @@ def register(name: str, rule: type[Rule]) -> Callable[..., Transformation]:
 
     factory.__name__ = factory.__qualname__ = name
     factory.__doc__, vars(factory)["__signature__"] = rule.__doc__, signature
-    _REGISTERED.add(name)
+    REGISTERED.add(name)
     return public(factory)

@@ -9,8 +9,20 @@ from jax import lax
 
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, DecayAfterStep
-from optax_extras._base.types import FrozenTree, PyTree, Scalar
-from optax_extras._engine import layer_state, tricks
+from optax_extras._base.types import PyTree, Scalar
+from optax_extras._engine import (
+    Arrays,
+    LayerPlan,
+    LayerRule,
+    Leaves,
+    Stage,
+    Step,
+    Transformation,
+    layer_state,
+    pipeline,
+    public,
+    step_layers,
+)
 from optax_extras._engine.arguments import (
     Count,
     DecayRate,
@@ -21,20 +33,14 @@ from optax_extras._engine.arguments import (
     ShardAxes,
     Stacked,
 )
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.rule import in_precision_of
-from optax_extras._engine.stage import Stage, pipeline
-from optax_extras._engine.states import Moment, state_type
-from optax_extras._engine.step import Step
-from optax_extras._engine.storage import slot_of
-from optax_extras._engine.whole_layers import Arrays, Stack, on_whole_layers
+from optax_extras._engine.elementwise import in_precision_of
 from optax_extras._numerics.averages import average, bias_correction, divide, root
 from optax_extras._numerics.bases import eigenvectors, near_one, orthonormalized, rayleigh_quotients
-from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, dtype_of, real_dtype
-from optax_extras._sharding.placement import split_like
-from optax_extras._sharding.splits import WHOLE, Shard
+from optax_extras._numerics.dtypes import abs_squared, at_least_float32, dtype_of, real_dtype
+from optax_extras._sharding.splits import WHOLE
+from optax_extras._state import Moment, Role, state_type
 from optax_extras._tree.options import Option
+from optax_extras._xla.tracing import kernel
 
 # A square matrix for each axis that has one. The keys are text, as a checkpoint would make them.
 ByAxis: TypeAlias = dict[str, jax.Array]
@@ -43,7 +49,10 @@ _TEN, _TEN_THOUSAND = np.int32(10), np.int32(10_000)
 
 
 # `m` is kept rotated too. Unrotated, a small format's error would reach directions whose `v` is almost 0.
-@state_type(rotated_mu=Moment(), rotated_nu=Moment(squares=True))
+_MOMENTS = {"rotated_mu": Moment(), "rotated_nu": Moment(squares=True)}
+
+
+@state_type(Role.MOMENTS, "SOAP", moments=_MOMENTS, filed=("grams", "bases"))
 class ScaleBySoapState(NamedTuple):
     """Calls so far, the averages `Rm` and `v`, and by path and axis the Gram matrices and their bases."""
 
@@ -86,11 +95,13 @@ def _refreshed(
     return new, _rotated(_rotated(m, bases, back=True), new), v
 
 
-class RotatedAdam(FrozenTree):
+class RotatedAdam(LayerRule):
     b1: Scalar
     b2: Scalar
     eps: Scalar
     refresh_every: Any
+
+    statistics = "bases"
 
     def step(self, t: jax.Array, g: jax.Array, m: jax.Array, v: jax.Array, bases: ByAxis) -> Any:
         """The direction, and the next `m` and `v`. Both are in the rotated axes."""
@@ -106,28 +117,22 @@ class RotatedAdam(FrozenTree):
         due = jnp.where(t == 0, 2, t % min(self.refresh_every, 2**31 - 1) == 0)
         return grams, *lax.switch(due, [lambda _, *same: same, _refreshed, _first_bases], grams, *rotated)
 
+    def on_layer(self, t: jax.Array, option: None, layer: Arrays) -> Arrays:
+        g, m, v = layer.like_leaf
+        rule, (grams, bases) = in_precision_of(g, self), layer_state.matching(layer.beside, g, m, v, t, self)
+        u, m, v = rule.step(t, g, m, v, bases)
+        grams, bases, m, v = rule.learn(t, g, grams, bases, m, v)
+        return Arrays((u, m, v), (grams, bases))
 
-def _on_layer(shared: tuple[RotatedAdam, jax.Array], _: None, layer: Arrays) -> Arrays:
-    (rule, t), (g, m, v) = shared, layer.like_leaf
-    rule, (grams, bases) = in_precision_of(g, rule), layer_state.matching(layer.beside, g, m, v, t, rule)
-    u, m, v = rule.step(t, g, m, v, bases)
-    grams, bases, m, v = rule.learn(t, g, grams, bases, m, v)
-    return Arrays((u, m, v), (grams, bases))
+    def in_place(self, t: jax.Array, plan: LayerPlan, leaf: Arrays) -> Arrays:
+        return _without_bases(self, t, leaf)
 
 
-@tricks.kernel
+@kernel
 def _without_bases(rule: RotatedAdam, t: jax.Array, arrays: Arrays) -> Arrays:
     with jax.numpy_dtype_promotion("standard"):
         g, m, v = arrays.like_leaf
         return Arrays(in_precision_of(g, rule).step(t, g, m, v, {}))
-
-
-class _Plan(NamedTuple):
-    """A leaf's layers, the part of it that this device holds, and the shape of each axis's squares."""
-
-    layer_axes: int
-    shard: Shard
-    shapes: dict[str, tuple[int, ...]]
 
 
 class Soap(Stage):
@@ -136,15 +141,16 @@ class Soap(Stage):
     stacked: Option[int]
     shard_axes: Option[Any]
 
-    def _plans(self, leaves: Leaves) -> list[_Plan]:
-        def plan(index: int, layer_axes: int, layout: Any) -> _Plan:
+    def _plans(self, leaves: Leaves) -> list[LayerPlan]:
+        def plan(index: int, layer_axes: int, shard_spec: Any) -> LayerPlan:
             shape = np.shape(leaves.entries[index].value)
             if len(shape) - layer_axes < 2 or 0 in shape:
-                return _Plan(layer_axes, WHOLE, {})
-            shard = leaves.shard(index, layout, "a matrix step")
+                return LayerPlan(layer_axes, WHOLE, batched=False, shapes={})
+            shard = leaves.shard(index, shard_spec, "a matrix step")
             shape = shard.whole_shape(shape)
             sizes = {str(axis): n for axis, n in enumerate(shape[layer_axes:]) if n <= self.max_dim}
-            return _Plan(layer_axes, shard, {axis: (*shape[:layer_axes], n, n) for axis, n in sizes.items()})
+            squares = {axis: (*shape[:layer_axes], n, n) for axis, n in sizes.items()}
+            return LayerPlan(layer_axes, shard, batched=bool(squares), shapes=squares)
 
         return list(
             map(plan, range(len(leaves)), leaves.layer_axes(self.stacked), leaves.option(self.shard_axes))
@@ -166,29 +172,12 @@ class Soap(Stage):
         return ScaleBySoapState(leaves.counter(), leaves.zeros(), leaves.zeros(real_dtype), grams, bases)
 
     def advance(self, step: Step, state: ScaleBySoapState) -> ScaleBySoapState:
-        t, tables = jnp.asarray(state.count), (state.grams, state.bases)
-        stacks, results = {}, {}
-        leaves = zip(self._plans(step), step.take(state.rotated_mu), step.take(state.rotated_nu), strict=True)
-        for index, (plan, mu, nu) in enumerate(leaves):
-            m, v = slot_of(mu).load(), slot_of(nu).load()
-            g = split_like(step.updates[index], m)
-            arrays = Arrays((g, cast(m, g.dtype), cast(v, real_dtype(g.dtype))))
-            if plan.shapes:
-                squares = (layer_state.looked_up(x, step.names[index], plan.shapes, "bases") for x in tables)
-                stacks[index] = Stack(arrays._replace(beside=tuple(squares)), plan.layer_axes, plan.shard)
-            else:
-                results[index] = _without_bases(self.rule, t, arrays)
-        results |= on_whole_layers(_on_layer, (self.rule, t), stacks, step)
-        directions, mus, nus = ([results[i].like_leaf[n] for i in range(len(step))] for n in range(3))
-        step.replace(directions)
-        step.move_only_if(t > 0)  # The first call only finds the bases.
-        return ScaleBySoapState(
-            step.counted(state.count),
-            step.stored(state.rotated_mu, mus, t > 0),
-            step.stored(state.rotated_nu, nus, t > 0),
-            layer_state.refiled(step, state.grams, {i: results[i].beside[0] for i in stacks}),
-            layer_state.refiled(step, state.bases, {i: results[i].beside[1] for i in stacks}),
-        )
+        t, moments = jnp.asarray(state.count), [(getattr(state, name), m) for name, m in _MOMENTS.items()]
+        started = t > 0  # The first call only finds the bases.
+        tables = [state.grams, state.bases]
+        trees, tables = step_layers(step, self.rule, self._plans(step), t, moments, tables, started)
+        step.move_only_if(started)
+        return ScaleBySoapState(step.counted(state.count), *trees, *tables)
 
 
 @public

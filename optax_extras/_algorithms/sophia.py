@@ -11,17 +11,14 @@ from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend
 from optax_extras._algorithms.momentum import PlainMomentum
 from optax_extras._base.types import PyTree, Scalar
+from optax_extras._engine import Elementwise, MomentRule, Step, Transformation, pipeline, public
 from optax_extras._engine.arguments import DecayRate, Mask, NonNegative, OptionalLimit, Rate, ShardAxes
-from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.rule import MomentRule, Moments
-from optax_extras._engine.stage import pipeline
-from optax_extras._engine.states import Moment, state_type
-from optax_extras._engine.step import Step
 from optax_extras._numerics.averages import average
 from optax_extras._numerics.dtypes import cast, real_dtype
+from optax_extras._state import Moment, Role, state_type
 
 
-@state_type(hessian=Moment(real=True), curvature=True)
+@state_type(Role.MOMENTS, "Sophia", moments={"hessian": Moment(real=True)}, curvature=True)
 class SophiaState(NamedTuple):
     """Estimates seen (not steps taken), and their running average."""
 
@@ -48,7 +45,7 @@ class ClippedNewton(MomentRule):
         return m / jnp.maximum(size, math.sqrt(jnp.finfo(size.dtype).tiny))
 
 
-class ByCurvature(Moments):
+class ByCurvature(Elementwise):
     """Advances its rule by `hessian_diag`, where there is one."""
 
     def inputs(self, step: Step) -> tuple[list[jax.Array] | None, jax.Array | None]:
@@ -79,7 +76,7 @@ def scale_by_sophia(
         >>> tx.update(grads, tx.init(grads), hessian_diag=diag)[0].tolist()
         [0.25, -1.0]
     """
-    return pipeline(Moments(PlainMomentum(b1)), ByCurvature(ClippedNewton(b2, eps, rho)))
+    return pipeline(Elementwise(PlainMomentum(b1)), ByCurvature(ClippedNewton(b2, eps, rho)))
 
 
 @public
@@ -120,7 +117,7 @@ def sophia(
     """
     return pipeline(
         clipping(max_grad_norm, shard_axes),
-        Moments(PlainMomentum(b1)),
+        Elementwise(PlainMomentum(b1)),
         ByCurvature(ClippedNewton(b2, eps, rho)),
         Decay(weight_decay, mask),
         Descend(learning_rate),

@@ -7,24 +7,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_extras._algorithms.adan import Adan, warn_of_the_papers_betas
+from optax_extras._algorithms.adan import ADAN_MOMENTS, Adan, warn_of_the_papers_betas
 from optax_extras._algorithms.descent import Decay, ProximalStep, ScheduleState
 from optax_extras._base.types import PyTree
-from optax_extras._engine import tricks
+from optax_extras._engine import Elementwise, Leaves, Slot, Step, Transformation, public, slot_of
 from optax_extras._engine.arguments import DecayRate, Flag, NonNegative, Rate
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Transformation, public
+from optax_extras._engine.elementwise import Advanced, advance_leaf, set_direction
 from optax_extras._engine.rates import Rates
-from optax_extras._engine.rule import Advanced, Moments, advance_leaf, set_direction
-from optax_extras._engine.states import TRAITS, state_type
-from optax_extras._engine.step import Step
-from optax_extras._engine.storage import Slot, slot_of, unslotted
+from optax_extras._engine.slots import unslotted
 from optax_extras._numerics.dtypes import cast
+from optax_extras._state import Role, state_type
 from optax_extras._tree.options import Option, read_flag
 from optax_extras._tree.rows import PADDING, SparseRows, flatten_rows
+from optax_extras._xla import fusion
 
 
-@state_type(curvature=False, **TRAITS[Adan.State].moments)
+@state_type(Role.MOMENTS, "Adan", moments=ADAN_MOMENTS, like_params=("seen",))
 class SparseAdanState(NamedTuple):
     """Adan's state, and which elements have a previous gradient."""
 
@@ -36,7 +34,7 @@ class SparseAdanState(NamedTuple):
     seen: PyTree
 
 
-class SparseAdan(Moments):
+class SparseAdan(Elementwise):
     descent: ProximalStep
     lazy: bool
 
@@ -51,7 +49,7 @@ class SparseAdan(Moments):
 
     def advance(self, step: Step, state: SparseAdanState) -> SparseAdanState:
         t, gate = jnp.asarray(optax.safe_increment(state.count)), step.context.gate
-        never, kept, read = tricks.Never.negative(t), [], []
+        never, kept, read = fusion.Never.negative(t), [], []
         for index, (entry, *tables) in enumerate(zip(step.entries, *map(step.take, state[1:]), strict=True)):
             g, rows = step.updates[index], step.rows[index]
             if rows is not None:  # Without `params`, only the state knows the table's shape.
@@ -59,7 +57,7 @@ class SparseAdan(Moments):
             *slots, seen = (slot_of(table, rows) for table in tables)
             stored, current = advance_leaf(self.rule, slots, g, seen.load(), gate, never)
             readers = [slot.load() for slot in stored[1:3]]
-            seen = seen.store(tricks.after(jnp.ones_like(g, bool), readers, never.anywhere), gate)
+            seen = seen.store(fusion.after(jnp.ones_like(g, bool), readers, never.anywhere), gate)
             kept.append(list(map(unslotted, (*stored, seen), tables)))
             step.rows[index] = rows if self.lazy else None
             if rows is not None and not self.lazy:  # Every row moves.

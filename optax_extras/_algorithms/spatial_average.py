@@ -8,19 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_extras._base.types import AxisNames, Frozen, PerLeaf
+from optax_extras._engine import Leaves
 from optax_extras._engine.arguments import EachLeaf
-from optax_extras._engine.leaves import Leaves
 from optax_extras._sharding.placement import explicit_sharding
-from optax_extras._sharding.splits import Layout, mean_over_devices
+from optax_extras._sharding.splits import ShardSpec, mean_over_devices
 from optax_extras._tree.options import Option, read_axes
 from optax_extras._tree.paths import Entry
-from optax_extras._tree.roles import role
+from optax_extras._tree.purposes import purpose_of
 
 AverageAxes: TypeAlias = Annotated[PerLeaf, EachLeaf(read_axes, default="flax")]
 
 
 def _layout_axes(layout: str, entry: Entry, rank: int) -> tuple[int, ...]:
-    kind = role(entry)
+    kind = purpose_of(entry)
     if layout == "torch":
         return () if kind == "bias" else (1,) if rank == 2 else tuple(range(2, rank))
     if kind in ("bias", "scale"):
@@ -63,16 +63,21 @@ class SpatialAverage(Frozen):
     axes: Option[Any]
     block_size: Any
     stacked: Option[int]
-    layouts: Option[Layout]
+    shard_axes: Option[ShardSpec]
 
     def neighbourhoods(self, leaves: Leaves) -> list[Neighbourhood]:
-        options = leaves.option(self.axes), leaves.layer_axes(self.stacked), leaves.option(self.layouts)
+        options = leaves.option(self.axes), leaves.layer_axes(self.stacked), leaves.option(self.shard_axes)
         return [
             self._neighbourhood(leaves, index, *leaf) for index, leaf in enumerate(zip(*options, strict=True))
         ]
 
     def _neighbourhood(
-        self, leaves: Leaves, index: int, wanted: str | tuple[int, ...], layer_axes: int, layout: Layout
+        self,
+        leaves: Leaves,
+        index: int,
+        wanted: str | tuple[int, ...],
+        layer_axes: int,
+        shard_spec: ShardSpec,
     ) -> Neighbourhood:
         entry = leaves.entries[index]
         shape = np.shape(entry.value)[layer_axes:]
@@ -81,7 +86,7 @@ class SpatialAverage(Frozen):
             return Neighbourhood()
 
         def mesh_axes(dimensions: tuple[int, ...]) -> AxisNames:
-            return leaves.split(index, layout).over(dimensions, entry.name, "spatial averaging")
+            return leaves.split(index, shard_spec).over(dimensions, entry.name, "spatial averaging")
 
         if rank == 2 and self.block_size is not None:
             run = shape[1] if mesh_axes((layer_axes + 1,)) else math.prod(shape)

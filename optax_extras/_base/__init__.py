@@ -1,1 +1,1 @@
-"""Types, argument checks, errors, and the little that we need of JAX's traces."""
+"""Types, argument checks and errors."""

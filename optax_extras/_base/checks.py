@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_extras._base.traces import is_traced
-from optax_extras._base.types import Scalar, ScalarOrSchedule
+from optax_extras._base.types import Scalar, ScalarOrSchedule, is_traced
 
 
 @dataclasses.dataclass(frozen=True)

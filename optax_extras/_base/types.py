@@ -30,3 +30,8 @@ class FrozenTree(Frozen):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         jax.tree_util.register_dataclass(cls)
+
+
+def is_traced(value: Any) -> bool:
+    # A tracer passes for an array, but its class is not one.
+    return isinstance(value, jax.Array) and not issubclass(type(value), jax.Array)

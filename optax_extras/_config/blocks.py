@@ -1,4 +1,4 @@
-"""From one block of a config, in any layout, to a name and settings in our terms."""
+"""From one block of a config, in any dialect, to a name and settings in our terms."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from optax_extras._base.checks import brief
 from optax_extras._config import text
 from optax_extras._config.keys import BETAS, SPELLINGS, Extra, Key
-from optax_extras._config.origins import KERAS, KERAS_AFFIXES, LAYOUTS, MODULES, Layout
+from optax_extras._config.origins import DIALECTS, KERAS, KERAS_AFFIXES, MODULES, Dialect
 from optax_extras._config.problems import Problems
 from optax_extras._engine.arguments import AxisName, Text
 
@@ -27,7 +27,7 @@ def fields_of(config: Mapping[Any, Any], problems: Problems, *more: Mapping[Any,
 class Block(NamedTuple):
     """`library` is "" if the name has no module, and `None` if it has one that we do not know."""
 
-    layout: Layout
+    dialect: Dialect
     written: Any
     library: str | None
     name: str
@@ -36,23 +36,23 @@ class Block(NamedTuple):
     @property
     def full_name(self) -> str:
         """The name as the tables of origins have it."""
-        library = self.layout.library if self.library == "" else self.library
+        library = self.dialect.library if self.library == "" else self.library
         return f"{library}.{KERAS_AFFIXES.sub('', self.name) if library == KERAS else self.name}"
 
 
 def unpack(fields: dict[str, Any], problems: Problems) -> Block | None:
     """`None` if nothing in `fields` is a name."""
-    layout = next((each for each in LAYOUTS if fields.keys() >= {each.name_key, *each.needs}), None)
-    if layout is None:
+    dialect = next((each for each in DIALECTS if fields.keys() >= {each.name_key, *each.needs}), None)
+    if dialect is None:
         return None
     fields = dict(fields)
-    written = fields.pop(layout.name_key)
-    if layout.module_key and text.scalar(prefix := fields.pop(layout.module_key, None)) is not None:
+    written = fields.pop(dialect.name_key)
+    if dialect.module_key and text.scalar(prefix := fields.pop(dialect.module_key, None)) is not None:
         written = f"{prefix}.{written}"
     module, dot, name = text.spelling(written).rpartition(".")
     library = next((each for each, path in MODULES.items() if path.fullmatch(module)), None) if dot else ""
-    nested = [fields.pop(key) for key in layout.holders if isinstance(fields.get(key), Mapping)]
-    return Block(layout, written, library, name, fields_of(fields, problems, *nested))
+    nested = [fields.pop(key) for key in dialect.holders if isinstance(fields.get(key), Mapping)]
+    return Block(dialect, written, library, name, fields_of(fields, problems, *nested))
 
 
 def _is_left_open(key: str, value: Any, parameters: Parameters) -> bool:

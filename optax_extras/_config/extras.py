@@ -8,10 +8,10 @@ from optax_extras._base.checks import brief
 from optax_extras._config import text
 from optax_extras._config.keys import Extra
 from optax_extras._config.problems import Problems
-from optax_extras._engine.composition import chain
-from optax_extras._engine.node import Transformation
+from optax_extras._engine import Transformation
 from optax_extras._tree.rules import LeafRule
 from optax_extras._wrappers.accumulate import accumulate
+from optax_extras._wrappers.composition import chain
 
 
 def take_in(

@@ -7,25 +7,17 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from optax_extras._config.keys import (
-    ADDONS_KEYS,
-    COUPLED,
-    IGNORED,
-    Extra,
-    Key,
-    lacking,
-    unless_null,
-)
+from optax_extras._config.keys import ADDONS_KEYS, COUPLED, IGNORED, Extra, Key, lacking, unless_null
 
 
-class Layout(NamedTuple):
+class Dialect(NamedTuple):
     """One way to write a block."""
 
     name_key: str
     holders: tuple[str, ...] = ()  # The keys under which arguments are nested.
     keys: Mapping[str, Key] = {}
     needs: tuple[str, ...] = ()  # Further keys, which tell it from the next with this `name_key`.
-    library: str = ""  # Whose optimizer a name without a module is, if the layout says so.
+    library: str = ""  # Whose optimizer a name without a module is, if the dialect says so.
     module_key: str = ""
 
 
@@ -51,16 +43,16 @@ _SERIALISED = dict.fromkeys(("name", "registered_name", "shared_object_id", "bui
 _WHOLE_KERAS_CONFIG = ("learning_rate", "weight_decay", "beta_1", "beta_2", "epsilon", "use_ema")
 
 # The first that fits is taken. `name` precedes the keys that a user's rule may have as hyperparameters.
-LAYOUTS = (
-    Layout("_target_", keys=_HYDRA | {"_args_": Key("transformations")}),
-    Layout("_component_"),
-    Layout("name", needs=_WHOLE_KERAS_CONFIG, library=KERAS),
-    Layout("name"),
-    Layout("class_path", ("init_args", "dict_kwargs"), {"init_args": _NO_ARGUMENTS}),
-    Layout("class_name", ("config",), _SERIALISED, library=KERAS, module_key="module"),
-    Layout("opt", ("opt_kwargs", "opt_args"), _TIMM),
-    Layout("type", ("params",), needs=("params",), library="deepspeed.ops"),
-    Layout("type"),
+DIALECTS = (
+    Dialect("_target_", keys=_HYDRA | {"_args_": Key("transformations")}),
+    Dialect("_component_"),
+    Dialect("name", needs=_WHOLE_KERAS_CONFIG, library=KERAS),
+    Dialect("name"),
+    Dialect("class_path", ("init_args", "dict_kwargs"), {"init_args": _NO_ARGUMENTS}),
+    Dialect("class_name", ("config",), _SERIALISED, library=KERAS, module_key="module"),
+    Dialect("opt", ("opt_kwargs", "opt_args"), _TIMM),
+    Dialect("type", ("params",), needs=("params",), library="deepspeed.ops"),
+    Dialect("type"),
 )
 
 # The modules from which each library's names can be imported.

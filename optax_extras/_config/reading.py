@@ -10,17 +10,17 @@ from optax_extras._config import text
 from optax_extras._config.blocks import Block, Settings, fields_of, unpack
 from optax_extras._config.extras import take_in, wrapped
 from optax_extras._config.keys import OPTIMIZER_KEYS, SPELLINGS, WRAPPER_KEYS, Extra
-from optax_extras._config.kinds import VERSION
 from optax_extras._config.limits import bounded_copy
-from optax_extras._config.origins import LAYOUTS, OPTIMIZERS, OURS, REFUSED, TORCH_DECAY, Origin
+from optax_extras._config.origins import DIALECTS, OPTIMIZERS, OURS, REFUSED, TORCH_DECAY, Origin
 from optax_extras._config.problems import Problems
-from optax_extras._config.values import read_value
-from optax_extras._engine.composition import chain
-from optax_extras._engine.node import FACTORIES, Transformation
+from optax_extras._config.values import VERSION, read_value
+from optax_extras._engine import Transformation
+from optax_extras._engine.node import FACTORIES
+from optax_extras._wrappers.composition import chain
 
 # In the place of a nested config that has a problem, so that what surrounds it can still be checked.
 _STAND_IN = chain()
-_NAME_KEYS = {layout.name_key for layout in LAYOUTS}
+_NAME_KEYS = {dialect.name_key for dialect in DIALECTS}
 
 
 def _origin(block: Block) -> Origin:
@@ -72,7 +72,7 @@ def _transformation(block: Block, settings: Settings, problems: Problems) -> Tra
     origin = _origin(block)
     factory = FACTORIES[origin.ours]
     parameters = inspect.signature(factory).parameters
-    tables = [origin.keys, block.layout.keys, SPELLINGS]
+    tables = [origin.keys, block.dialect.keys, SPELLINGS]
     if "learning_rate" in parameters:
         tables.append(OPTIMIZER_KEYS)
     settings.read(origin.ours, block.fields, parameters, tables)

@@ -13,7 +13,6 @@ from optax_extras._base import checks
 from optax_extras._config import text
 from optax_extras._config.blocks import Settings, fields_of, unpack
 from optax_extras._config.keys import SPELLINGS
-from optax_extras._config.kinds import is_per_leaf
 from optax_extras._config.limits import Unordered
 from optax_extras._config.origins import OPTAX, OURS, SCHEDULES, Origin
 from optax_extras._config.problems import Problems
@@ -24,6 +23,7 @@ from optax_extras._engine.arguments import (
     Count,
     CountOrSchedule,
     Dtype,
+    EachLeaf,
     Integer,
     OptionalCount,
     ProductDtype,
@@ -32,12 +32,25 @@ from optax_extras._engine.arguments import (
     Text,
     Window,
 )
+from optax_extras._engine.node import FACTORIES
 from optax_extras._tree.layerwise import layerwise_decay
 from optax_extras._tree.rules import LeafRule, by_path, weights_only
 
+VERSION = 1
 # In the place of a rate that has a problem, so that what surrounds it can still be checked.
 _STAND_IN = schedule("constant", value=1)
 _MAX_UNORDERED_PATTERNS = 200
+
+
+def kind_of(factory: str, argument: str) -> Any:
+    parameters: Any = inspect.signature(FACTORIES[factory]).parameters if factory in FACTORIES else {}
+    if argument not in parameters:
+        raise ValueError(f"no rule with `{argument}` has this name here. Call `register` for it first.")
+    return parameters[argument].annotation
+
+
+def is_per_leaf(kind: Any) -> bool:
+    return any(isinstance(reader, EachLeaf) for reader in getattr(kind, "__metadata__", ()))
 
 
 def _numbers(value: Any) -> Any:
@@ -53,12 +66,12 @@ def _schedule_origin(fields: dict[str, Any], problems: Problems) -> tuple[Origin
         origin = Origin(block.name) if block.library == OPTAX else SCHEDULES.get(block.full_name)
         if origin is None:
             raise text.unknown("schedule", [block.written], [*SCHEDULES, "those of optax"], hint=False)
-        return origin._replace(keys={**block.layout.keys, **origin.keys}), block.fields
+        return origin._replace(keys={**block.dialect.keys, **origin.keys}), block.fields
     rest = dict(fields if block is None else block.fields)
     names = [rest.pop(key) for key in ("schedule", "name") if key in rest]
     if len(names) != 1:
         raise ValueError(f"a schedule needs its name once, under 'schedule', got {checks.brief(fields)}.")
-    return Origin(names[0], keys={} if block is None else block.layout.keys), rest
+    return Origin(names[0], keys={} if block is None else block.dialect.keys), rest
 
 
 def _schedule(config: Any, problems: Problems) -> NamedSchedule:

@@ -12,10 +12,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_extras._base.checks import brief
 from optax_extras._base.errors import errors_from
-from optax_extras._base.traces import is_traced
-from optax_extras._config.kinds import VERSION, is_per_leaf, kind_of
+from optax_extras._base.types import is_traced
 from optax_extras._config.limits import bounded_copy
 from optax_extras._config.schedules import NamedSchedule
+from optax_extras._config.values import VERSION, is_per_leaf, kind_of
 from optax_extras._engine.arguments import Dtype, ProductDtype
 from optax_extras._engine.node import Described, seen_node
 from optax_extras._tree import paths

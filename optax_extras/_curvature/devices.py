@@ -6,16 +6,16 @@ from typing import Any
 import jax
 from jax import lax
 
-from optax_extras._base.traces import live_equations
 from optax_extras._base.types import AxisNames
-from optax_extras._curvature.products import Arrays
+from optax_extras._curvature.products import Vector
 from optax_extras._sharding.replicas import differing, require_bound
 from optax_extras._sharding.splits import mean_over_devices, sum_over_devices
+from optax_extras._xla.jaxprs import live_equations
 
 _COLLECTIVES = ("psum", "pmax", "pmin", "all_", "reduce_scatter", "ppermute")
 
 
-def _axes_communicated_over(loss: Callable[[Arrays], Any], leaves: Arrays) -> set[str]:
+def _axes_communicated_over(loss: Callable[[Vector], Any], leaves: Vector) -> set[str]:
     found: set[str] = set()
     # Without dead code: a collective that only feeds `aux`, such as a logged metric, does not count.
     for equation in live_equations(loss, leaves):
@@ -34,7 +34,7 @@ class Devices:
     """
 
     def __init__(
-        self, data_axes: AxisNames, splits: list[AxisNames], loss: Callable[[Arrays], Any], leaves: Arrays
+        self, data_axes: AxisNames, splits: list[AxisNames], loss: Callable[[Vector], Any], leaves: Vector
     ) -> None:
         require_bound(data_axes)
         model_axes = sorted({axis for axes in splits for axis in axes} - set(data_axes))
@@ -52,7 +52,7 @@ class Devices:
     def mean(self, value: jax.Array) -> jax.Array:
         return mean_over_devices(value, differing(value, self._averaged))
 
-    def total(self, derivatives: Arrays) -> Arrays:
+    def total(self, derivatives: Vector) -> Vector:
         """Sums over a leaf's replicas, except where `check_vma` has made JAX do so already."""
         totals = []
         for derivative, leaf, split in zip(derivatives, self._leaves, self._splits, strict=True):

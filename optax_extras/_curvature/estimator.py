@@ -13,12 +13,12 @@ from optax_extras._base.errors import errors_from
 from optax_extras._base.types import AxisNames, PerLeaf, PyTree
 from optax_extras._curvature.devices import Devices
 from optax_extras._curvature.probes import checked_key, draw_seeds, probe
-from optax_extras._curvature.products import MODES, Arrays, linearize_gradient, tree_of
-from optax_extras._engine.leaves import Leaves
+from optax_extras._curvature.products import MODES, Vector, linearize_gradient, tree_of
+from optax_extras._engine import Leaves
 from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, real_dtype
 from optax_extras._sharding.placement import zeros_like
 from optax_extras._sharding.replicas import axis_names
-from optax_extras._sharding.splits import read_layout
+from optax_extras._sharding.splits import read_shard_spec
 from optax_extras._tree.options import Option
 
 _NAME = "value_grad_and_hessian_diag"
@@ -30,11 +30,11 @@ def _signed_product(signs: jax.Array, product: jax.Array) -> jax.Array:
     return value.real / 2 if jnp.iscomplexobj(value) else value
 
 
-def _mean_estimate(estimate: Callable[[jax.Array], Arrays], seeds: jax.Array, leaves: Arrays) -> Arrays:
+def _mean_estimate(estimate: Callable[[jax.Array], Vector], seeds: jax.Array, leaves: Vector) -> Vector:
     if len(seeds) == 1:
         return estimate(seeds[0])
 
-    def add(sums: Arrays, seed: jax.Array) -> tuple[Arrays, None]:
+    def add(sums: Vector, seed: jax.Array) -> tuple[Vector, None]:
         return [total + term for total, term in zip(sums, estimate(seed), strict=True)], None
 
     sums, _ = lax.scan(add, [zeros_like(leaf, real_dtype(leaf.dtype)) for leaf in leaves], seeds)
@@ -81,30 +81,30 @@ def value_grad_and_hessian_diag(
         has_aux = checks.flag("has_aux", has_aux)
         num_samples = checks.positive_integer("num_samples", num_samples)
         checks.choice("mode", mode, MODES)
-        data_axes, layouts = axis_names(axis_name), Option("shard_axes", shard_axes, read_layout)
+        data_axes, shard_specs = axis_names(axis_name), Option("shard_axes", shard_axes, read_shard_spec)
 
     @errors_from(_NAME)
     def derivatives(
         params: PyTree, /, *args: Any, key: jax.Array, **kwargs: Any
     ) -> tuple[Any, PyTree, PyTree]:
         key, found = checked_key(key), Leaves(params)
-        splits = [split.axes for split in found.splits(layouts)]
+        splits = [split.axes for split in found.splits(shard_specs)]
         leaves = [cast(entry.value, dtype_of(entry.value)) for entry in found.entries]
 
-        def local_loss(values: Arrays) -> tuple[jax.Array, Any]:
+        def local_loss(values: Vector) -> tuple[jax.Array, Any]:
             return checks.value_and_aux(
                 loss(tree_of(params, values, lambda leaf: leaf), *args, **kwargs), has_aux
             )
 
         devices = Devices(data_axes, splits, lambda values: local_loss(values)[0], leaves)
 
-        def objective(values: Arrays) -> tuple[jax.Array, Any]:
+        def objective(values: Vector) -> tuple[jax.Array, Any]:
             value, aux = local_loss(values)
             return devices.share(value), (value, aux)
 
         (_, (value, aux)), gradients, multiply = linearize_gradient(objective, leaves, mode)
 
-        def estimate(seeds: jax.Array) -> Arrays:
+        def estimate(seeds: jax.Array) -> Vector:
             signs = probe(leaves, seeds, splits)
             return list(map(_signed_product, signs, multiply(signs)))
 

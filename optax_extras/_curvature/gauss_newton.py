@@ -13,10 +13,9 @@ from optax_extras._base import checks
 from optax_extras._base.errors import errors_from
 from optax_extras._base.types import AxisNames, PyTree, Scalar
 from optax_extras._curvature.devices import Devices
-from optax_extras._curvature.labels import SAMPLED_ERRORS
-from optax_extras._curvature.probes import checked_key, draw_seeds
-from optax_extras._curvature.products import Arrays, tree_of
-from optax_extras._engine.leaves import Leaves
+from optax_extras._curvature.probes import SAMPLED_ERRORS, checked_key, draw_seeds
+from optax_extras._curvature.products import Vector, tree_of
+from optax_extras._engine import Leaves
 from optax_extras._numerics.averages import safe_sqrt
 from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, dtype_of, like
 from optax_extras._sharding.placement import split_like, vary_over, varying_axes, zeros_like
@@ -142,7 +141,7 @@ def value_grad_and_gauss_newton_diag(
         leaves = [cast(entry.value, dtype_of(entry.value)) for entry in found.entries]
         devices = Devices(data_axes, [()] * len(leaves), loss, leaves)
 
-        def forward(values: Arrays) -> tuple[tuple[jax.Array, jax.Array], Any]:
+        def forward(values: Vector) -> tuple[tuple[jax.Array, jax.Array], Any]:
             results = loss(tree_of(params, values, lambda leaf: leaf), *args, **kwargs)
             value, outputs, aux = value_outputs_and_aux(results, has_aux)
             _check_results(value, outputs, likelihood)

@@ -1,4 +1,4 @@
-"""Rademacher probes."""
+"""Random probes of the curvature: signs for the parameters, and labels that are drawn from the model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +9,9 @@ import numpy as np
 from jax import lax
 
 from optax_extras._base.types import AxisNames
-from optax_extras._engine.noise import random_bits, scramble
+from optax_extras._sharding.noise import random_bits, scramble
 from optax_extras._sharding.placement import zeros_like
+from optax_extras._sharding.splits import Shard
 
 
 def checked_key(key: Any) -> jax.Array:
@@ -47,3 +48,25 @@ def probe(leaves: Sequence[jax.Array], seeds: jax.Array, splits: Sequence[AxisNa
         shard = scramble(lax.axis_index(axes).astype(np.uint32)) if axes else np.uint32(0)
         probes.append(_signs(leaf, seeds[index] ^ shard))
     return probes
+
+
+def _uniform(bits: jax.Array, dtype: np.dtype) -> jax.Array:
+    """In (0, 1), and finest near 0."""
+    return jnp.minimum((bits.astype(dtype) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+
+
+def _softmax_error(logits: jax.Array, seeds: jax.Array, shard: Shard) -> jax.Array:
+    # Of waiting times that are exponential at the rates exp(logits), each is shortest with its softmax.
+    waits = -jnp.log1p(-_uniform(random_bits(logits, seeds, shard), logits.dtype))
+    labels = jnp.argmax(jax.nn.log_softmax(logits) - jnp.log(waits), -1, keepdims=True)
+    classes = jax.lax.broadcasted_iota(labels.dtype, logits.shape, logits.ndim - 1)
+    return jax.nn.softmax(logits) - (classes == labels).astype(logits.dtype)
+
+
+def _gaussian_error(means: jax.Array, seeds: jax.Array, shard: Shard) -> jax.Array:
+    centred = 2 * _uniform(random_bits(means, seeds, shard), means.dtype) - 1
+    return 2**0.5 * jax.lax.erf_inv(jnp.maximum(centred, 2.0**-23 - 1))
+
+
+# The gradient that a drawn label sends back into the outputs. Its covariance is the likelihood's Hessian.
+SAMPLED_ERRORS = {"softmax": _softmax_error, "gaussian": _gaussian_error}

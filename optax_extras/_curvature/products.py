@@ -5,35 +5,36 @@ from typing import Any
 
 import jax
 
-from optax_extras._base.traces import equations
 from optax_extras._base.types import PyTree
 from optax_extras._numerics.dtypes import is_inexact
+from optax_extras._xla.jaxprs import equations
 
-Arrays = list[jax.Array]
+# A point, a gradient or a direction, as its leaves.
+Vector = list[jax.Array]
 MODES = ("auto", "forward", "reverse")
 # A `custom_vjp` leaves one of these, which can be transposed but not run. Under `jit` it raises
 # only once the whole step is compiled, far too late to catch.
 _REVERSE_ONLY = ("custom_lin", "call_hi_primitive_linearized")
 
 
-def tree_of(params: PyTree, values: Arrays, for_integers: Callable[[Any], Any]) -> PyTree:
+def tree_of(params: PyTree, values: Vector, for_integers: Callable[[Any], Any]) -> PyTree:
     """`params` with `values` for the leaves that have derivatives."""
     remaining = iter(values)
     return jax.tree.map(lambda leaf: next(remaining) if is_inexact(leaf) else for_integers(leaf), params)
 
 
-def _needs_reverse(product: Callable[[Arrays], Arrays], leaves: Arrays) -> bool:
+def _needs_reverse(product: Callable[[Vector], Vector], leaves: Vector) -> bool:
     return any(
         equation.primitive.name in _REVERSE_ONLY for equation in equations(jax.make_jaxpr(product)(leaves))
     )
 
 
 def linearize_gradient(
-    loss: Callable[[Arrays], tuple[jax.Array, Any]], leaves: Arrays, mode: str
-) -> tuple[tuple[jax.Array, Any], Arrays, Callable[[Arrays], Arrays]]:
+    loss: Callable[[Vector], tuple[jax.Array, Any]], leaves: Vector, mode: str
+) -> tuple[tuple[jax.Array, Any], Vector, Callable[[Vector], Vector]]:
     """Runs `loss` once. Returns its results, its gradient, and `z -> Hz`."""
 
-    def gradient(point: Arrays) -> tuple[Arrays, tuple[jax.Array, Any]]:
+    def gradient(point: Vector) -> tuple[Vector, tuple[jax.Array, Any]]:
         results, gradients = jax.value_and_grad(loss, has_aux=True)(point)
         return gradients, results
 

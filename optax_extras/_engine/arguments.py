@@ -12,7 +12,7 @@ from optax_extras._base import checks
 from optax_extras._base.types import Frozen, PerLeaf, Scalar, ScalarOrSchedule
 from optax_extras._numerics.dtypes import has_short_range
 from optax_extras._sharding.replicas import axis_names
-from optax_extras._sharding.splits import read_layout
+from optax_extras._sharding.splits import read_shard_spec
 from optax_extras._tree.layerwise import read_rate
 from optax_extras._tree.options import Option, read_flag, read_layer_axes
 from optax_extras._tree.rules import LeafRule
@@ -95,4 +95,4 @@ Scale: TypeAlias = Annotated[str, one_of("adamw", "spectral")]
 Convention: TypeAlias = Annotated[str, one_of("paper", "mindspore")]
 Mask: TypeAlias = Annotated[PerLeaf, EachLeaf(read_flag)]
 Stacked: TypeAlias = Annotated[PerLeaf, EachLeaf(read_layer_axes)]
-ShardAxes: TypeAlias = Annotated[PerLeaf, EachLeaf(read_layout)]
+ShardAxes: TypeAlias = Annotated[PerLeaf, EachLeaf(read_shard_spec)]

@@ -1,7 +1,6 @@
-"""What a rule keeps for each layer in a shape of its own. It is filed by path, and is never rounded."""
+"""First values of a rule's statistics: arrays for each layer, filed by path, and never rounded."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,9 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_extras._base.types import PyTree
-from optax_extras._engine import tricks
 from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.step import Step
 from optax_extras._numerics.dtypes import cast
 from optax_extras._sharding import dealing
 from optax_extras._sharding.placement import (
@@ -23,29 +20,12 @@ from optax_extras._sharding.placement import (
     zeros_like,
 )
 from optax_extras._sharding.splits import Shard
+from optax_extras._xla.tracing import kernel
 
 
 def filed(leaves: Leaves, arrays: dict[str, PyTree]) -> Any:
     # `optax.tree.map_params` calls `init` without leaves. An array tells it that this is one field.
     return arrays or leaves.scalar(0)
-
-
-def looked_up(table: Any, name: str, shapes: PyTree, what: str) -> PyTree:
-    """The arrays that `filed` holds for one leaf, which must have `shapes`."""
-    found = table.get(name) if isinstance(table, Mapping) else None
-    if (held := jax.tree.map(np.shape, found)) != shapes:
-        raise ValueError(
-            f"the state has {what} of shape {held} for '{name}', not {shapes}. It was made for other"
-            " parameters or options. For `shard_map`, call `init` outside it, and pass these arrays whole."
-        )
-    return jax.tree.map(jnp.asarray, found)
-
-
-def refiled(step: Step, table: Any, new: Mapping[int, PyTree]) -> Any:
-    """What to store in place of `table`, given the new arrays of some of the step's leaves."""
-    named = {step.names[index]: arrays for index, arrays in new.items()}
-    kept = {name: jax.tree.map(step.commit, arrays, table[name]) for name, arrays in named.items()}
-    return {**table, **kept} if kept else table
 
 
 def whole_zeros(leaf: Any, shard: Shard, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
@@ -63,13 +43,13 @@ def square_zeros(leaf: Any, shard: Shard, layer_axes: int, axis: int, dtype: np.
     return _split_squares(zeros_like(leaf, dtype), layer_axes, layer_axes + axis, shape)
 
 
-@tricks.kernel
+@kernel
 def _split_squares(zeros: jax.Array, layer_axes: int, axis: int, shape: tuple[int, ...]) -> jax.Array:
     if (sharding := explicit_sharding(zeros)) is not None:
         mesh = sharding.mesh
         shard = dealing.shard_beside(Shard(tuple(dealing.named_axes(sharding.spec))), layer_axes, shape, mesh)
         origin = jax.sharding.reshard(zeros.sum(), sharding.update(spec=jax.P()))
-        wanted = sharding.update(spec=dealing.spec_of(shard, mesh.explicit_axes))
+        wanted = sharding.update(spec=dealing.partition_spec(shard, mesh.explicit_axes))
         return jnp.broadcast_to(origin, shape, out_sharding=wanted)
 
     # An Auto mesh hands a split on only to what is computed from the leaf.

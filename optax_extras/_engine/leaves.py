@@ -13,7 +13,7 @@ import optax
 from optax_extras._base.types import Path, PyTree
 from optax_extras._numerics.dtypes import at_least_float32, dtype_of, is_inexact
 from optax_extras._sharding.placement import replicated, zeros_like
-from optax_extras._sharding.splits import Layout, Shard, Split, split_of
+from optax_extras._sharding.splits import Shard, ShardSpec, Split, split_of
 from optax_extras._tree import paths
 from optax_extras._tree.options import Option
 
@@ -71,12 +71,12 @@ class Leaves:
                 )
         return counts
 
-    def split(self, index: int, layout: Layout) -> Split:
-        return split_of(self.entries[index].value, self.entries[index].name, layout)
+    def split(self, index: int, shard_spec: ShardSpec) -> Split:
+        return split_of(self.entries[index].value, self.entries[index].name, shard_spec)
 
-    def shard(self, index: int, layout: Layout, purpose: str) -> Shard:
+    def shard(self, index: int, shard_spec: ShardSpec, purpose: str) -> Shard:
         entry = self.entries[index]
-        return self.split(index, layout).shard(np.ndim(entry.value), entry.name, purpose)
+        return self.split(index, shard_spec).shard(np.ndim(entry.value), entry.name, purpose)
 
     def part(self, indices: Sequence[int]) -> Self:
         """These leaves alone, for a stage without per-leaf options. Its moments have holes for the rest."""
@@ -90,8 +90,8 @@ class Leaves:
         part.tree = paths.map_entries(shown, self.tree)
         return part
 
-    def splits(self, shard_axes: Option[Layout]) -> list[Split]:
-        return [self.split(index, layout) for index, layout in enumerate(self.option(shard_axes))]
+    def splits(self, shard_axes: Option[ShardSpec]) -> list[Split]:
+        return [self.split(index, shard_spec) for index, shard_spec in enumerate(self.option(shard_axes))]
 
     def zeros(self, dtype: Callable[[np.dtype], np.dtype] = at_least_float32) -> PyTree:
         """A moment: zeros with the shape and sharding of each parameter."""

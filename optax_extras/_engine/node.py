@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeAlias
 
@@ -12,12 +13,15 @@ import optax
 from optax_extras._base.errors import errors_from
 from optax_extras._base.types import Frozen, PyTree
 from optax_extras._engine.context import HELD, Context
+from optax_extras._engine.leaves import Leaves
 from optax_extras._sharding.placement import readable
+from optax_extras._tree.paths import Entry
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 P = ParamSpec("P")
-# Everything that a config can name.
+# Everything that a config can name, and those of the names that users have registered.
 FACTORIES: dict[str, Callable[..., Transformation]] = {}
+REGISTERED: set[str] = set()
 
 
 class Node(Frozen):
@@ -37,10 +41,14 @@ class Node(Frozen):
         """The same nodes, each with a label and its part of `state`."""
         return []
 
-    def walk(self, params: PyTree, context: Context) -> Iterator[tuple["Node", PyTree]]:
+    def facts(self, leaves: Leaves) -> Iterator[tuple[str, Entry, Any]]:
+        """What `describe` shows of this node: a column, a leaf, and a value for that."""
+        return iter(())
+
+    def descendants(self, params: PyTree, context: Context) -> Iterator[tuple["Node", PyTree]]:
         yield self, params
         for child, seen in self.children(params, context):
-            yield from child.walk(seen, context)
+            yield from child.descendants(seen, context)
 
     def init(self, params: PyTree) -> PyTree:
         return self.start(jax.tree.map(readable, params), Context({}, HELD.value))
@@ -64,8 +72,8 @@ def by_position(nodes: Sequence[Node], state: Sequence[PyTree]) -> list[tuple[st
     return [(str(place), *pair) for place, pair in enumerate(zip(nodes, state, strict=True))]
 
 
-def _layout(state: PyTree) -> str:
-    return f"({', '.join(map(_layout, state))})" if type(state) in (tuple, list) else type(state).__name__
+def _types_in(state: PyTree) -> str:
+    return f"({', '.join(map(_types_in, state))})" if type(state) in (tuple, list) else type(state).__name__
 
 
 class Described(Node):
@@ -77,6 +85,14 @@ class Described(Node):
 
     def __repr__(self) -> str:
         return f"<optax_extras.{self.name}>"
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """Makes the call again, since a pickle's nodes may be those of an older release."""
+        if fields["name"] in FACTORIES.keys() - REGISTERED:
+            factory = FACTORIES[fields["name"]]
+            call = inspect.BoundArguments(inspect.signature(factory), OrderedDict(fields["arguments"]))
+            fields = vars(seen_node(factory(*call.args, **call.kwargs)))
+        vars(self).update(fields)
 
     def children(self, params: PyTree, context: Context) -> list[tuple[Node, PyTree]]:
         return [(self.node, params)]
@@ -94,11 +110,11 @@ class Described(Node):
             try:
                 return self.node.run(updates, state, params, context)
             except (AttributeError, LookupError, TypeError, ValueError) as error:
-                given = expected = _layout(state)
+                given = expected = _types_in(state)
                 # If `init` refuses the tree too, the first error stands.
                 with contextlib.suppress(Exception):
                     start = functools.partial(self.node.start, context=context)
-                    expected = _layout(jax.eval_shape(start, updates if params is None else params))
+                    expected = _types_in(jax.eval_shape(start, updates if params is None else params))
                 if given == expected:
                     raise
                 raise ValueError(

@@ -11,12 +11,12 @@ import numpy as np
 from jax import lax
 
 from optax_extras._base.types import AxisNames
-from optax_extras._engine import tricks
 from optax_extras._engine.step import Step
 from optax_extras._numerics.averages import safe_sqrt
 from optax_extras._sharding.dealing import all_parts
 from optax_extras._sharding.placement import zeros_like
 from optax_extras._sharding.splits import Split, mean_over_devices, sum_over_devices
+from optax_extras._xla import reductions
 
 # Brings the square of the largest float32 back into range.
 _SHRINK = 2.0**-80
@@ -28,7 +28,7 @@ def global_squares(arrays: Sequence[jax.Array], axes: Sequence[AxisNames], dtype
     for array, names in zip(arrays, axes, strict=True):
         groups[names].append(array)
     totals = (
-        sum_over_devices(tricks.total_of_squares(group, dtype), names) for names, group in groups.items()
+        sum_over_devices(reductions.total_of_squares(group, dtype), names) for names, group in groups.items()
     )
     return sum(totals, jnp.zeros((), dtype))
 
@@ -37,7 +37,7 @@ def global_norm(step: Step, axes: Sequence[AxisNames]) -> jax.Array:
     """The norm of all updates. Squares overflow from 2e19, so a second sum covers that range."""
     updates = step.updates if step.recompute is None else list(map(step.recompute, range(len(step))))
     total = global_squares(updates, axes, step.scalar_dtype)
-    if step.context.bounded:
+    if step.context.shortcuts.bounded:
         return safe_sqrt(total)
     shrunk = global_squares([update * _SHRINK for update in updates], axes, step.scalar_dtype)
     norm = safe_sqrt(jnp.where(jnp.isinf(total), shrunk, total))
@@ -63,12 +63,12 @@ class Layers(NamedTuple):
 
     def weight_squares(self, step: Step) -> jax.Array:
         weight = step.params[self.position]
-        block = tricks.STORED if weight is step.entries[self.position].value else tricks.CHEAP
-        return sum_over_devices(tricks.sum_of_squares(weight, self.axes, block), self._mesh_axes)
+        block = reductions.STORED if weight is step.entries[self.position].value else reductions.CHEAP
+        return sum_over_devices(reductions.sum_of_squares(weight, self.axes, block), self._mesh_axes)
 
     def update_squares(self, step: Step) -> jax.Array:
         again = None if step.recompute is None else functools.partial(step.recompute, self.position)
-        total = tricks.sum_of_squares(step.updates[self.position], self.axes, tricks.COSTLY, again)
+        total = reductions.sum_of_squares(step.updates[self.position], self.axes, reductions.COSTLY, again)
         return sum_over_devices(total, self._mesh_axes)
 
     def spread(self, values: jax.Array) -> jax.Array:

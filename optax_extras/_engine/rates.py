@@ -14,7 +14,7 @@ from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.step import Step
 from optax_extras._numerics.dtypes import cast, is_zero
 from optax_extras._sharding.placement import manual_axes
-from optax_extras._sharding.splits import WHOLE, Shard, read_layout
+from optax_extras._sharding.splits import WHOLE, Shard, read_shard_spec
 from optax_extras._tree import paths
 from optax_extras._tree.layerwise import LayerwiseDecay, Scaled
 from optax_extras._tree.options import Option
@@ -100,8 +100,11 @@ class Rates(NamedTuple):
         """This step's value for each leaf: a scalar, or a column for the layers that this device holds."""
         shards = []
         if self.needs_whole_shapes():
-            layouts = step.option(Option("shard_axes", step.context.shard_axes, read_layout))
-            shards = [step.shard(index, layout, "a rate by layer") for index, layout in enumerate(layouts)]
+            shard_specs = step.option(Option("shard_axes", step.context.shard_axes, read_shard_spec))
+            shards = [
+                step.shard(index, shard_spec, "a rate by layer")
+                for index, shard_spec in enumerate(shard_specs)
+            ]
         values = self.values(self.of(step, shards), count, step.scalar_dtype)
         for index, (entry, value) in enumerate(zip(step.entries, values, strict=True)):
             if not np.ndim(value):

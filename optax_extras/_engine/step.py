@@ -1,4 +1,4 @@
-"""One call of `update`: its trees checked once, as flat lists for stages to work on."""
+"""One call of `update` or `apply_updates`: its trees checked once, as flat lists to work on."""
 
 import functools
 from collections.abc import Callable, Container, Sequence
@@ -9,22 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_extras._base.traces import is_traced
-from optax_extras._base.types import Path, PyTree, Scalar
+from optax_extras._base.errors import errors_from
+from optax_extras._base.types import Path, PyTree, is_traced
 from optax_extras._engine.context import Context, Repeats, both
 from optax_extras._engine.leaves import Leaves, require_array
-from optax_extras._engine.storage import is_slot, slot_of, successor, unslotted
-from optax_extras._numerics.dtypes import (
-    at_least_float32,
-    cast,
-    dtype_of,
-    is_inexact,
-    like,
-    real_dtype,
-    wider,
-)
+from optax_extras._engine.slots import is_slot, slot_of, successor
+from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, is_inexact, real_dtype, wider
 from optax_extras._sharding.placement import split_like, varying_axes
-from optax_extras._sharding.splits import Layout, Split, split_of
+from optax_extras._sharding.splits import ShardSpec, Split, split_of
 from optax_extras._tree import paths
 from optax_extras._tree.paths import Entry
 from optax_extras._tree.rows import SparseRows, flatten_rows, sealed, sum_duplicates
@@ -38,11 +30,13 @@ class Step(Leaves):
     """Stages rewrite `updates`, a list in at least float32.
 
     `None`, hidden and integer leaves are left out of the lists, and put back by `result`.
-    For a `SparseRows` leaf, `updates` holds its values, without duplicates, and `rows` its indices.
+    A stage reads trees with `take`, `params` and `curvature`, changes the updates with `map` or `replace`,
+    and passes all that it stores through `commit`.
     """
 
     def __init__(self, updates: PyTree, params: PyTree, context: Context, *, takes_rows: bool) -> None:
-        self.context, self.given_params = context, params
+        self.context = context
+        self.given_params = params  # The tree as the caller passed it, which may be `None`.
         self._structure: Any
         self._given, self._structure = jax.tree.flatten(updates, is_leaf=paths.is_entry)
         self.tree = paths.with_none_hidden(updates) if params is None else params
@@ -52,9 +46,12 @@ class Step(Leaves):
 
         self.entries = []
         self.updates: list[jax.Array] = []
+        # For a `SparseRows` leaf, its indices without duplicates. `updates` then holds those rows alone.
         self.rows: list[jax.Array | None] = []
+        # The dtype that each gradient came in, and the wider of that and its parameter's.
         self.gradient_dtypes: list[np.dtype] = []
         self.result_dtypes: list[np.dtype] = []
+        # Where each leaf of the lists lies among all the leaves.
         self._positions: list[int] = []
         for position, (place, weight) in enumerate(zip(places, self._weights, strict=True)):
             if isinstance(place.value, SparseRows) and not takes_rows:
@@ -68,11 +65,12 @@ class Step(Leaves):
         # Where false, a leaf's update ends as zero.
         self.moves: list[jax.Array | None] = [None] * len(self)
         # Rebuilds one of `updates` for the nth time, where that is cheaper than to keep it in memory.
-        again = context.again
+        again = context.shortcuts.again
         self.recompute: Callable[..., jax.Array] | None = (
             None if again is None else lambda index, nth=1: again[self.entries[index].path]()
         )
         reals = {real_dtype(update.dtype) for update in self.updates}
+        # What rates, norms and bias corrections are computed in: float64 only beside a float64 leaf.
         self.scalar_dtype = functools.reduce(wider, reals, np.dtype(np.float32))
 
     def _admit(self, position: int, place: Entry, weight: Any) -> None:
@@ -102,7 +100,7 @@ class Step(Leaves):
         result_dtype = wider(gradient_dtype, weight_dtype)
         update = cast(gradient, at_least_float32(result_dtype))
         if indices is not None:
-            indices, update = sum_duplicates(SparseRows(indices, update))
+            indices, update = sum_duplicates(indices, update)
             gradient_dtype = at_least_float32(gradient_dtype)  # The sums may not fit half precision.
         self.entries.append(place._replace(value=weight))
         self.updates.append(update)
@@ -111,11 +109,11 @@ class Step(Leaves):
         self.result_dtypes.append(result_dtype)
         self._positions.append(position)
 
-    def split(self, index: int, layout: Layout) -> Split:
+    def split(self, index: int, shard_spec: ShardSpec) -> Split:
         weight = _dense_part(self.entries[index].value)
         # Shards that were made inside `shard_map` may all start equal, although their spec splits them.
-        looks_whole = isinstance(layout, jax.P) and not varying_axes(weight) and self.rows[index] is None
-        return split_of(self.updates[index] if looks_whole else weight, self.entries[index].name, layout)
+        looks_whole = isinstance(shard_spec, jax.P) and not varying_axes(weight) and self.rows[index] is None
+        return split_of(self.updates[index] if looks_whole else weight, self.entries[index].name, shard_spec)
 
     def part(self, indices: Sequence[int]) -> Self:
         part = super().part(indices)
@@ -157,13 +155,6 @@ class Step(Leaves):
         leaves = zip(self.entries, self.rows, self.updates, strict=True)
         return [cast(slot_of(entry.value, rows).load(), update.dtype) for entry, rows, update in leaves]
 
-    def held_dtypes(self) -> list[np.dtype]:
-        """What each leaf will be rounded to, although an opaque stage may have shown it in float32."""
-        if self.context.held.copied:
-            return [at_least_float32(dtype_of(entry.value)) for entry in self.entries]
-        halves = dict(self.context.held.dtypes)
-        return [halves.get(entry.path, dtype_of(entry.value)) for entry in self.entries]
-
     def _checked(self, value: Any, entry: Entry, what: str) -> Any:
         shape = np.shape(value) if paths.is_numeric(value) or is_slot(value) else None
         if not isinstance(entry.value, SparseRows) and shape != np.shape(entry.value):
@@ -175,8 +166,13 @@ class Step(Leaves):
 
     def take(self, tree: PyTree) -> list[Any]:
         """The leaves of a moment, or of any tree like the gradients, in step with `updates`."""
-        flat, places = self._flatten(tree, "state"), zip(self._positions, self.entries, strict=True)
-        return [self._checked(flat[position], entry, "the state") for position, entry in places]
+        pairs = zip(self.leaves_of(tree, "state"), self.entries, strict=True)
+        return [self._checked(leaf, entry, "the state") for leaf, entry in pairs]
+
+    def leaves_of(self, tree: PyTree, what: str) -> list[Any]:
+        """`take`, for leaves of any shape."""
+        flat = self._flatten(tree, what)
+        return [flat[position] for position in self._positions]
 
     def put(self, tree: PyTree, values: Sequence[Any]) -> PyTree:
         """`tree` with `values` in place of the leaves that `take` gives."""
@@ -216,18 +212,13 @@ class Step(Leaves):
         """What to store in place of `old`. All that a stage stores goes through this, or a slot."""
         return successor(new, old, self.context.gate)
 
-    def stored(self, moment: PyTree, values: Sequence[jax.Array], only_if: jax.Array | None = None) -> PyTree:
-        """What to store in place of a moment, in whichever format it is."""
-        gate = self.context.gate if only_if is None else both(self.context.gate, only_if)
-        pairs = zip(self.take(moment), values, strict=True)
-        return self.put(moment, [unslotted(slot_of(old).store(new, gate), old) for old, new in pairs])
-
     def counted(self, count: jax.Array) -> jax.Array:
         """What to store in place of a count of the steps."""
         counted: jax.Array = self.commit(optax.safe_increment(count), count)
         return counted
 
     def replace(self, updates: list[jax.Array], recompute: Callable[..., jax.Array] | None = None) -> None:
+        """Sets all the updates. What was known of the old ones is forgotten."""
         self.updates, self.recompute = updates, recompute
         self.context = self.context.after_a_change()
 
@@ -251,32 +242,9 @@ class Step(Leaves):
         if self.recompute is not None:
             repeats |= {entry.path: functools.partial(repeat, i) for i, entry in enumerate(self.entries)}
 
-    def scale(self, factor: Scalar) -> None:
-        self.map(lambda _, update: update * like(factor, update))
-
     def move_only_if(self, condition: jax.Array) -> None:
+        """Where `condition` is false the updates end as zeros, whatever later stages add to them."""
         self.moves = [both(moves, condition) for moves in self.moves]
-
-    def adopt(self, updates: PyTree, repeats: Repeats) -> None:
-        """Replaces `updates` by the leaves of the tree that an inner transformation returned."""
-        flat = self._flatten(updates, "inner transformation's updates")
-        found = [
-            flatten_rows(flat[position], None if self.given_params is None else np.shape(e.value), e.name)
-            if isinstance(flat[position], SparseRows)
-            else (None, jnp.asarray(flat[position]))
-            for position, e in zip(self._positions, self.entries, strict=True)
-        ]
-        self.rows = [rows for rows, _ in found]
-
-        def repeat(index: int, nth: int = 1) -> jax.Array:
-            again = repeats.get(self.entries[index].path)
-            return found[index][1] if again is None else again(self.params[index])
-
-        self.replace([values for _, values in found], repeat if repeats else None)
-
-    def inward(self) -> PyTree:
-        """`updates` as a tree in at least float32, for the transformation inside a wrapper."""
-        return self._as_tree(self.updates)
 
     def result(self, dtypes: Sequence[np.dtype], narrow: Callable[..., jax.Array] = cast) -> PyTree:
         """The finished updates as a tree."""
@@ -286,9 +254,10 @@ class Step(Leaves):
             update = update if moves is None else jnp.where(moves, update, jnp.zeros_like(update))
             is_final = not self.context.wrapped and self.rows[index] is None
             values.append(split_like(update, self.entries[index].value) if is_final else update)
-        return self._as_tree(values)
+        return self.as_tree(values)
 
-    def _as_tree(self, values: Sequence[jax.Array]) -> PyTree:
+    def as_tree(self, values: Sequence[jax.Array]) -> PyTree:
+        """An array for each of `updates`, as a tree like the gradients."""
         # An integer leaf gets zeros of its own dtype: a float update would round a large one.
         flat = [
             _no_change(weight) if paths.is_numeric(given) and not is_inexact(weight) else given
@@ -302,3 +271,25 @@ def _no_change(weight: Any) -> jax.Array:
     if dtype_of(weight) == jax.dtypes.float0:
         return jnp.zeros(np.shape(weight), np.int32)
     return jnp.zeros_like(weight)
+
+
+@errors_from("apply_updates")
+def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
+    """`optax.apply_updates` that also takes `SparseRows`, and refuses an update of the wrong shape.
+
+    Args:
+        params: The parameters. They keep their dtypes, and integer leaves their values.
+        updates: For each leaf an array, `SparseRows`, or `None` for no change.
+
+    Examples:
+        >>> updates = {"table": ox.SparseRows(jnp.array([0]), jnp.array([2.0])), "bias": 1.0}
+        >>> new = ox.apply_updates({"table": jnp.ones(2), "bias": 1.0}, updates)
+        >>> new["table"].tolist(), float(new["bias"])
+        ([3.0, 1.0], 2.0)
+    """
+    step = Step(updates, params, Context({}), takes_rows=True)
+    moved = []
+    for entry, weight, update, rows in zip(step.entries, step.params, step.updates, step.rows, strict=True):
+        total = cast(weight + update, dtype_of(entry.value))
+        moved.append(total if rows is None else slot_of(entry.value, rows).store(total, None).array)
+    return step.put(params, moved)

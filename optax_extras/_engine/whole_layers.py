@@ -1,202 +1,106 @@
-"""Runs maths that needs a whole layer: in batches of one shape, each layer on one device only."""
+"""The loop for rules that need a whole layer at once: Muon, SOAP and users' own."""
 
-import collections
 import functools
-import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from optax_extras._base.traces import is_traced
-from optax_extras._base.types import PyTree
-from optax_extras._engine import tricks
-from optax_extras._engine.fence import fenced, placed_like
+from optax_extras._base.types import FrozenTree, PyTree
+from optax_extras._engine.batches import Arrays, Stack, in_batches
+from optax_extras._engine.context import both
+from optax_extras._engine.slots import slot_of, unslotted
 from optax_extras._engine.step import Step
-from optax_extras._sharding import dealing
-from optax_extras._sharding.placement import explicit_sharding, manual_axes, zeros_of
-from optax_extras._sharding.splits import WHOLE, Shard
-
-# A device works on about this many elements at once: enough to fill a GPU, at a bounded cost in scratch.
-_AT_ONCE = 2**25
+from optax_extras._numerics.dtypes import cast
+from optax_extras._sharding.placement import split_like
+from optax_extras._sharding.splits import Shard
+from optax_extras._state import Moment
 
 
-class Arrays(NamedTuple):
-    """Arrays of a leaf's shape, and others with its leading axes, which a `shard_map` holds whole."""
+class LayerPlan(NamedTuple):
+    """How one leaf is read: the leading axes that index its layers, and the part that this device holds."""
 
-    like_leaf: tuple[jax.Array, ...]
-    beside: PyTree = None
-
-
-class Stack(NamedTuple):
-    """One leaf's work. `option` is a constant for the maths."""
-
-    arrays: Arrays
     layer_axes: int
     shard: Shard
+    # Whether its layers join the batches that are dealt out to the devices. If not, they stay where they are.
+    batched: bool = True
+    # The shapes of its entry in each table of statistics, if it has one.
+    shapes: PyTree = None
+    # A constant for the maths.
     option: Any = None
 
 
-# `maths(shared, option, arrays)` takes one layer. `beside` must keep its structure and shapes.
-Maths: TypeAlias = Callable[[Any, Any, Arrays], Arrays]
+class LayerRule(FrozenTree):
+    """An algorithm's maths for one layer. Its fields are hyperparameters."""
+
+    # What its statistics are called in a message.
+    statistics: ClassVar[str] = "statistics"
+
+    def on_layer(self, t: Any, option: Any, layer: Arrays) -> Arrays:
+        """From the gradient, the moments and the statistics, to the direction and their next values."""
+        raise NotImplementedError
+
+    def in_place(self, t: Any, plan: LayerPlan, leaf: Arrays) -> Arrays:
+        """The same for all the layers of a leaf that is not `batched`."""
+        maths = functools.partial(self.on_layer, t, plan.option)
+        return functools.reduce(lambda inner, _: jax.vmap(inner), range(plan.layer_axes), maths)(leaf)
 
 
-def _each(change: Callable[..., Any], shards: tuple[Shard, PyTree], *trees: Arrays) -> Arrays:
-    """Maps over arrays, with the first of `shards` for those like the leaf, and the second beside them."""
-    like_leaf = jax.tree.map(functools.partial(change, shards[0]), *(tree.like_leaf for tree in trees))
-    beside = jax.tree.map(change, shards[1], *(tree.beside for tree in trees), is_leaf=_is_shard)
-    return Arrays(like_leaf, beside)
+def _on_layer(shared: tuple[LayerRule, Any], option: Any, layer: Arrays) -> Arrays:
+    return shared[0].on_layer(shared[1], option, layer)
 
 
-def _is_shard(node: Any) -> bool:
-    return isinstance(node, Shard)
+def step_layers(
+    step: Step,
+    rule: LayerRule,
+    plans: Sequence[LayerPlan],
+    t: jax.Array | None = None,
+    moments: Sequence[tuple[PyTree, Moment]] = (),
+    tables: Sequence[Any] = (),
+    only_if: jax.Array | None = None,
+) -> tuple[list[PyTree], list[Any]]:
+    """Replaces the updates by the rule's directions. Gives the moments and the tables to store.
 
+    Where `only_if` is false the moments stay as they were, but the statistics in the tables still advance.
+    """
+    olds, stacks, results = [step.take(tree) for tree, _ in moments], {}, {}
+    for index, (name, g, plan) in enumerate(zip(step.names, step.updates, plans, strict=True)):
+        slots = zip((slot_of(old[index]) for old in olds), moments, strict=True)
+        loaded = [cast(slot.load(), moment.working_dtype(g.dtype)) for slot, (_, moment) in slots]
+        beside = [_looked_up(table, name, plan.shapes, rule.statistics) for table in tables if plan.shapes]
+        arrays = Arrays((split_like(g, loaded[0]) if loaded else g, *loaded), tuple(beside))
+        if plan.batched:
+            stacks[index] = Stack(arrays, plan.layer_axes, plan.shard, plan.option)
+        else:
+            results[index] = rule.in_place(t, plan, arrays)
+    results |= in_batches(_on_layer, (rule, t), stacks, step)
+    directions, *news = ([results[i].like_leaf[n] for i in range(len(step))] for n in range(1 + len(olds)))
+    step.replace(directions)
 
-def _in_turns(layer: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
-    count, size = len(batch.like_leaf[0]), math.prod(batch.like_leaf[0].shape[1:])
-    with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
-        if count == 1 or count * size <= _AT_ONCE:
-            return jax.vmap(layer)(batch)
-        return lax.map(layer, batch, batch_size=max(1, _AT_ONCE // size))
-
-
-def _dealt_out(
-    maths: Maths, option: Any, rank: int, shards: tuple[Shard, PyTree], shared: Any, leaves: list[Arrays]
-) -> list[Arrays]:
-    """The work of one device, which holds `shards` of the leaves. `rank` axes index their layers."""
-    layers = leaves[0].like_leaf[0].shape[:rank]
-    count = len(leaves) * math.prod(layers)
-    apart = sum(shards[0].by_dimension[:rank], ())
-    axes = dealing.dealing_axes(shards[0].after(rank), count, (shared, leaves), apart)
-
-    def dealt(shard: Shard, *arrays: jax.Array) -> jax.Array:
-        return dealing.deal(
-            jnp.stack(arrays).reshape(count, *arrays[0].shape[rank:]), shard.after(rank), axes
+    def stored(tree: PyTree, old: Sequence[Any], new: Sequence[jax.Array]) -> PyTree:
+        gate = step.context.gate if only_if is None else both(step.context.gate, only_if)
+        return step.put(
+            tree, [unslotted(slot_of(a).store(b, gate), a) for a, b in zip(old, new, strict=True)]
         )
 
-    def taken_back(shard: Shard, batch: jax.Array) -> jax.Array:
-        batch = dealing.take_back(batch, shard.after(rank), axes, count)
-        return batch.reshape(len(leaves), *layers, *batch.shape[1:])
+    def refiled(number: int, table: Any) -> Any:
+        new = {step.names[i]: results[i].beside[number] for i, plan in enumerate(plans) if plan.shapes}
+        kept = {name: jax.tree.map(step.commit, arrays, table[name]) for name, arrays in new.items()}
+        return {**table, **kept} if kept else table
 
-    results = _in_turns(functools.partial(maths, shared, option), _each(dealt, shards, *leaves))
-    results = _each(taken_back, shards, results)
-    return [jax.tree.map(lambda array, index=index: array[index], results) for index in range(len(leaves))]
-
-
-def _by_hand(
-    run: Callable[..., list[Arrays]], first: Stack, shared: Any, leaves: list[Arrays]
-) -> list[Arrays]:
-    """Splits the work over no axes but those of the user's `shard_map`. Any others are the compiler's."""
-    split = [(d, axes) for d in range(first.layer_axes) if (axes := first.shard.axes_of(d))]
-
-    def own_layers(array: jax.Array) -> jax.Array:
-        for dimension, axes in split:
-            array = dealing.own_part(array, dimension, axes)
-        return array
-
-    def all_layers(array: jax.Array) -> jax.Array:
-        for dimension, axes in split:
-            array = dealing.all_parts(array, dimension, axes, array.shape[dimension] * lax.axis_size(axes))
-        return array
-
-    def work(shared: Any, leaves: list[Arrays]) -> list[Arrays]:
-        leaves = [leaf._replace(beside=jax.tree.map(own_layers, leaf.beside)) for leaf in leaves]
-        results = run((first.shard, jax.tree.map(lambda _: WHOLE, first.arrays.beside)), shared, leaves)
-        return [leaf._replace(beside=jax.tree.map(all_layers, leaf.beside)) for leaf in results]
-
-    if not any(map(explicit_sharding, jax.tree.leaves(leaves))):
-        return work(shared, leaves)
-    placed = jax.tree.map(lambda array: jax.typeof(array).sharding, leaves)
-    placed = [leaf._replace(like_leaf=leaf.like_leaf[0]) for leaf in placed]
-    axes = placed[0].like_leaf.mesh.explicit_axes
-    return jax.sharding.auto_axes(work, axes=axes, out_sharding=placed)(shared, leaves)
+    trees = [tree for tree, _ in moments]
+    return list(map(stored, trees, olds, news)), list(itertools.starmap(refiled, enumerate(tables)))
 
 
-def _on_mesh(
-    run: Callable[..., list[Arrays]], first: Stack, shared: Any, leaves: list[Arrays]
-) -> list[Arrays]:
-    """Under `jit`. Left to itself, the partitioner would repeat the work or sum every product."""
-    leaf = leaves[0].like_leaf[0]
-    mesh, shard = jax.typeof(leaf).sharding.mesh, dealing.likely_shard(leaf, first.layer_axes)
-    beside = functools.partial(dealing.shard_beside, shard, first.layer_axes, mesh=mesh)
-    shards = shard, jax.tree.map(lambda array: beside(array.shape), first.arrays.beside)
-
-    def placed(shard: Shard, array: jax.Array) -> jax.Array:
-        wanted = jax.NamedSharding(mesh, dealing.spec_of(shard, mesh.explicit_axes))
-        return fenced(jax.sharding.reshard(array, wanted) if mesh.explicit_axes else array)
-
-    like_leaf, others = jax.tree.map(lambda s: dealing.spec_of(s, mesh.axis_names), shards, is_leaf=_is_shard)
-    specs = [Arrays(like_leaf, others)] * len(leaves)
-    mapped = jax.shard_map(
-        functools.partial(run, shards), mesh=mesh, in_specs=(jax.P(), specs), out_specs=specs
-    )
-    return list(map(_placed_like, mapped(shared, [_each(placed, shards, leaf) for leaf in leaves]), leaves))
-
-
-def _placed_like(results: Arrays, inputs: Arrays) -> Arrays:
-    like_leaf = tuple(placed_like(array, inputs.like_leaf[0]) for array in results.like_leaf)
-    return Arrays(like_leaf, jax.tree.map(placed_like, results.beside, inputs.beside))
-
-
-@tricks.kernel
-def _batch(maths: Maths, shared: Any, stacks: list[Stack], wanted: jax.Array | None) -> list[Arrays]:
-    first, kinds = stacks[0], []
-    flat = jax.tree.leaves(shared)
-    on_mesh = not manual_axes() and _devices(first) > 1 and _has_free_axes(first)
-
-    def layer(traced: list[Any], option: Any, arrays: Arrays) -> Arrays:
-        values = [constant if value is None else value for constant, value in zip(flat, traced, strict=True)]
-        return maths(jax.tree.unflatten(jax.tree.structure(shared), values), option, arrays)
-
-    def work() -> list[Arrays]:
-        run = functools.partial(_dealt_out, layer, first.option, first.layer_axes)
-        traced = [value if is_traced(value) else None for value in flat]
-        by_hand, spread = (functools.partial(way, run, first) for way in (_by_hand, _on_mesh))
-        way = tricks.unless_transformed(spread, by_hand) if on_mesh else by_hand
-        results = way(traced, [stack.arrays for stack in stacks])
-        kinds.append(jax.tree.map(jax.typeof, results))
-        return results
-
-    def wait() -> list[Arrays]:  # Traced last, so that it knows what the other gives.
-        return jax.tree.map(zeros_of, kinds[0])
-
-    return work() if wanted is None else lax.switch((~wanted).astype(np.int32), [work, wait])
-
-
-def _devices(stack: Stack) -> int:
-    return max(1, jax.typeof(stack.arrays.like_leaf[0]).sharding.mesh.size)
-
-
-def _has_free_axes(stack: Stack) -> bool:
-    """JAX tells that a `vmap` has taken every axis of an Explicit mesh only by refusing a `shard_map`."""
-    mesh = jax.typeof(stack.arrays.like_leaf[0]).sharding.mesh
-    try:
-        jax.eval_shape(jax.shard_map(lambda: (), mesh=mesh, in_specs=(), out_specs=()))
-    except ValueError:
-        return False
-    return True
-
-
-def _batches(stacks: Mapping[int, Stack]) -> Iterator[list[int]]:
-    groups = collections.defaultdict(list)
-    for index, stack in stacks.items():
-        arrays, structure = jax.tree.flatten(stack.arrays)
-        groups[structure, *map(jax.typeof, arrays), stack.layer_axes, stack.shard, stack.option].append(index)
-    for indices in groups.values():
-        first = stacks[indices[0]]
-        shape, devices = first.shard.whole_shape(first.arrays.like_leaf[0].shape), _devices(first)
-        fewest = devices // math.gcd(devices, math.prod(shape[: first.layer_axes]))  # That leave none idle.
-        most = fewest * max(1, _AT_ONCE * devices // (fewest * math.prod(shape)))
-        yield from (indices[start : start + most] for start in range(0, len(indices), most))
-
-
-def on_whole_layers(maths: Maths, shared: Any, stacks: Mapping[int, Stack], step: Step) -> dict[int, Arrays]:
-    """The results of `maths` for each stack. On a call that only accumulates they are zeros, at no cost."""
-    wanted = step.context.gate if step.context.seldom else None
-    results: dict[int, Arrays] = {}
-    for indices in _batches(stacks):
-        results.update(zip(indices, _batch(maths, shared, [stacks[i] for i in indices], wanted), strict=True))
-    return results
+def _looked_up(table: Any, name: str, shapes: PyTree, what: str) -> PyTree:
+    """The arrays that `filed` holds for one leaf, which must have `shapes`."""
+    found = table.get(name) if isinstance(table, Mapping) else None
+    if (held := jax.tree.map(np.shape, found)) != shapes:
+        raise ValueError(
+            f"the state has {what} of shape {held} for '{name}', not {shapes}. It was made for other"
+            " parameters or options. For `shard_map`, call `init` outside it, and pass these arrays whole."
+        )
+    return jax.tree.map(jnp.asarray, found)

@@ -14,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from optax_extras._base.checks import value_and_aux
 from optax_extras._base.types import AxisNames, PerLeaf, PyTree
-from optax_extras._engine.leaves import Leaves
+from optax_extras._engine import Leaves
 from optax_extras._flax.lookups import Table, replayable
 from optax_extras._flax.nnx_state import PureLoss
 from optax_extras._numerics.dtypes import at_least_float32
@@ -70,14 +70,13 @@ def _on_mesh(array: jax.Array, mesh: jax.sharding.AbstractMesh) -> jax.Array:
     return jax.sharding.reshard(array, jax.NamedSharding(mesh, jax.P()))
 
 
-def _joined(table: jax.Array, parts: list[SparseRows], name: str) -> SparseRows:
+def _joined(table: jax.Array, parts: list[SparseRows], name: str) -> tuple[jax.Array, jax.Array]:
     dtype = at_least_float32(table.dtype)
     nothing = SparseRows(jnp.zeros(0, jnp.int32), jnp.zeros((0, *table.shape[1:]), dtype))
-    flat = [flatten_rows(part, table.shape, name) for part in parts or [nothing]]
-    return SparseRows(
-        jnp.concatenate([part.indices for part in flat]),
-        jnp.concatenate([part.values.astype(dtype) for part in flat]),
+    indices, values = zip(
+        *(flatten_rows(part, table.shape, name) for part in parts or [nothing]), strict=True
     )
+    return jnp.concatenate(indices), jnp.concatenate([rows.astype(dtype) for rows in values])
 
 
 class _Lookup(NamedTuple):

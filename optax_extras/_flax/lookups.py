@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_extras._base import traces
 from optax_extras._tree.rows import at_least_int32
+from optax_extras._xla import jaxprs
 
 # Called with a table's number, the ids and the rows found. It gives the rows to use instead.
 OnLookup: TypeAlias = Callable[[int, jax.Array, jax.Array], jax.Array]
@@ -66,7 +66,7 @@ def _apply(equation: Any, inputs: Sequence[Any], on_lookup: OnLookup) -> Sequenc
     primitive = equation.primitive
     if primitive.name == "jit" and any(isinstance(value, Table) for value in inputs):
         return _evaluate(equation.params["jaxpr"], inputs, on_lookup)
-    results = traces.apply(equation, list(map(_array, inputs)))
+    results = jaxprs.apply(equation, list(map(_array, inputs)))
     if primitive.multiple_results or not inputs or not isinstance(inputs[0], Table):
         return results
     first, (result,) = inputs[0], results
@@ -77,7 +77,7 @@ def _apply(equation: Any, inputs: Sequence[Any], on_lookup: OnLookup) -> Sequenc
 
 
 def _evaluate(jaxpr: Any, inputs: Sequence[Any], on_lookup: OnLookup) -> list[Any]:
-    return traces.replay(jaxpr, inputs, lambda equation, values: _apply(equation, values, on_lookup))
+    return jaxprs.replay(jaxpr, inputs, lambda equation, values: _apply(equation, values, on_lookup))
 
 
 def replayable(

@@ -13,9 +13,9 @@ import optax
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
-from optax_extras._engine.apply import apply_updates
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.states import GuardState, find
+from optax_extras._engine import Leaves
+from optax_extras._engine.step import apply_updates
+from optax_extras._state import Role, find, spec_of
 
 
 class TrainState(train_state.TrainState):
@@ -73,8 +73,7 @@ def _warn_of_typos(extra: Iterable[str], fields: Iterable[str]) -> None:
 
 
 def _skips(state: Any) -> list[jax.Array]:
-    ours = [guard.skipped_steps for guard in find(state, GuardState)]
-    return ours + [guard.total_notfinite for guard in find(state, optax.ApplyIfFiniteState)]
+    return [getattr(guard, spec_of(guard).field("skipped_steps")) for guard in find(state, Role.GUARD)]
 
 
 def _unless_skipped(new: Any, old: Any, state: Any, state_before: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Arithmetic on one array: dtypes, averages, roots, codes and rounding."""
+"""Arithmetic on one array: dtypes, averages, roots, bases and rounding."""

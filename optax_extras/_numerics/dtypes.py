@@ -70,6 +70,11 @@ def widened(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: cast(leaf, np.dtype(np.float32)) if is_half(leaf) else leaf, tree)
 
 
+def firmly_typed(state: PyTree) -> PyTree:
+    """`state` with firm dtypes: a weak one would change at the first step, and retrace."""
+    return jax.tree.map(lambda x: cast(x, x.dtype) if getattr(x, "weak_type", False) else x, state)
+
+
 def abs_squared(array: jax.Array) -> jax.Array:
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         return array.real * array.real + array.imag * array.imag

@@ -99,5 +99,5 @@ def shard_beside(shard: Shard, layer_axes: int, shape: Sequence[int], mesh: Any)
     return Shard((*shard.by_dimension[:layer_axes], axes if fits else (), *rest))
 
 
-def spec_of(shard: Shard, among: Sequence[str]) -> jax.P:
+def partition_spec(shard: Shard, among: Sequence[str]) -> jax.P:
     return jax.P(*(tuple(axis for axis in axes if axis in among) or None for axes in shard.by_dimension))

@@ -8,8 +8,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optax_extras._base.traces import is_traced
-from optax_extras._base.types import AxisNames
+from optax_extras._base.types import AxisNames, is_traced
 
 
 def manual_axes() -> AxisNames:

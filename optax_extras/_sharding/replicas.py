@@ -3,11 +3,10 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from optax_extras._base.types import AxisNames, PyTree
-from optax_extras._sharding.placement import manual_axes, vary_over, varying_axes, zeros_of
+from optax_extras._sharding.placement import manual_axes, vary_over, varying_axes
 from optax_extras._sharding.splits import mean_over_devices, tracks_variation
 
 
@@ -36,21 +35,6 @@ def differing(array: Any, axes: AxisNames) -> AxisNames:
 
 def mean_of_replicas(tree: PyTree, axes: AxisNames) -> PyTree:
     return jax.tree.map(lambda array: mean_over_devices(array, differing(array, axes)), tree)
-
-
-def mean_if(wanted: jax.Array, tree: PyTree, axes: AxisNames) -> PyTree:
-    """The mean over `axes` where `wanted`. Otherwise it is zeros, and nothing is sent."""
-    kinds = []
-
-    def mean() -> PyTree:
-        means = mean_of_replicas(tree, axes)
-        kinds.append(jax.tree.map(jax.typeof, means))
-        return means
-
-    def zeros() -> PyTree:  # Traced last, so that it knows what the other gives.
-        return jax.tree.map(zeros_of, kinds[0])
-
-    return lax.switch(jnp.where(wanted, 0, 1), [mean, zeros]) if axes else tree
 
 
 def each_devices_own(tree: PyTree, axes: AxisNames) -> PyTree:

@@ -13,10 +13,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from optax_extras._base.types import AxisNames
 from optax_extras._sharding.placement import manual_axes, varying_axes
 
-Layout = PartitionSpec | AxisNames | None
+ShardSpec = PartitionSpec | AxisNames | None
 
 
-def read_layout(label: str, value: Any) -> Layout:
+def read_shard_spec(label: str, value: Any) -> ShardSpec:
     if isinstance(value, NamedSharding):
         return value.spec
     if value is None or isinstance(value, PartitionSpec):
@@ -102,10 +102,10 @@ class Split(NamedTuple):
         return Shard(tuple(self.over([d], leaf_name, purpose) for d in range(rank))) if self.axes else WHOLE
 
 
-def split_of(leaf: Any, leaf_name: str, layout: Layout) -> Split:
+def split_of(leaf: Any, leaf_name: str, shard_spec: ShardSpec) -> Split:
     """How `leaf` is split, given its `shard_axes` value."""
     varying = varying_axes(leaf)
-    if layout is None:
+    if shard_spec is None:
         if varying:
             raise ValueError(
                 f"'{leaf_name}' differs between devices over {varying}, so its norm, matrix, noise or blocks"
@@ -113,12 +113,12 @@ def split_of(leaf: Any, leaf_name: str, layout: Layout) -> Split:
                 " `shard_axes=()` if each device holds a whole array of its own."
             )
         return Split()
-    if isinstance(layout, PartitionSpec):
-        return _split_by_spec(leaf, leaf_name, layout)
-    bound = [axis for axis in layout if _is_bound(axis, leaf_name)]
+    if isinstance(shard_spec, PartitionSpec):
+        return _split_by_spec(leaf, leaf_name, shard_spec)
+    bound = [axis for axis in shard_spec if _is_bound(axis, leaf_name)]
     if not all(map(tracks_variation, bound)):
         raise ValueError(
-            f"`shard_axes` names {layout}, but with `check_vma=False` or under `pmap` nothing says"
+            f"`shard_axes` names {shard_spec}, but with `check_vma=False` or under `pmap` nothing says"
             f" whether '{leaf_name}' is split or replicated. Give it the parameters' PartitionSpecs."
         )
     return Split(tuple(axis for axis in varying if axis in bound))

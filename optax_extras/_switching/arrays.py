@@ -8,20 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from optax_extras._engine import tricks
-from optax_extras._engine.storage import saturated
-from optax_extras._numerics.codes import EITHER, SIGNED, Code
+from optax_extras._engine.slots import saturated
 from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, is_inexact
-from optax_extras._sharding.blocks import Blocks, blocks_of
 from optax_extras._switching.outline import Cell
-from optax_extras._wrappers.eight_bit_state import nearest_codes
 
 
 class Stored(NamedTuple):
-    """One leaf of a tree in a state. In 8 bits, `cell` holds the codes."""
+    """One leaf of a tree in a state. If a format has packed it, `cell` holds the codes."""
 
     cell: Cell
     scales: Cell | None = None
+    packing: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -37,16 +34,12 @@ class Stored(NamedTuple):
 
     @property
     def whole(self) -> Cell:
-        """The values of a leaf that is not coded."""
+        """The values of a leaf that is not coded, or else the scales."""
         return self.cell if self.scales is None else self.scales
 
     @property
     def holds_floats(self) -> bool:
         return not _is_key(self.whole.array) and is_inexact(self.whole.array)
-
-    @property
-    def code(self) -> Code:
-        return SIGNED if self.dtype == np.int8 else EITHER  # Without a negative value, that is `SQUARES`.
 
 
 def _home(array: Any, model: Any) -> jax.sharding.Sharding | None:
@@ -98,18 +91,14 @@ def _beside(scales: Any, codes: jax.Array) -> jax.Array:
     return on_devices
 
 
-@tricks.kernel
-def _decoded(codes: jax.Array, scales: jax.Array, code: Code, blocks: Blocks) -> jax.Array:
-    return code.decode(codes, blocks.spread(scales, codes))
-
-
 def load(stored: Stored, model: Any) -> jax.Array:
     """The values, at least as wide as float32 if they are floats, where `model` lives."""
     if stored.scales is None or not stored.is_coded:
         value = placed(stored.whole.array, model)
         return cast(value, at_least_float32(value.dtype)) if stored.holds_floats else value
     codes = placed(stored.cell.array, model)
-    return _decoded(codes, _beside(stored.scales.array, codes), stored.code, blocks_of(stored.shape))
+    values: jax.Array = stored.packing.unpack(codes, _beside(stored.scales.array, codes))
+    return values
 
 
 def store(stored: Stored, value: jax.Array) -> None:
@@ -117,7 +106,7 @@ def store(stored: Stored, value: jax.Array) -> None:
     if stored.scales is None or not stored.is_coded:
         fill(stored.whole, value)
         return
-    codes, scales = nearest_codes(cast(value, np.dtype(np.float32)), stored.code, blocks_of(stored.shape))
+    codes, scales = stored.packing.pack(cast(value, np.dtype(np.float32)), stored.dtype)
     fill(stored.cell, codes)
     fill(stored.scales, scales)
 
@@ -135,19 +124,18 @@ def require_fit(old: Stored, new: Stored, what: str) -> None:
         )
     if old.holds_floats and jnp.iscomplexobj(old.whole.array) and not jnp.iscomplexobj(new.whole.array):
         raise ValueError(f"{what} is complex in `source`, but real in `tx`.")
-    if old.scales is not None and old.is_coded:
-        blocks, found = blocks_of(old.shape), np.shape(old.scales.array)
-        if blocks is None or blocks.counts(old.shape) != found:
-            raise ValueError(
-                f"{what} has 8-bit codes of shape {old.shape}, which scales of {found} do not fit."
-            )
+    if old.is_coded and old.packing.scales_shape(old.shape) != (found := np.shape(old.whole.array)):
+        bits = 8 * old.dtype.itemsize
+        raise ValueError(
+            f"{what} has {bits}-bit codes of shape {old.shape}, which scales of {found} do not fit."
+        )
 
 
 def carry(old: Stored, new: Stored, what: str) -> None:
     """Within one format, no bit changes."""
     require_fit(old, new, what)
-    if old.scales and new.scales and old.is_coded and new.is_coded and old.dtype == new.dtype:
+    if old.is_coded and new.is_coded and (old.packing, old.dtype) == (new.packing, new.dtype):
         fill(new.cell, old.cell.array)
-        fill(new.scales, old.scales.array)
+        fill(new.whole, old.whole.array)
     else:
         store(new, load(old, new.cell.array))

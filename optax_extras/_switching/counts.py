@@ -9,10 +9,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from optax_extras._base.types import Path
+from optax_extras._state import Role
 from optax_extras._switching.arrays import fill
-from optax_extras._switching.guards import skips
-from optax_extras._switching.kinds import CURVATURE, Role
-from optax_extras._switching.stages import Stage, Stages, about, agreed, places, twins
+from optax_extras._switching.pieces import Piece, Pieces, about, agreed, places, twins
 
 Counts: TypeAlias = list[tuple[Path | None, int]]
 
@@ -24,66 +23,65 @@ class Level(NamedTuple):
     guards: int
 
 
-def _level(stage: Stage, stages: Stages, leaf: Path | None) -> Level:
-    return Level(stages.outside(stage, Role.WINDOW, leaf), stages.outside(stage, Role.GUARD, leaf))
+def _level(piece: Piece, pieces: Pieces, leaf: Path | None) -> Level:
+    return Level(pieces.outside(piece, Role.WINDOW, leaf), pieces.outside(piece, Role.GUARD, leaf))
 
 
-def _schedules(stages: Stages, leaf: Path | None, windows: int) -> list[Stage]:
-    return [s for s in stages.at(Role.SCHEDULE, leaf) if _level(s, stages, leaf).windows == windows]
+def _schedules(pieces: Pieces, leaf: Path | None, windows: int) -> list[Piece]:
+    return [s for s in pieces.at(Role.SCHEDULE, leaf) if _level(s, pieces, leaf).windows == windows]
 
 
-def _grouping(schedules: Sequence[Stage]) -> list[int]:
+def _grouping(schedules: Sequence[Piece]) -> list[int]:
     """How many stand side by side in each chain."""
-    return [len(list(group)) for _, group in itertools.groupby(schedules, lambda stage: stage.where[:-1])]
+    return [len(list(group)) for _, group in itertools.groupby(schedules, lambda piece: piece.where[:-1])]
 
 
-def _windows(stage: Stage) -> tuple[Stage, ...]:
-    """Those around `stage`. A wrapper that we do not know may hold calls back too."""
-    return tuple(s for s in stage.around if s.kind.role is Role.WINDOW or s.kind.trees is None)
+def _windows(piece: Piece) -> tuple[Piece, ...]:
+    """Those around `piece`. A wrapper that we do not know may hold calls back too."""
+    return tuple(s for s in piece.around if s.spec.role is Role.WINDOW or not s.is_known)
 
 
-def _skipped(stage: Stage) -> int:
-    return sum(skips(other) for other in stage.around if other.kind.role is Role.GUARD)
+def _skipped(piece: Piece) -> int:
+    return sum(int(other.number("skipped_steps")) for other in piece.around if other.spec.role is Role.GUARD)
 
 
-def _step_count(stage: Stage) -> int | None:
+def _step_count(piece: Piece) -> int | None:
     """Curvature counts estimates, and a stage that we do not know may count anything."""
-    field = "gradient_step" if stage.has("gradient_step") else "count"
-    follows = stage.has(field) and stage.kind not in CURVATURE and stage.kind.trees is not None
-    return int(stage.number(field)) if follows else None
+    follows = piece.has("count") and not piece.spec.curvature and piece.is_known
+    return int(piece.number("count")) if follows else None
 
 
 class Clock:
     """Says where a stage of `target` would stand, had it run as long as `source` has."""
 
-    def __init__(self, source: Stages, target: Stages) -> None:
+    def __init__(self, source: Pieces, target: Pieces) -> None:
         self._source, self._target = source, target
-        self._counts = {stage: count for stage in source.all if (count := _step_count(stage)) is not None}
-        self._skipped = {stage: _skipped(stage) for stage in source.all}
+        self._counts = {piece: count for piece in source.all if (count := _step_count(piece)) is not None}
+        self._skipped = {piece: _skipped(piece) for piece in source.all}
         # For what lies inside the same windows: how often it has been called, with the skips.
-        self._calls: dict[tuple[Stage, ...], int] = {}
-        for stage, count in self._counts.items():
-            is_inside = stage.leaves and not _level(stage, source, min(stage.leaves)).windows
-            if is_inside and stage.kind.role in (Role.MOMENTS, Role.SCHEDULE):
-                windows = _windows(stage)
-                self._calls[windows] = max(self._calls.get(windows, 0), count + self._skipped[stage])
+        self._calls: dict[tuple[Piece, ...], int] = {}
+        for piece, count in self._counts.items():
+            is_inside = piece.leaves and not _level(piece, source, min(piece.leaves)).windows
+            if is_inside and piece.spec.role in (Role.MOMENTS, Role.SCHEDULE):
+                windows = _windows(piece)
+                self._calls[windows] = max(self._calls.get(windows, 0), count + self._skipped[piece])
 
-    def _scheduled(self, stage: Stage, level: Level, leaf: Path | None) -> int | None:
+    def _scheduled(self, piece: Piece, level: Level, leaf: Path | None) -> int | None:
         source, target = self._source, self._target
         found = _schedules(source, leaf, level.windows) or _schedules(source, leaf, 0)
         peers = _schedules(target, leaf, level.windows)
-        if stage in peers and len(target.at(Role.WINDOW, leaf)) < len(source.at(Role.WINDOW, leaf)):
+        if piece in peers and len(target.at(Role.WINDOW, leaf)) < len(source.at(Role.WINDOW, leaf)):
             # Without that window, calls and steps are one, and each schedule keeps its own place.
             found, peers = source.at(Role.SCHEDULE, leaf), target.at(Role.SCHEDULE, leaf)
         counts = {self._counts[other] for other in found}
         alike = {self._counts[o] for o in found if _level(o, source, leaf).guards == level.guards}
-        if len(counts) <= 1 or stage not in peers:
+        if len(counts) <= 1 or piece not in peers:
             return max(alike or counts, default=None)
         kept = {_level(peer, target, leaf).guards for peer in peers}
         if len(alike) == 1 and all(_level(other, source, leaf).guards in kept for other in found):
             return alike.pop()
         if _grouping(peers) == _grouping(found):
-            return self._counts[found[peers.index(stage)]]
+            return self._counts[found[peers.index(piece)]]
         raise ValueError(
             f"the schedules' `count`{about(leaf)} is ambiguous: `source` has {sorted(counts)}. Pass as"
             " `source` only the parts that should go on, in a list."
@@ -99,39 +97,39 @@ class Clock:
         calls = self._calls.get(_windows(moments[-1]))
         return None if calls is None else calls - self._skipped[moments[-1]]
 
-    def _of_leaves(self, stage: Stage, leaves: Iterable[Path | None]) -> Counts:
-        own = _level(stage, self._target, places(stage)[0])
-        levels = {leaf: _level(stage, self._target, leaf) if leaf in stage.leaves else own for leaf in leaves}
-        found = [(leaf, self._scheduled(stage, level, leaf)) for leaf, level in levels.items()]
+    def _of_leaves(self, piece: Piece, leaves: Iterable[Path | None]) -> Counts:
+        own = _level(piece, self._target, places(piece)[0])
+        levels = {leaf: _level(piece, self._target, leaf) if leaf in piece.leaves else own for leaf in leaves}
+        found = [(leaf, self._scheduled(piece, level, leaf)) for leaf, level in levels.items()]
         if all(count is None for _, count in found):
             found = [(leaf, self._unscheduled(leaf)) for leaf in levels]
         return [(leaf, count) for leaf, count in found if count is not None]
 
-    def _of_neighbours(self, stage: Stage) -> int | None:
+    def _of_neighbours(self, piece: Piece) -> int | None:
         """For a stage whose leaves are all new: the count of the nearest old ones with as many windows."""
-        depth = len(self._target.at(Role.WINDOW, places(stage)[0]))
+        depth = len(self._target.at(Role.WINDOW, places(piece)[0]))
         everything = {leaf for other in self._source.all for leaf in other.leaves}
-        for leaves in (*(other.leaves for other in reversed(stage.around)), everything):
+        for leaves in (*(other.leaves for other in reversed(piece.around)), everything):
             alike = [leaf for leaf in leaves if len(self._target.at(Role.WINDOW, leaf)) == depth]
-            if found := self._of_leaves(stage, alike) or self._of_leaves(stage, leaves):
+            if found := self._of_leaves(piece, alike) or self._of_leaves(piece, leaves):
                 return max(count for _, count in found)
         return max(self._counts.values(), default=None)
 
-    def steps(self, stage: Stage) -> int:
+    def steps(self, piece: Piece) -> int:
         """For a count on which no schedule depends."""
-        found = self._of_leaves(stage, stage.leaves)
-        return max(count for _, count in found) if found else self._of_neighbours(stage) or 0
+        found = self._of_leaves(piece, piece.leaves)
+        return max(count for _, count in found) if found else self._of_neighbours(piece) or 0
 
-    def set_schedule(self, stage: Stage) -> None:
-        found = self._of_leaves(stage, places(stage))
-        if (count := agreed("count", found) if found else self._of_neighbours(stage)) is None:
+    def set_schedule(self, piece: Piece) -> None:
+        found = self._of_leaves(piece, places(piece))
+        if (count := agreed("count", found) if found else self._of_neighbours(piece)) is None:
             raise ValueError(
                 "`source` holds no `count` of steps for the schedules to go on from. Add one, as in"
                 ' `[opt_state, {"count": 1000}]`.'
             )
-        fill(stage.arrays[("count",)], count)
+        fill(piece.cell("count"), count)
 
-    def set_count(self, stage: Stage, field: str = "count") -> None:
+    def set_count(self, piece: Piece) -> None:
         """From the same wrapper, if `source` has it."""
-        counts = [self._counts[t] for t in twins(stage, self._source, self._target) if t in self._counts]
-        fill(stage.arrays[(field,)], max(counts) if counts else self.steps(stage))
+        counts = [self._counts[t] for t in twins(piece, self._source, self._target) if t in self._counts]
+        fill(piece.cell("count"), max(counts) if counts else self.steps(piece))

@@ -6,63 +6,84 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_extras._algorithms.sparse_adan import SparseAdan
 from optax_extras._base.errors import errors_from
-from optax_extras._base.types import PyTree
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Node
-from optax_extras._engine.opaque import node_of
+from optax_extras._base.types import Path, PyTree
+from optax_extras._engine import Context, Leaves, Node
+from optax_extras._interop import lookahead
+from optax_extras._interop.opaque import node_of
 from optax_extras._sharding.placement import readable
-from optax_extras._switching import guards, plans, records, sources
+from optax_extras._state import Place, Role
+from optax_extras._switching import guards, records, sources
 from optax_extras._switching.counts import Clock
-from optax_extras._switching.kinds import Role
-from optax_extras._switching.moments import Moments
+from optax_extras._switching.moments import MomentCarrier
 from optax_extras._switching.outline import Outline, by_path, cells, outline
-from optax_extras._switching.stages import Stages, held_by
-from optax_extras._switching.weights import Weights
-from optax_extras._switching.windows import Windows
+from optax_extras._switching.pieces import Pieces, held_by, listed
+from optax_extras._switching.weights import WeightCarrier
+from optax_extras._switching.windows import WindowCarrier
+from optax_extras._tree.layerwise import Scaled
+from optax_extras._wrappers.freeze import Freeze
 
 
-def _views(params: PyTree) -> list[Leaves]:
-    """What is inside `optax.lookahead` sees one copy."""
-    params = jax.tree.map(readable, params)
-    return [Leaves(params), *([Leaves(params.fast)] if isinstance(params, optax.LookaheadParams) else [])]
+# A state does not show these two things, so they are read from the new optimizer itself. An opaque stage
+# hides them. That can only lead to a refusal, never to another number.
+def _frozen(tx: Node, params: PyTree) -> set[Path]:
+    found = ((node, seen) for node, seen in tx.descendants(params, Context({})) if isinstance(node, Freeze))
+    return {leaf for node, seen in found for leaf in node.frozen(seen, Context({}))}
 
 
-def _carry(source: Stages, target: Stages, views: list[Leaves], earlier: Outline, tx: Node) -> None:
+def _require_sparse_schedules(target: Pieces, clock: Clock, tx: Node, params: PyTree) -> None:
+    """`sparse_adan` has one count for its bias correction and its schedules."""
+    late = [s for s in target.of(Role.MOMENTS) if "seen" in s.trees and s.number("count") != clock.steps(s)]
+    constant: set[Path] = set()
+    for node, seen in tx.descendants(params, Context({})) if late else ():
+        if isinstance(node, SparseAdan):
+            rates = [rate for each in node.rates() for rate in each.of(Leaves(seen))]
+            if not any(callable(rate.rate if isinstance(rate, Scaled) else rate) for rate in rates):
+                constant |= Leaves(seen).paths
+    if leaves := held_by(late) - constant:
+        raise ValueError(
+            "`sparse_adan` has one `count` for its bias correction and its schedules, and for"
+            f" {listed(leaves)} the two differ. Give it constant rates, inside our `chain` or `partition`,"
+            " and chain `optax.scale_by_schedule` after it."
+        )
+
+
+def _carry(source: Pieces, target: Pieces, views: list[Leaves], earlier: Outline, tx: Node) -> None:
     names = {e.path: name for view in views for e, name in zip(view.entries, view.names, strict=True)}
     params = {entry.path: entry.value for view in views for entry in view.found}
-    clock, weights = Clock(source, target), Weights(source, target, params, by_path(earlier, params))
-    moments = Moments(source, target, clock, names)
-    windows = Windows(source, target, clock, names.keys() - plans.frozen(tx, views[0].tree))
+    clock, weights = Clock(source, target), WeightCarrier(source, target, params, by_path(earlier, params))
+    moments = MomentCarrier(source, target, clock, names)
+    windows = WindowCarrier(source, target, clock, names.keys() - _frozen(tx, views[0].tree))
     windows.require_places()
-    for stage in target.of(Role.MOMENTS):
-        moments.carry(stage)
+    for piece in target.of(Role.MOMENTS):
+        moments.carry(piece)
     moments.require_all_understood()
-    for stage in target.of(Role.LOSS_SCALE):  # Before the windows, whose sums may be scaled.
-        guards.carry_loss_scale(stage, source, target)
-    for stage in target.all:
-        if stage.kind.role in (Role.SEED, Role.INJECTION, Role.WEIGHTS) and stage.has("count"):
-            clock.set_count(stage)
-        match stage.kind.role:
+    for piece in target.of(Role.LOSS_SCALE):  # Before the windows, whose sums may be scaled.
+        guards.carry_loss_scale(piece, source, target)
+    for piece in target.all:
+        if piece.spec.role in (Role.SEED, Role.INJECTION, Role.WEIGHTS, Role.WINDOW) and piece.has("count"):
+            clock.set_count(piece)
+        match piece.spec.role:
             case Role.SCHEDULE:
-                clock.set_schedule(stage)
-            case Role.WINDOW | Role.AVERAGE if not stage.leaves:  # An empty part has only its counts.
-                records.carry_records(stage, source, target)
+                clock.set_schedule(piece)
+            case Role.WINDOW | Role.AVERAGE if not piece.leaves:  # An empty part has only its counts.
+                records.carry_records(piece, source, target)
             case Role.WINDOW:
-                windows.carry(stage)
+                windows.carry(piece)
             case Role.WEIGHTS:
-                weights.carry_masters(stage)
+                weights.carry_masters(piece)
             case Role.AVERAGE:
-                weights.carry_average(stage)
+                weights.carry_average(piece)
             case Role.GUARD:
-                guards.carry_skips(stage, source, target)
+                guards.carry_skips(piece, source, target)
             case Role.SPIKES:
-                guards.carry_spikes(stage, source, target)
+                guards.carry_spikes(piece, source, target)
             case Role.INJECTION:
-                records.carry_hyperparameters(stage, source, target)
-            case Role.RECORD | Role.NEURONS:
-                records.carry_records(stage, source, target)
-    plans.require_sparse_schedules(target, clock, tx, views[0].tree)
+                records.carry_hyperparameters(piece, source, target)
+            case Role.RECORD | Role.STATISTICS:
+                records.carry_records(piece, source, target)
+    _require_sparse_schedules(target, clock, tx, views[0].tree)
 
 
 @errors_from("migrate")
@@ -97,15 +118,16 @@ def migrate(source: Any, tx: optax.GradientTransformation, params: PyTree) -> Py
     old, earlier = sources.state_and_params(source)
     node = node_of(tx)
     params, state = sources.as_source_holds_them(source, tx, params)
-    new, structure, views = outline(state), jax.tree.structure(state), _views(params)
+    new, structure = outline(Place(state)), jax.tree.structure(state)
+    views = list(map(Leaves, lookahead.views_of(jax.tree.map(readable, params))))
     del state  # Now each first array is freed as it is replaced.
     for _, cell in cells(new):  # Some of optax's stages start from the parameters' own buffers.
         cell.array = jnp.copy(cell.array) if isinstance(cell.array, jax.Array) else cell.array
 
     leaves = {entry.path for view in views for entry in view.found}
-    target = Stages(new, leaves)
+    target = Pieces(new, leaves)
     leaves |= held_by(target.all)
-    origin = Stages(old, leaves)
+    origin = Pieces(old, leaves)
     sources.check(origin, target, leaves)
     _carry(origin, target, views, earlier, node)
     return jax.tree.unflatten(structure, [cell.array for _, cell in cells(new)])

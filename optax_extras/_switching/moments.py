@@ -7,129 +7,129 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_extras._base.types import Path
+from optax_extras._state import Moment, Role
 from optax_extras._switching.arrays import Stored, carry, fill, load
 from optax_extras._switching.counts import Clock
-from optax_extras._switching.kinds import ADAM, ADAN, CURVATURE, MOMENTUM, Role
 from optax_extras._switching.outline import Cell, name_of
-from optax_extras._switching.stages import Stage, Stages, about, agreed, counterpart, listed, places
+from optax_extras._switching.pieces import Piece, Pieces, about, agreed, counterpart, listed, places
 
-_SQUARES = ("nu", "rotated_nu")
 _MAPPING = '`{"count": one number, "mu": tree, "nu": tree}`, under just these names'
 _ANEW = 'To keep only the schedules\' position, migrate from `{"count": steps}`.'
 
 
-def _meaning(stage: Stage, field: str) -> tuple[str, str]:
+def _meaning(piece: Piece, field: str) -> tuple[str, str]:
     """A field's name says what it holds only within one algorithm, but for the gradient's average."""
-    is_average = field == "mu" and stage.kind in (ADAM, ADAN, MOMENTUM)
-    return (MOMENTUM.name if is_average else stage.kind.name), field
+    return "momentum" if piece.spec.moments.get(field, Moment()).momentum else piece.spec.name, field
 
 
-def _fields(stage: Stage, leaf: Path) -> list[str]:
-    return [field for field, tree in stage.trees.items() if leaf in tree and field != "seen"]
+def _fields(piece: Piece, leaf: Path) -> list[str]:
+    return [
+        field for field, tree in piece.trees.items() if leaf in tree and field not in piece.spec.like_params
+    ]
 
 
-def _holding(stages: Stages, meaning: tuple[str, str], leaf: Path) -> list[Stage]:
-    found = stages.at(Role.MOMENTS, leaf)
-    return [stage for stage in found if any(_meaning(stage, f) == meaning for f in _fields(stage, leaf))]
+def _holding(pieces: Pieces, meaning: tuple[str, str], leaf: Path) -> list[Piece]:
+    found = pieces.at(Role.MOMENTS, leaf)
+    return [piece for piece in found if any(_meaning(piece, f) == meaning for f in _fields(piece, leaf))]
 
 
-class Moments:
-    def __init__(self, source: Stages, target: Stages, clock: Clock, names: Mapping[Path, str]) -> None:
+class MomentCarrier:
+    def __init__(self, source: Pieces, target: Pieces, clock: Clock, names: Mapping[Path, str]) -> None:
         """`names` has the leaves that train, each with the name that tables file it under."""
         self._source, self._target, self._clock, self._names = source, target, clock, names
 
-    def _left_over(self, leaf: Path) -> list[tuple[Stage, str]]:
+    def _left_over(self, leaf: Path) -> list[tuple[Piece, str]]:
         return [
-            (stage, field)
-            for stage in self._source.at(Role.MOMENTS, leaf)
-            for field in _fields(stage, leaf)
-            if not _holding(self._target, _meaning(stage, field), leaf)
+            (piece, field)
+            for piece in self._source.at(Role.MOMENTS, leaf)
+            for field in _fields(piece, leaf)
+            if not _holding(self._target, _meaning(piece, field), leaf)
         ]
 
-    def _donor(self, stage: Stage, leaf: Path) -> Stage | None:
+    def _donor(self, piece: Piece, leaf: Path) -> Piece | None:
         """The stage of the source that has all these moments, or `None` if the leaf is new to them."""
         donors = {}
-        for field in _fields(stage, leaf):
-            ours, theirs = (_holding(s, _meaning(stage, field), leaf) for s in (self._target, self._source))
-            donors[field] = counterpart(stage, ours, theirs, field, leaf)
+        for field in _fields(piece, leaf):
+            ours, theirs = (_holding(s, _meaning(piece, field), leaf) for s in (self._target, self._source))
+            donors[field] = counterpart(piece, ours, theirs, field, leaf)
         missing, others = [field for field, donor in donors.items() if donor is None], self._left_over(leaf)
         if missing and leaf in self._names and (others or len(missing) < len(donors)):
             held = ", ".join(f"`{field}`" for _, field in others)
             instead = (
                 f" It has {held} of {others[0][0]}, which is not known to mean the same." if others else ""
             )
-            is_mapping = others and not others[0][0].where and others[0][0].kind.trees is None
+            is_mapping = others and not others[0][0].where and not others[0][0].is_known
             advice = f"Adam's moments are given as {_MAPPING}." if is_mapping else _ANEW
             needed = ", ".join(f"`{field}`" for field in missing)
-            raise ValueError(f"`source` lacks {needed} of {stage.kind.name}{about(leaf)}.{instead} {advice}")
+            raise ValueError(f"`source` lacks {needed} of {piece.spec.name}{about(leaf)}.{instead} {advice}")
         if len(set(donors.values())) > 1 and not missing:
             raise ValueError(f"`mu`{about(leaf)} is ambiguous: `source` has its stages in another order.")
         return None if missing else next(iter(donors.values()), None)
 
-    def _twin(self, stage: Stage, leaf: Path | None) -> Stage | None:
+    def _twin(self, piece: Piece, leaf: Path | None) -> Piece | None:
         """For a stage without moments to go by."""
         ours, theirs = (
-            [other for other in stages.at(Role.MOMENTS, leaf) if other.kind == stage.kind]
-            for stages in (self._target, self._source)
+            [other for other in pieces.at(Role.MOMENTS, leaf) if other.spec.name == piece.spec.name]
+            for pieces in (self._target, self._source)
         )
         if leaf is None:
-            return theirs[ours.index(stage)] if len(ours) == len(theirs) else None
-        return counterpart(stage, ours, theirs, name_of(next(iter(stage.arrays))), leaf)
+            return theirs[ours.index(piece)] if len(ours) == len(theirs) else None
+        return counterpart(piece, ours, theirs, name_of(next(iter(piece.arrays))), leaf)
 
-    def carry(self, stage: Stage) -> None:
-        held = sorted(stage.leaves) if stage.trees else []
-        found: dict[Path | None, Stage | None] = {leaf: self._donor(stage, leaf) for leaf in held}
-        found = found or {leaf: self._twin(stage, leaf) for leaf in places(stage)}
+    def carry(self, piece: Piece) -> None:
+        held = sorted(piece.leaves) if piece.trees else []
+        found: dict[Path | None, Piece | None] = {leaf: self._donor(piece, leaf) for leaf in held}
+        found = found or {leaf: self._twin(piece, leaf) for leaf in places(piece)}
         donors = {leaf: donor for leaf, donor in found.items() if donor is not None}
         if not donors:
-            if not held and stage.kind.trees is not None and stage.kind not in CURVATURE:
-                fill(stage.arrays[("count",)], self._clock.steps(stage))
+            if not held and piece.is_known and not piece.spec.curvature:
+                fill(piece.cell("count"), self._clock.steps(piece))
             return
-        _require_own_group(stage, {leaf for leaf in held if leaf in self._names} - donors.keys(), donors)
-        _carry_scalars(stage, donors)
+        _require_own_group(piece, {leaf for leaf in held if leaf in self._names} - donors.keys(), donors)
+        _carry_scalars(piece, donors)
         for leaf in held:
             if leaf in donors:
-                _carry_leaf(donors[leaf], stage, leaf)
-                _carry_seen(donors[leaf], stage, leaf)
-                _carry_bases(donors[leaf], stage, leaf, self._names.get(leaf))
+                _carry_leaf(donors[leaf], piece, leaf)
+                _carry_seen(donors[leaf], piece, leaf)
+                _carry_bases(donors[leaf], piece, leaf, self._names.get(leaf))
 
     def require_all_understood(self) -> None:
         """Without knowing what a stage does, we cannot say that the run goes on without it."""
-        kinds = {stage.kind for stage in self._target.all}
-        for stage in self._source.of(Role.MOMENTS):
-            if stage.kind.trees is not None:
+        kinds = {piece.spec.name for piece in self._target.all}
+        for piece in self._source.of(Role.MOMENTS):
+            if piece.is_known:
                 continue
-            for leaf in sorted(stage.leaves):
-                ours = {other.kind for other in self._target.at(Role.MOMENTS, leaf)}
-                if stage.kind not in (ours if stage.trees else kinds) and (ours or not stage.trees):
+            for leaf in sorted(piece.leaves):
+                ours = {other.spec.name for other in self._target.at(Role.MOMENTS, leaf)}
+                if piece.spec.name not in (ours if piece.trees else kinds) and (ours or not piece.trees):
                     raise ValueError(
-                        f"`source` has {stage}{about(leaf) if stage.trees else ''}, which `tx` has no place"
+                        f"`source` has {piece}{about(leaf) if piece.trees else ''}, which `tx` has no place"
                         " for. Pass the optimizer's entry of a checkpoint, or the part of a state that should"
                         f" go on, or for Adam {_MAPPING}."
                     )
 
 
-def _require_own_group(stage: Stage, new: Set[Path], donors: Mapping[Path | None, Stage]) -> None:
+def _require_own_group(piece: Piece, new: Set[Path], donors: Mapping[Path | None, Piece]) -> None:
     donor = next(iter(donors.values()))
-    if new and stage.arrays and not (donor.has("count") and donor.number("count") == 0):
+    if new and piece.arrays and not (donor.has("count") and donor.number("count") == 0):
         count = f"`count` of {donor.number('count'):g}" if donor.has("count") else "counts"
         raise ValueError(
-            f"`source` has no `{next(iter(stage.trees))}` for {listed(new)}. New leaves cannot share the old"
+            f"`source` has no `{next(iter(piece.trees))}` for {listed(new)}. New leaves cannot share the old"
             f" {count}: without their own bias correction, their steps would be several times too large."
             ' Give them a group, as in `partition({"old": tx, "new": tx},'
             f' by_path({{"{name_of(min(new))}": "new"}}, default="old"))`.'
         )
 
 
-def _carry_scalars(stage: Stage, donors: Mapping[Path | None, Stage]) -> None:
+def _carry_scalars(piece: Piece, donors: Mapping[Path | None, Piece]) -> None:
     distinct = {donor: leaf for leaf, donor in donors.items()}
-    for path, cell in stage.arrays.items():
-        if stage.kind.trees is not None and path != ("count",):
+    for path, cell in piece.arrays.items():
+        if path[0] in piece.spec.filed:
             continue
         arrays = [(leaf, donor.arrays[path]) for donor, leaf in distinct.items()]
         if len(arrays) > 1:
             agreed(name_of(path), [(leaf, _comparable(old.array)) for leaf, old in arrays])
-        carry(Stored(arrays[0][1]), Stored(cell), f"`{name_of(path)}` of {stage.kind.name}")
+        carry(Stored(arrays[0][1]), Stored(cell), f"`{name_of(path)}` of {piece.spec.name}")
 
 
 def _comparable(array: jax.Array) -> object:
@@ -137,10 +137,10 @@ def _comparable(array: jax.Array) -> object:
     return tuple(values.ravel().tolist()) if values.ndim else values.item()
 
 
-def _carry_leaf(donor: Stage, stage: Stage, leaf: Path) -> None:
-    for field in _fields(stage, leaf):
-        old, new, what = donor.trees[field][leaf], stage.trees[field][leaf], f"`{field}`{about(leaf)}"
-        is_squares = field in _SQUARES and stage.kind.trees is not None
+def _carry_leaf(donor: Piece, piece: Piece, leaf: Path) -> None:
+    for field in _fields(piece, leaf):
+        old, new, what = donor.trees[field][leaf], piece.trees[field][leaf], f"`{field}`{about(leaf)}"
+        is_squares = piece.spec.moments.get(field, Moment()).squares
         # optax gives squares their parameter's dtype.
         if is_squares and jnp.iscomplexobj(old.whole.array) and old.shape == new.shape:
             old = Stored(Cell(load(old, new.cell.array).real))
@@ -149,15 +149,15 @@ def _carry_leaf(donor: Stage, stage: Stage, leaf: Path) -> None:
             raise ValueError(f"{what} is negative in places, so it is no average of squares.")
 
 
-def _carry_seen(donor: Stage, stage: Stage, leaf: Path) -> None:
+def _carry_seen(donor: Piece, piece: Piece, leaf: Path) -> None:
     """Dense Adan has seen every row, from its first step on."""
-    was, seen = (each.trees.get("seen", {}).get(leaf) for each in (donor, stage))
+    was, seen = (each.trees.get("seen", {}).get(leaf) for each in (donor, piece))
     if was and seen:
         carry(was, seen, f"`seen`{about(leaf)}")
     elif seen:
         fill(seen.cell, jnp.full_like(seen.cell.array, donor.number("count") > 0))
-    elif was and stage.kind is ADAN and donor.number("count"):
-        rows = load(was, stage.trees["mu"][leaf].cell.array)
+    elif was and piece.spec.name == donor.spec.name and donor.number("count"):
+        rows = load(was, piece.trees["mu"][leaf].cell.array)
         if not jax.device_get(rows.all()):
             raise ValueError(
                 f"`previous_grad`{about(leaf)} lacks the rows that `sparse_adan` has not seen yet, and `adan`"
@@ -165,10 +165,10 @@ def _carry_seen(donor: Stage, stage: Stage, leaf: Path) -> None:
             )
 
 
-def _carry_bases(donor: Stage, stage: Stage, leaf: Path, name: str | None) -> None:
-    if "rotated_mu" not in stage.trees:
+def _carry_bases(donor: Piece, piece: Piece, leaf: Path, name: str | None) -> None:
+    if not piece.spec.filed:
         return
-    theirs, ours = ({p: cell for p, cell in s.arrays.items() if p[1:2] == (name,)} for s in (donor, stage))
+    theirs, ours = ({p: cell for p, cell in s.arrays.items() if p[1:2] == (name,)} for s in (donor, piece))
     if theirs.keys() != ours.keys():
         had, needed = (sorted({int(path[-1]) for path in table}) for table in (theirs, ours))
         raise ValueError(

@@ -8,14 +8,11 @@ import jax
 import numpy as np
 import optax
 
-from optax_extras._base.traces import is_traced
-from optax_extras._base.types import Path, PyTree
-from optax_extras._switching.kinds import Role
+from optax_extras._base.types import Path, PyTree, is_traced
+from optax_extras._state import Place, Role
 from optax_extras._switching.outline import Outline, cells, name_of, outline
-from optax_extras._switching.stages import Stage, Stages, held_by, listed
+from optax_extras._switching.pieces import Piece, Pieces, held_by, listed
 from optax_extras._tree import paths
-
-_COUNTS = ("count", "mini_step", "gradient_step")
 
 
 def _unwrapped(source: Any) -> tuple[PyTree, PyTree]:
@@ -35,7 +32,7 @@ def state_and_params(source: Any) -> tuple[Outline, Outline]:
         raise TypeError(
             f"`source` must be the state that the old optimizer reached, got {type(source).__name__}."
         )
-    state, params = map(outline, _unwrapped(source))
+    state, params = (outline(Place(tree)) for tree in _unwrapped(source))
     for path, cell in cells(state):
         if is_traced(cell.array):
             raise TypeError(
@@ -61,24 +58,24 @@ def as_source_holds_them(
     return params, nnx.Optimizer(params, tx, wrt=...).opt_state
 
 
-def _check_counts(stage: Stage) -> None:
-    for field in filter(stage.has, _COUNTS):
-        if shape := np.shape(stage.arrays[(field,)].array):
+def _check_counts(piece: Piece) -> None:
+    for field in filter(piece.has, map(piece.spec.field, ("count", "mini_step"))):
+        if shape := np.shape(piece.cell(field).array):
             raise ValueError(
-                f"`{field}` of {stage} must be one number, but has shape {shape}. If `pmap` has replicated"
+                f"`{field}` of {piece} must be one number, but has shape {shape}. If `pmap` has replicated"
                 " the state, pass one device's copy. With `accumulate`'s `axis_name`, do so between"
                 " two windows."
             )
-        count = stage.number(field)
+        count = piece.number(field)
         if type(count) not in (int, float) or not 0 <= count < 2**31 or count % 1:
-            raise ValueError(f"`{field}` of {stage} must be a whole number from 0 to 2**31 - 1, got {count}.")
+            raise ValueError(f"`{field}` of {piece} must be a whole number from 0 to 2**31 - 1, got {count}.")
 
 
-def check(source: Stages, target: Stages, leaves: Set[Path]) -> None:
-    for stage in source.all:
-        if stage.kind.trees is not None:
-            _check_counts(stage)
-    held, needed = (held_by(stages.of(Role.MOMENTS)) for stages in (source, target))
+def check(source: Pieces, target: Pieces, leaves: Set[Path]) -> None:
+    for piece in source.all:
+        if piece.is_known:
+            _check_counts(piece)
+    held, needed = (held_by(pieces.of(Role.MOMENTS)) for pieces in (source, target))
     if held and needed and () in held ^ needed:
         raise ValueError(
             f"`source` has moments for {listed(held, 3)}, and `tx` for {listed(needed, 3)}. Those for"

@@ -7,30 +7,12 @@ import jax
 import numpy as np
 
 from optax_extras._base.types import Path
-from optax_extras._engine import tricks
-from optax_extras._numerics import rounding
-from optax_extras._numerics.dtypes import cast, dtype_of, is_half
+from optax_extras._formats.master_weights import precise_beside
+from optax_extras._numerics.dtypes import dtype_of, is_half
+from optax_extras._state import Role, WeightFormat
 from optax_extras._switching.arrays import Stored, carry, fill, load, placed, require_fit, store
-from optax_extras._switching.kinds import Role
 from optax_extras._switching.outline import Cell
-from optax_extras._switching.stages import Stage, Stages, about, agreed, counterparts, listed
-from optax_extras._wrappers.master_weights import current_master
-from optax_extras._wrappers.rounded_weights import extended
-
-_FLOAT32 = np.dtype(np.float32)
-
-
-@tricks.kernel
-def _exact(weight: jax.Array, kept: jax.Array) -> jax.Array:
-    """A half-precision weight with what its master copy or its low byte adds."""
-    if kept.dtype == np.int8:
-        return extended(weight, kept, weight.dtype)
-    return current_master(cast(kept, _FLOAT32), cast(weight, _FLOAT32), weight.dtype)
-
-
-@tricks.kernel
-def _low_byte(weight: jax.Array, exact: jax.Array) -> jax.Array:
-    return rounding.low_byte_beside(cast(weight, _FLOAT32), exact, weight.dtype)
+from optax_extras._switching.pieces import Piece, Pieces, about, agreed, counterparts, listed
 
 
 def _values(weight: Any, leaf: Path) -> Any:
@@ -46,14 +28,19 @@ def _beside(weight: Any, array: jax.Array, leaf: Path) -> jax.Array:
     return on_devices
 
 
-def _kept(stage: Stage, leaf: Path) -> tuple[str, Stored]:
-    ((field, tree),) = stage.trees.items()
+def _format(piece: Piece) -> WeightFormat:
+    assert piece.spec.weights is not None
+    return piece.spec.weights
+
+
+def _kept(piece: Piece, leaf: Path) -> tuple[str, Stored]:
+    ((field, tree),) = piece.trees.items()
     return field, tree[leaf]
 
 
-class Weights:
+class WeightCarrier:
     def __init__(
-        self, source: Stages, target: Stages, params: Mapping[Path, Any], earlier: Mapping[Path, Cell]
+        self, source: Pieces, target: Pieces, params: Mapping[Path, Any], earlier: Mapping[Path, Cell]
     ) -> None:
         """`earlier` are the parameters that came with `source`, which may be more precise than `params`."""
         self._source, self._target, self._params, self._earlier = source, target, params, earlier
@@ -77,31 +64,31 @@ class Weights:
             field, old = _kept(formats[0], leaf)
             require_fit(old, new, f"`{field}`{about(leaf)}")
             kept = load(old, new.cell.array)
-            value = _exact(_beside(held, kept, leaf), kept)
+            value = _format(formats[0]).read(_beside(held, kept, leaf), kept)
         elif self._was_cast(leaf) and np.shape(held) == new.shape:
             value = load(Stored(Cell(held)), new.cell.array)
         else:
             return None
-        return _exact(_beside(self._params[leaf], value, leaf), value)
+        return precise_beside(_beside(self._params[leaf], value, leaf), value)
 
-    def carry_masters(self, stage: Stage) -> None:
-        for leaf in sorted(stage.leaves):
-            (field, new), depth = _kept(stage, leaf), self._target.at(Role.WEIGHTS, leaf).index(stage)
+    def carry_masters(self, piece: Piece) -> None:
+        for leaf in sorted(piece.leaves):
+            (field, new), depth = _kept(piece, leaf), self._target.at(Role.WEIGHTS, leaf).index(piece)
             theirs = self._source.at(Role.WEIGHTS, leaf)[depth : depth + 1]
             if theirs and field in theirs[0].trees and not self._was_cast(leaf):
                 carry(theirs[0].trees[field][leaf], new, f"`{field}`{about(leaf)}")
             elif depth == 0 and (exact := self._precise(leaf, new)) is not None:
                 weight = _beside(self._params[leaf], exact, leaf)
-                store(new, exact if field == "master" else _low_byte(weight, exact))
+                store(new, _format(piece).write(weight, exact))
 
-    def carry_average(self, stage: Stage) -> None:
+    def carry_average(self, piece: Piece) -> None:
         """A leaf that joins an average is taken to have stood still so far, as a thawed one has."""
-        donors = counterparts(stage, self._source, self._target, "average")
+        donors = counterparts(piece, self._source, self._target, "average")
         counts = [(leaf, donor.number("count")) for donor, leaf in {d: k for k, d in donors.items()}.items()]
         if not (count := agreed("count", counts, 0)):
             return
-        fill(stage.arrays[("count",)], count)
-        for leaf, new in stage.trees["average"].items():
+        fill(piece.cell("count"), count)
+        for leaf, new in piece.trees["average"].items():
             if leaf in donors:
                 carry(donors[leaf].trees["average"][leaf], new, f"`average`{about(leaf)}")
             elif (exact := self._precise(leaf, new)) is not None:

@@ -6,26 +6,26 @@ import jax
 import jax.numpy as jnp
 
 from optax_extras._base.types import Path
+from optax_extras._state import Role
 from optax_extras._switching.arrays import fill, load, require_fit, store
 from optax_extras._switching.counts import Clock
-from optax_extras._switching.kinds import Role
 from optax_extras._switching.outline import name_of
-from optax_extras._switching.stages import Stage, Stages, about, agreed, counterpart, listed
+from optax_extras._switching.pieces import Piece, Pieces, about, agreed, counterpart, listed
 
 _BETWEEN = "Migrate between two windows."
 
 
-def _gradients(window: Stage) -> str:
-    return "acc_grads" if "acc_grads" in window.trees else "grad_sum"
+def _gradients(window: Piece) -> str:
+    return window.spec.field("grad_sum")
 
 
-class Windows:
-    def __init__(self, source: Stages, target: Stages, clock: Clock, trained: set[Path]) -> None:
+class WindowCarrier:
+    def __init__(self, source: Pieces, target: Pieces, clock: Clock, trained: set[Path]) -> None:
         self._source, self._target, self._clock, self._trained = source, target, clock, trained
         self._calls = {window: int(window.number("mini_step")) for window in source.of(Role.WINDOW)}
 
-    def _donor(self, window: Stage, leaf: Path) -> Stage | None:
-        ours, theirs = (stages.at(Role.WINDOW, leaf) for stages in (self._target, self._source))
+    def _donor(self, window: Piece, leaf: Path) -> Piece | None:
+        ours, theirs = (pieces.at(Role.WINDOW, leaf) for pieces in (self._target, self._source))
         if len(ours) != len(theirs) and not any(map(self._calls.get, theirs)):
             return None
         return counterpart(window, ours, theirs, _gradients(window), leaf)
@@ -40,9 +40,7 @@ class Windows:
                     f" been applied, and `tx` does not accumulate there. {_BETWEEN}"
                 )
 
-    def carry(self, window: Stage) -> None:
-        for field in filter(window.has, ("count", "gradient_step")):
-            self._clock.set_count(window, field)
+    def carry(self, window: Piece) -> None:
         found = {leaf: self._donor(window, leaf) for leaf in sorted(window.leaves)}
         donors = {leaf: donor for leaf, donor in found.items() if donor is not None}
         calls = agreed("mini_step", [(leaf, self._calls[donor]) for leaf, donor in donors.items()], 0)
@@ -51,7 +49,7 @@ class Windows:
         for leaf, donor in donors.items():
             self._carry_sums(donor, window, leaf, calls)
 
-    def _carry_totals(self, window: Stage, donors: dict[Path, Stage], calls: int) -> None:
+    def _carry_totals(self, window: Piece, donors: dict[Path, Piece], calls: int) -> None:
         if new := window.leaves & self._trained - donors.keys():
             raise ValueError(
                 f"`source` has no `{_gradients(window)}` for {listed(new)}, and the other leaves have"
@@ -66,12 +64,12 @@ class Windows:
                 )
         has_curvature = all(each.trees.get("hessian_diag_sum") for each in (window, *distinct))
         for path, cell in window.arrays.items():
-            is_total = path[0] not in ("count", "gradient_step") and (has_curvature or path != ("estimates",))
+            is_total = path[0] != window.spec.field("count") and (has_curvature or path != ("estimates",))
             if is_total and all(path in donor.arrays for donor in distinct):
                 totals = [(leaf, donor.number(*path)) for donor, leaf in distinct.items()]
                 fill(cell, agreed(name_of(path), totals))
 
-    def _carry_sums(self, donor: Stage, window: Stage, leaf: Path, calls: int) -> None:
+    def _carry_sums(self, donor: Piece, window: Piece, leaf: Path, calls: int) -> None:
         factor = _unit(window, self._target, leaf, calls) / _unit(donor, self._source, leaf, calls)
         # `MultiSteps` never gets rid of a NaN.
         can_drop = "grad_sum" in window.trees and _later(window, self._target, Role.GUARD, leaf)
@@ -90,12 +88,12 @@ class Windows:
             store(new, total if factor == 1 or not old.holds_floats else total * factor)
 
 
-def _later(window: Stage, stages: Stages, role: Role, leaf: Path) -> list[Stage]:
+def _later(window: Piece, pieces: Pieces, role: Role, leaf: Path) -> list[Piece]:
     """Those that get the window's mean, and not each call's gradient."""
-    return [s for s in stages.at(role, leaf) if stages.all.index(s) > stages.all.index(window)]
+    return [s for s in pieces.at(role, leaf) if pieces.all.index(s) > pieces.all.index(window)]
 
 
-def _unit(window: Stage, stages: Stages, leaf: Path, calls: int) -> float:
+def _unit(window: Piece, pieces: Pieces, leaf: Path, calls: int) -> float:
     """What a window holds for a true sum of 1. optax keeps a mean, and a later loss scale is still in it."""
-    scale = math.prod(float(s.number("loss_scale")) for s in _later(window, stages, Role.LOSS_SCALE, leaf))
+    scale = math.prod(float(s.number("loss_scale")) for s in _later(window, pieces, Role.LOSS_SCALE, leaf))
     return scale / max(calls, 1) if _gradients(window) == "acc_grads" else scale

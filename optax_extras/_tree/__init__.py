@@ -1,1 +1,1 @@
-"""Leaves by name: paths, roles, rules, per-leaf options and sparse rows."""
+"""Leaves by name: paths, purposes, rules, per-leaf options and sparse rows."""

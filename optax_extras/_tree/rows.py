@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_extras._base.traces import is_traced
+from optax_extras._base.types import is_traced
 from optax_extras._numerics.dtypes import dtype_of
 
 _BITS = 32
@@ -100,7 +100,7 @@ def _whole_along(leading_axes: int, array: jax.Array) -> jax.Array:
     return jax.sharding.reshard(array, jax.NamedSharding(mesh, spec))
 
 
-def flatten_rows(rows: SparseRows, shape: tuple[int, ...] | None, name: str) -> SparseRows:
+def flatten_rows(rows: SparseRows, shape: tuple[int, ...] | None, name: str) -> tuple[jax.Array, jax.Array]:
     """Checks `rows` against its parameter's shape; gives 1-D indices, with padding marked."""
     indices, values = _as_indices(rows.indices), jnp.asarray(rows.values)
     if not jnp.issubdtype(dtype_of(indices), jnp.integer):
@@ -116,14 +116,13 @@ def flatten_rows(rows: SparseRows, shape: tuple[int, ...] | None, name: str) -> 
     indices = at_least_int32(indices)
     real = (indices >= 0) & (indices < (PADDING if shape is None else shape[0]))
     indices = jnp.where(real, indices.astype(jnp.int32), PADDING)
-    return SparseRows(indices, values.reshape(indices.size, *row_shape))
+    return indices, values.reshape(indices.size, *row_shape)
 
 
-def sum_duplicates(rows: SparseRows) -> SparseRows:
+def sum_duplicates(indices: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Lists each row once and zeroes the padding. Takes the result of `flatten_rows`."""
-    indices, values = rows
     if indices.size == 0:
-        return rows
+        return indices, values
     unique, slot = jnp.unique(indices, return_inverse=True, size=indices.size, fill_value=PADDING)
     slot = jnp.where(indices == PADDING, PADDING, slot)
-    return SparseRows(unique, jnp.zeros_like(values).at[slot].add(values, mode="drop"))
+    return unique, jnp.zeros_like(values).at[slot].add(values, mode="drop")

@@ -13,7 +13,7 @@ from optax_extras._base import checks
 from optax_extras._base.types import PyTree
 from optax_extras._tree import paths
 from optax_extras._tree.paths import Entry
-from optax_extras._tree.roles import as_nested, names_a_parameter, role
+from optax_extras._tree.purposes import as_nested, names_a_parameter, purpose_of
 from optax_extras._tree.rows import SparseRows
 
 T = TypeVar("T")
@@ -86,7 +86,7 @@ class WeightsOnly(LeafRule):
     """The type of `weights_only`."""
 
     def value(self, entry: Entry, layer_axes: int = 0) -> bool:
-        found = role(as_nested(entry))
+        found = purpose_of(as_nested(entry))
         if found is not None:
             return found in ("kernel", "embedding")
         if isinstance(entry.value, SparseRows):

@@ -9,24 +9,20 @@ import jax
 import numpy as np
 import optax
 
-from optax_extras._algorithms.muon import Muon
 from optax_extras._base.errors import errors_from
 from optax_extras._base.types import Path, PyTree
 from optax_extras._config.schedules import NamedSchedule
-from optax_extras._engine.composition import Chain, Partition
-from optax_extras._engine.context import Context
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Described, Node
-from optax_extras._engine.opaque import Opaque, node_of
-from optax_extras._engine.stage import Stage, Wrapper
-from optax_extras._engine.trust_ratio import TrustRatio
+from optax_extras._engine import Context, Leaves, Node
+from optax_extras._engine.node import Described
+from optax_extras._interop.opaque import OPAQUE, node_of
 from optax_extras._sharding.placement import readable
+from optax_extras._state import Place, walk
 from optax_extras._tree import paths
 from optax_extras._tree.layerwise import Scaled
 from optax_extras._views.description import Amount, Description, Row
+from optax_extras._wrappers.composition import Chain, Partition
 from optax_extras._wrappers.freeze import Freeze
-
-_OPAQUE = "opaque"
+from optax_extras._wrappers.wrapper import Wrapper
 
 
 def _nests(node: Node, params: PyTree) -> list[tuple[str, ...]]:
@@ -38,6 +34,12 @@ def _nests(node: Node, params: PyTree) -> list[tuple[str, ...]]:
     return [(*own, *nest) for nest in inside or [()]]
 
 
+def _facts(node: Node, leaves: Leaves) -> Iterator[tuple[str, paths.Entry, Any]]:
+    if isinstance(node, Described) and not isinstance(node.node, Wrapper | Freeze | Chain | Partition):
+        return (("algorithm", entry, node.name) for entry in leaves.entries)
+    return node.facts(leaves)
+
+
 class _Survey:
     """Visits every stage, and notes what it does to each leaf that it sees."""
 
@@ -47,33 +49,14 @@ class _Survey:
         )
         self.nests = dict.fromkeys(_nests(tx, params))
         self.schedules: list[Any] = []
-        for node, seen in tx.walk(params, Context({})):
-            for column, entry, fact in self._facts(node, Leaves(seen)):
+        for node, seen in tx.descendants(params, Context({})):
+            for column, entry, fact in _facts(node, Leaves(seen)):
                 facts = self.facts[entry.path]
                 facts[column].append(fact)
-                if column == "algorithm" and (fact == _OPAQUE or facts["frozen"]):
+                if column == "instead":  # The algorithm that was just named gives this leaf to another.
+                    facts["algorithm"][-1] = fact
+                if column == "algorithm" and (fact == OPAQUE or facts["frozen"]):
                     facts["frozen"].append("?")  # It may stop the leaf, or move it after `freeze`.
-
-    def _facts(self, node: Node, leaves: Leaves) -> Iterator[tuple[str, paths.Entry, Any]]:
-        if isinstance(node, Opaque):
-            yield from (("algorithm", entry, _OPAQUE) for entry in leaves.entries)
-        elif isinstance(node, Described) and not isinstance(node.node, Wrapper | Freeze | Chain | Partition):
-            yield from (("algorithm", entry, node.name) for entry in leaves.entries)
-        elif isinstance(node, Freeze):
-            frozen = node.frozen(leaves.tree, Context({}))
-            yield from (("frozen", entry, "yes") for entry in leaves.found if entry.path in frozen)
-        elif isinstance(node, Muon):
-            for index in node.matrices(leaves)[1]:
-                names = self.facts[leaves.entries[index].path]["algorithm"]
-                names[-1] = {"muon": "adamw", "scale_by_muon": "scale_by_adam"}[names[-1]]
-        elif isinstance(node, TrustRatio):
-            options = zip(leaves.entries, leaves.option(node.mask, node.stacked), strict=True)
-            yield from (("trust_ratio", entry, True) for entry, trusted in options if trusted)
-        elif isinstance(node, Stage):
-            for rates in node.rates():
-                yield from (
-                    (rates.name, *pair) for pair in zip(leaves.entries, rates.of(leaves), strict=True)
-                )
 
     def _amount(self, rates: list[Any], otherwise: str) -> Amount:
         amounts = list(map(self._one_amount, rates)) or [Amount(otherwise, (otherwise,))]
@@ -96,7 +79,7 @@ class _Survey:
     def row(self, entry: paths.Entry, state_bytes: int) -> Row:
         facts = self.facts[entry.path]
         names = facts["algorithm"]
-        unknown = "?" if _OPAQUE in names else None
+        unknown = "?" if OPAQUE in names else None
         return Row(
             entry.name,
             np.shape(entry.value),
@@ -122,7 +105,7 @@ class _Survey:
                 yield f"s{number} is {schedule.name}({arguments})."
             else:
                 yield f"s{number} is a schedule that starts at {float(schedule(np.int32(0))):.3g}."
-        if any(_OPAQUE in facts["algorithm"] for facts in self.facts.values()):
+        if any(OPAQUE in facts["algorithm"] for facts in self.facts.values()):
             yield "An opaque stage is not ours, or hides ours, as optax.chain does. It may change any column."
 
 
@@ -135,19 +118,18 @@ def _bytes_by_leaf(state: PyTree, params: PyTree) -> collections.Counter[Path]:
     leaves, counted = Leaves(params), collections.Counter[Path]()
     ranks = {entry.path: np.ndim(entry.value) for entry in leaves.found}
     named = dict(zip(leaves.names, (entry.path for entry in leaves.entries), strict=True))
-    pending = [state]
-    while pending:
-        node = pending.pop()
-        found = paths.leaves(node) if type(node) is type(params) else []
+
+    def sizes(place: Place) -> dict[Path, int]:
+        if place.holder and isinstance(place.holder.node, optax.PartitionState):
+            return {}  # Its labels may be the names of leaves.
+        found = paths.leaves(place.node) if type(place.node) is type(params) else []
         if found and all(ranks.get(entry.path) == np.ndim(entry.value) for entry in found):
-            counted.update({entry.path: _bytes(entry.value) for entry in found})
-        elif type(node) is dict and node.keys() <= named.keys():
-            counted.update({named[name]: _bytes(arrays) for name, arrays in node.items()})
-        else:
-            is_partition = isinstance(node, optax.PartitionState)  # Its labels may be the names of leaves.
-            pending += (
-                node.inner_states.values() if is_partition else [c for _, c in paths.children(node) or ()]
-            )
+            return {entry.path: _bytes(entry.value) for entry in found}
+        is_filed = type(place.node) is dict and place.node.keys() <= named.keys()
+        return {named[name]: _bytes(arrays) for name, arrays in place.node.items()} if is_filed else {}
+
+    for place in walk(state, until=sizes):
+        counted.update(sizes(place))
     return counted
 
 

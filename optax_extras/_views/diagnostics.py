@@ -2,55 +2,42 @@
 
 import collections
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import optax
 
-from optax_extras._algorithms.clipping import ClipByGlobalNormState
 from optax_extras._base.errors import errors_from
 from optax_extras._base.types import PyTree
-from optax_extras._engine.opaque import node_of
-from optax_extras._engine.states import TRAITS, DynamicLossScaleState, GuardState, SpikeState, unboxed
-from optax_extras._engine.trust_ratio import TrustRatioState
-from optax_extras._tree.paths import children
+from optax_extras._interop.opaque import node_of
+from optax_extras._state import Place
 from optax_extras._views.next_step import Key, next_step
 
 _Records: TypeAlias = dict[Key, jax.Array]
 
 
-def _side_by_side(parts: Sequence[tuple[str, Any]], *, chained: bool = False) -> _Records:
+def _side_by_side(parts: Sequence[Place], *, chained: bool = False) -> _Records:
     """The records of several states, with labels for those that are partial or would collide."""
-    found = [(label, state, _records(state)) for label, state in parts]
-    uses = collections.Counter(key for *_, records in found for key in records)
+    found = [(place, _records(place)) for place in parts]
+    uses = collections.Counter(key for _, records in found for key in records)
     merged: _Records = {}
-    for label, state, records in found:
+    for place, records in found:
         for key, value in records.items():
-            needs_label = isinstance(state, optax.MaskedState) or (uses[key] > 1 and not chained)
+            needs_label = isinstance(place.node, optax.MaskedState) or (uses[key] > 1 and not chained)
             while needs_label or key in merged:
-                key, needs_label = key._replace(labels=(label, *key.labels)), False
+                key, needs_label = key._replace(labels=(place.field, *key.labels)), False
             merged[key] = value
     return merged
 
 
-def _records(state: PyTree) -> _Records:
-    if type(state) not in TRAITS:
-        return _side_by_side(children(state) or (), chained=type(state) is tuple)
-    records = _side_by_side([("masked", getattr(state, "inner_state", ()))])
-    if isinstance(state, GuardState):
-        # A stage further in has seen the gradient unscaled.
-        records.setdefault(Key("grad_norm"), unboxed(state.grad_norm))
-        for name in ("skipped_steps", "consecutive_skips"):  # Nested guards never count a step twice.
-            key, count = Key(name), unboxed(getattr(state, name))
-            records[key] = records[key] + count if key in records else count
-    elif isinstance(state, SpikeState):
-        records[Key("skipped_spikes")] = records.get(Key("skipped_spikes"), 0) + unboxed(state.spikes)
-    elif isinstance(state, ClipByGlobalNormState):
-        records[Key("grad_norm")] = unboxed(state.grad_norm)
-    elif isinstance(state, DynamicLossScaleState):
-        records[Key("loss_scale")] = unboxed(state.loss_scale)
-    elif isinstance(state, TrustRatioState) and isinstance(state.trust_ratios, dict):
-        records |= {Key("trust_ratio", (path,)): unboxed(ratio) for path, ratio in state.trust_ratios.items()}
+def _records(place: Place) -> _Records:
+    if not (spec := place.spec).ours:
+        return _side_by_side(place.inside(), chained=type(place.node) is tuple)
+    records = _side_by_side([p._replace(field="masked") for p in place.inside() if p.field == spec.inner])
+    inside = {key.name: value for key, value in records.items() if key == Key(key.name)}
+    for name, value in (spec.report(place.node, inside) if spec.report else {}).items():
+        by_leaf = {(leaf,): v for leaf, v in value.items()} if isinstance(value, dict) else {(): value}
+        records |= {Key(name, leaf): array for leaf, array in by_leaf.items()}
     return records
 
 
@@ -86,7 +73,7 @@ def diagnostics(state: PyTree, tx: optax.GradientTransformation | None = None) -
     """
     if isinstance(state, optax.GradientTransformation):
         raise TypeError("`state` must be what `init` or `update` gave, got the optimizer itself.")
-    records = _records(state)
+    records = _records(Place(state))
     uses = collections.Counter(key[:2] for key in records)
     if tx is not None:
         rates = next_step(

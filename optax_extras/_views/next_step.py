@@ -10,20 +10,16 @@ import optax
 
 from optax_extras._algorithms.descent import ScheduleState
 from optax_extras._base.types import Path, PyTree
-from optax_extras._engine.composition import Partition
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Node
-from optax_extras._engine.own_rule import RuleState
+from optax_extras._engine import Leaves, Node, Stage
 from optax_extras._engine.rates import Rates
-from optax_extras._engine.stage import Pipeline, Stage
-from optax_extras._engine.states import TRAITS, WeightAverageState, find, unboxed
+from optax_extras._engine.stage import Pipeline
+from optax_extras._state import Role, find, outermost, spec_of, unboxed, walk
 from optax_extras._tree import paths
 from optax_extras._tree.layerwise import LayerwiseDecay
 from optax_extras._tree.options import is_function
 from optax_extras._tree.rules import LeafRule
-from optax_extras._wrappers.eight_bit_state import EightBitMoment
+from optax_extras._wrappers.composition import Partition
 from optax_extras._wrappers.freeze import Freeze
-from optax_extras._wrappers.weight_average import STEPPED
 
 
 class Key(NamedTuple):
@@ -36,13 +32,12 @@ class Key(NamedTuple):
 
 def _trained_tree(state: PyTree) -> PyTree:
     """The shapes of the leaves that an optimizer steps, from its moments; `None` if it has none."""
-    trees = []
-    for found in find(state, tuple(TRAITS)):
-        names = () if TRAITS[type(found)].curvature else TRAITS[type(found)].moments
-        moments = (
-            found.moments.values() if isinstance(found, RuleState) else [getattr(found, n) for n in names]
-        )
-        trees += [tree.codes if isinstance(tree, EightBitMoment) else tree for tree in moments]
+    trees: list[PyTree] = []
+    for place in walk(state):
+        spec = place.holder_spec
+        if spec.ours and not spec.curvature and (moment := spec.moments.get(place.field)):
+            trees += place.node.values() if moment.by_name else [place.node]
+    trees = [tree[0] if spec_of(tree).packing else tree for tree in trees]  # Codes have the leaves' shapes.
     # Muon has two trees, each with holes for the other's leaves.
     shapes = {e.path: np.shape(e.value) for tree in trees for e in paths.leaves(tree)}
 
@@ -81,14 +76,12 @@ def _stages(
 def _counts_in(state: PyTree) -> Iterator[Any]:
     """For stages that we cannot see: the innermost counts, unless they are of estimates or of calls."""
 
-    def counts(node: Any) -> bool:
-        is_curvature = type(node) in TRAITS and TRAITS[type(node)].curvature
-        return "count" in getattr(node, "_fields", ()) and not is_curvature
-
-    for node in filter(counts, jax.tree.leaves(state, counts)):
-        inside = getattr(node, "inner_state", ())
-        is_of_steps = isinstance(node, WeightAverageState) or not find(inside, tuple(STEPPED))
-        yield from list(_counts_in(inside)) or ([node.count] if is_of_steps else [])
+    for place in outermost(
+        state, lambda p: "count" in getattr(p.node, "_fields", ()) and not p.spec.curvature
+    ):
+        inside = getattr(place.node, "inner_state", ())
+        is_of_steps = place.spec.role is Role.AVERAGE or not find(inside, lambda spec: spec.stepped)
+        yield from list(_counts_in(inside)) or ([place.node.count] if is_of_steps else [])
 
 
 def next_step(tx: Node, state: PyTree) -> dict[Key, jax.Array]:

@@ -4,34 +4,64 @@ import functools
 import inspect
 import warnings
 from collections.abc import Container, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_extras._base.traces import is_traced
-from optax_extras._base.types import AxisNames, Frozen, Path, PyTree
-from optax_extras._engine import hidden_scales, layouts, tricks
+from optax_extras._base.types import AxisNames, Frozen, Path, PyTree, is_traced
+from optax_extras._engine import Context, Leaves, Node, Step, Transformation, both, public, successor
 from optax_extras._engine.arguments import AxisName, CountOrSchedule, Flag
-from optax_extras._engine.context import Context, both
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Node, Transformation, public
-from optax_extras._engine.opaque import Opaque, node_of
-from optax_extras._engine.stage import Wrapper, for_both_copies
-from optax_extras._engine.states import TRAITS, AccumulateState, WindowState, find
-from optax_extras._engine.step import Step
-from optax_extras._engine.storage import successor
+from optax_extras._interop import hidden_scales, lookahead
+from optax_extras._interop.opaque import Opaque, node_of
 from optax_extras._numerics.averages import reached
 from optax_extras._numerics.dtypes import cast, dtype_of, is_inexact, real_dtype
 from optax_extras._sharding.placement import varying_axes
 from optax_extras._sharding.replicas import axis_names, differing, each_devices_own, require_bound
 from optax_extras._sharding.splits import sum_over_devices
+from optax_extras._state import Role, find, state_type
 from optax_extras._tree.paths import is_numeric
-from optax_extras._wrappers.call_weights import holds_weights, is_loss, weighed, weight_of
 from optax_extras._wrappers.gaps import across_gaps
-from optax_extras._wrappers.tally import Tally
+from optax_extras._wrappers.tally import Tally, holds_weights, is_loss, weighed, weight_of
+from optax_extras._wrappers.wrapper import Wrapper, shard_specs_of
+from optax_extras._xla import fusion
+
+_window = functools.partial(
+    state_type, Role.WINDOW, "accumulate", like_params=("grad_sum", "hessian_diag_sum")
+)
+
+
+@_window(optional=("hessian_diag_sum",), stepped=lambda old, new: new.mini_step == 0)
+class AccumulateState(NamedTuple):
+    """Calls and estimates since the last inner step, their sums, and the inner state."""
+
+    mini_step: jax.Array
+    estimates: jax.Array
+    grad_sum: PyTree
+    hessian_diag_sum: PyTree  # `None` where the inner transformation takes no curvature.
+    inner_state: PyTree
+
+
+@_window(
+    optional=("hessian_diag_sum", "weight_sum", "loss_sum"), stepped=lambda old, new: new.count != old.count
+)
+class WindowState(NamedTuple):
+    """The state of `accumulate` with `weighted`, `axis_name` or a schedule.
+
+    It also counts the steps. If `weighted`, `weight_sum` and `estimates` are sums of the calls' weights,
+    and `loss_sum` is the weighted sum of their `value`s, with the sum of those calls' weights.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    mini_step: jax.Array
+    estimates: jax.Array
+    weight_sum: Any
+    loss_sum: Any
+    grad_sum: PyTree
+    hessian_diag_sum: PyTree
+    inner_state: PyTree
 
 
 @jax.tree_util.register_static
@@ -80,12 +110,12 @@ class Accumulate(Wrapper):
 
     def start(self, params: PyTree, context: Context) -> PyTree:
         leaves = Leaves(params)
-        inner_state, inside = self.start_inner(leaves, context), list(self.inner.walk(params, context))
+        inner_state, inside = self.start_inner(leaves, context), list(self.inner.descendants(params, context))
         if holds_weights(inner_state) and not self.weighted:
             raise ValueError(
                 "`tx` is weighted, and would get only the last call's weight. Pass `weighted=True`."
             )
-        ours = find(inner_state, tuple(kind for kind, traits in TRAITS.items() if traits.curvature))
+        ours = find(inner_state, lambda spec: spec.curvature)
         curved = ours or any(_names(node, "hessian_diag") for node, _ in inside)
         dtype = np.result_type(np.float32, *{real_dtype(dtype_of(entry.value)) for entry in leaves.entries})
         zeros = each_devices_own([leaves.scalar(0, dtype) for _ in range(4)], self.axes)
@@ -105,7 +135,7 @@ class Accumulate(Wrapper):
             new = self._stored(self._advance(step, window, gaps))
             return self.finish(step, new), new
 
-        return across_gaps(run, for_both_copies(updates, params), window.grad_sum, params)
+        return across_gaps(run, lookahead.for_both_copies(updates, params), window.grad_sum, params)
 
     def _check_call(self, step: Step, state: WindowState) -> None:
         require_bound(self.axes)
@@ -114,9 +144,9 @@ class Accumulate(Wrapper):
                 "one of optax's combinators hides `axis_name` from a guard further out, so the members of"
                 " this `vmap` would not skip together. Use `optax_extras.chain` or `partition` in its place."
             )
-        inside = functools.partial(self.inner.walk, step.tree, step.context)
-        for path, layout in layouts.given_to(inside()) if self.axes else ():
-            if isinstance(layout, jax.P) and set(self.axes) & set(jax.tree.leaves(tuple(layout))):
+        inside = functools.partial(self.inner.descendants, step.tree, step.context)
+        for path, shard_spec in shard_specs_of(inside()) if self.axes else ():
+            if isinstance(shard_spec, jax.P) and set(self.axes) & set(jax.tree.leaves(tuple(shard_spec))):
                 raise ValueError(
                     f"`axis_name` would average the shards of '{'/'.join(path)}', which `shard_axes` splits"
                     " over it. Reduce the gradients yourself, and leave `axis_name` out."
@@ -145,18 +175,16 @@ class Accumulate(Wrapper):
         before = _tally(step, state.grad_sum, state.weight_sum if self.weighted else state.mini_step)
         gradients = before.plus(step, step.updates, weight, self.axes)
         whole = gradients.of_all_devices(closes, self.axes)
-        context = outer._replace(gate=closes, seldom=True, again=None)
+        context = outer._replace(gate=closes, seldom=True).offering(again=None)
         if self.weighted:  # A window without weight takes no step.
             due &= whole.total > 0
-            context = context._replace(
-                gate=both(outer.gate, due), extra={**outer.extra, "weight": whole.total}
-            )
+            context = context._replace(gate=both(outer.gate, due)).with_extra(weight=whole.total)
             state, context = self._with_loss(step, state, context, weight, ends)
         if not self.axes:
             terms = (weighed(update, weight if self.weighted else None) for update in step.updates)
             leaves = zip(step.entries, before.sums, terms, whole.shares(), strict=True)
-            again = {entry.path: functools.partial(tricks.second_mean, *leaf) for entry, *leaf in leaves}
-            context = context._replace(again=again)
+            again = {entry.path: functools.partial(fusion.second_mean, *leaf) for entry, *leaf in leaves}
+            context = context.offering(again=again)
         if state.hessian_diag_sum is not None:
             state, context = self._with_curvature(step, state, context, weight, ends, gaps)
 
@@ -181,7 +209,7 @@ class Accumulate(Wrapper):
         if is_loss(loss := context.extra.get("value")):
             tally = tally.plus(step, [loss], weight, tuple(dict.fromkeys((*self.axes, *varying_axes(loss)))))
             (mean,) = tally.of_all_devices(ends, self.axes).means()
-            context = context._replace(extra={**context.extra, "value": mean})
+            context = context.with_extra(value=mean)
         kept = tally.stored(step, before, ends)
         return state._replace(loss_sum=(*kept.sums, kept.total)), context
 
@@ -204,17 +232,15 @@ class Accumulate(Wrapper):
             )
         whole, kept = tally.of_all_devices(ends, self.axes), tally.stored(step, before, ends)
         is_certain = terms is not None and given is None and not self.weighted
-        context = context._replace(
-            extra={**context.extra, "hessian_diag": step.put(state.hessian_diag_sum, whole.means())},
-            estimated=None if is_certain else whole.total > 0,
-        )
+        context = context.with_extra(hessian_diag=step.put(state.hessian_diag_sum, whole.means()))
+        context = context._replace(estimated=None if is_certain else whole.total > 0)
         diag_sum = step.put(state.hessian_diag_sum, kept.sums)
         return state._replace(hessian_diag_sum=diag_sum, estimates=kept.total), context
 
     def _run_inner(self, step: Step, state: WindowState, context: Context) -> PyTree:
         if state.hessian_diag_sum is not None or context.extra.get("hessian_diag") is None:
             return self.run_inner(step, state.inner_state, context)
-        unkept = context._replace(extra={**context.extra, "hessian_diag": _UNKEPT}, estimated=None)
+        unkept = context.with_extra(hessian_diag=_UNKEPT)._replace(estimated=None)
         try:
             return self.run_inner(step, state.inner_state, unkept)
         except (AttributeError, LookupError, TypeError, ValueError):

@@ -3,38 +3,24 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 from optax_extras._base.errors import errors_from
 from optax_extras._base.types import PyTree
-from optax_extras._engine.states import TRAITS, WEIGHT_FORMATS, MasterWeights24State, MasterWeightsState, find
-from optax_extras._numerics.dtypes import dtype_of, is_half, widened
-from optax_extras._sharding.placement import readable, split_like
+from optax_extras._numerics.dtypes import is_half, widened
+from optax_extras._sharding.placement import readable
+from optax_extras._state import SPECS, find, outermost
 from optax_extras._tree import paths
-from optax_extras._wrappers.master_weights import current_master
-from optax_extras._wrappers.rounded_weights import extended
-
-_FIELDS = {MasterWeightsState: "master", MasterWeights24State: "low_bytes"}
 
 
-def _kept(state: PyTree) -> Iterator[tuple[paths.Entry, type]]:
-    """The copies and low bytes of the outermost formats: any further in have nothing to keep."""
-    for node in jax.tree.leaves(state, lambda node: isinstance(node, WEIGHT_FORMATS)):
-        if type(node) in _FIELDS:
-            found = paths.entries(getattr(node, _FIELDS[type(node)]))
-            yield from ((entry, type(node)) for entry in found if not paths.is_absent(entry.value))
-
-
-def _precise(weight: jax.Array, entry: paths.Entry, kind: type) -> jax.Array:
-    wide, kept = jnp.asarray(widened(weight)), jnp.asarray(readable(entry.value))
-    if kind is MasterWeightsState:
-        return split_like(current_master(kept, wide, dtype_of(weight)), wide)
-    value = split_like(extended(wide, kept, dtype_of(weight)), wide)
-    # Half way to the next weight, a cast might choose that one. The last bit of float32 decides it.
-    return jnp.where(split_like(kept, wide) == -128, jnp.nextafter(value, wide), value)
+def _kept(state: PyTree) -> Iterator[tuple[paths.Entry, Any]]:
+    """What the outermost formats keep for each weight, and its reader: any further in keep nothing."""
+    for place in outermost(state, lambda place: place.spec.weights):
+        for field in place.spec.like_params:
+            found = paths.entries(getattr(place.node, field))
+            yield from ((entry, place.spec.weights) for entry in found if not paths.is_absent(entry.value))
 
 
 @errors_from("get_master_weights")
@@ -55,9 +41,10 @@ def get_master_weights(state: PyTree, params: PyTree) -> PyTree:
         >>> float(params), float(ox.get_master_weights(state, params))
         (1.0, 0.9990234375)
     """
-    if isinstance(state, optax.GradientTransformation) or find(params, tuple(TRAITS)):
+    if isinstance(state, optax.GradientTransformation) or find(params, lambda spec: spec.ours):
         raise TypeError("the arguments must be the optimizer's state, and then the parameters.")
-    if not find(state, WEIGHT_FORMATS) and any({*_FIELDS.values()} & {*e.path} for e in paths.entries(state)):
+    fields = {field for spec in SPECS.values() if spec.weights for field in spec.like_params}
+    if not find(state, lambda spec: spec.weights) and any(fields & {*e.path} for e in paths.entries(state)):
         raise TypeError(
             "`state` is plain dicts, which do not say what they hold. Pass the optimizer's own state, such as"
             " `optimizer.opt_state`, and restore a checkpoint into the result of `tx.init`."
@@ -76,7 +63,8 @@ def precise_weights(state: PyTree, params: PyTree) -> PyTree:
     def exported(entry: paths.Entry) -> Any:
         weight = readable(entry.value)
         if is_half(weight) and entry.path in kept:
-            return _precise(weight, *kept[entry.path])
+            extra, kind = kept[entry.path]
+            return kind.export(jnp.asarray(weight), jnp.asarray(readable(extra.value)))
         return widened(weight)
 
     return paths.map_entries(exported, params)

@@ -1,5 +1,6 @@
 """Leaves that never change."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import jax
@@ -7,12 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from optax_extras._base.types import Path, PerLeaf, PyTree
+from optax_extras._engine import Context, Leaves, Node, Step, Transformation, public
 from optax_extras._engine.arguments import EachLeaf
-from optax_extras._engine.context import Context
-from optax_extras._engine.node import Node, Transformation, public
-from optax_extras._engine.opaque import node_of
-from optax_extras._engine.stage import for_both_copies
-from optax_extras._engine.step import Step
+from optax_extras._interop import lookahead
+from optax_extras._interop.opaque import node_of
 from optax_extras._tree import paths
 from optax_extras._tree.options import Option, read_flag
 from optax_extras._tree.rules import LeafRule
@@ -51,11 +50,15 @@ class Freeze(Node):
     def states_inside(self, state: PyTree) -> list[tuple[str, Node, PyTree]]:
         return [("inner", self.inner, state)]
 
+    def facts(self, leaves: Leaves) -> Iterator[tuple[str, paths.Entry, Any]]:
+        frozen = self.frozen(leaves.tree, Context({}))
+        return (("frozen", entry, "yes") for entry in leaves.found if entry.path in frozen)
+
     def start(self, params: PyTree, context: Context) -> PyTree:
         return self.inner.start(_hidden(params, self.frozen(params, context)), context)
 
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
-        updates = for_both_copies(updates, params)
+        updates = lookahead.for_both_copies(updates, params)
         whole = Step(updates, params, context, takes_rows=True)
         frozen = self.frozen(whole.tree, context)
         gradients, weights = _hidden(updates, frozen), _hidden(params, frozen)

@@ -10,14 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from optax_extras._base.traces import is_traced
-from optax_extras._base.types import Path, PyTree
+from optax_extras._base.types import Path, PyTree, is_traced
 from optax_extras._numerics.dtypes import dtype_of, is_inexact
 from optax_extras._sharding.placement import zeros_of
 from optax_extras._sharding.splits import on_any_device
 from optax_extras._tree import paths
+from optax_extras._xla.tracing import switch_or_idle
 
 # Takes the gradients, and for each gap that was filled whether that leaf moves. Gives updates and a state.
 Run = Callable[[PyTree, dict[Path, jax.Array]], tuple[PyTree, PyTree]]
@@ -56,14 +55,8 @@ def across_gaps(run: Run, gradients: PyTree, sums: PyTree, params: PyTree) -> tu
     whole, pending = _filled(gradients, sums, params)
     if not any(map(is_traced, pending.values())):
         return run(whole, pending)
-    kinds = []
 
-    def with_zeros() -> tuple[PyTree, PyTree]:
-        updates, state = run(whole, pending)
-        kinds.append(jax.tree.map(jax.typeof, updates))
-        return updates, state
-
-    def with_gaps() -> tuple[PyTree, PyTree]:  # Traced last, so that it knows what the other gives.
+    def with_gaps(kinds: Any) -> tuple[PyTree, PyTree]:
         def fill(update: Any, kind: PyTree) -> PyTree:
             return jax.tree.map(zeros_of, kind) if update is None else update
 
@@ -71,4 +64,4 @@ def across_gaps(run: Run, gradients: PyTree, sums: PyTree, params: PyTree) -> tu
         return jax.tree.map(fill, updates, kinds[0], is_leaf=paths.is_absent), state
 
     is_idle = ~jnp.stack(list(pending.values())).any()
-    return lax.switch(is_idle.astype(np.int32), [with_zeros, with_gaps])
+    return switch_or_idle(is_idle.astype(np.int32), [lambda: run(whole, pending)], with_gaps)

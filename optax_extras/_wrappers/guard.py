@@ -1,7 +1,7 @@
 """Skipping steps whose gradient or curvature is not finite."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,25 +10,41 @@ from jax import lax
 
 from optax_extras._algorithms.descent import Unscale
 from optax_extras._base.types import AxisNames, PyTree
-from optax_extras._engine import hidden_scales, layouts
-from optax_extras._engine.context import Context, both
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Node, Transformation, public
+from optax_extras._engine import Context, Leaves, Node, Step, Transformation, both, public, successor
 from optax_extras._engine.norms import global_squares
-from optax_extras._engine.opaque import node_of
-from optax_extras._engine.stage import Wrapper
-from optax_extras._engine.states import GuardState, WindowState, find
-from optax_extras._engine.step import Step
-from optax_extras._engine.storage import successor
+from optax_extras._interop import hidden_scales
+from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.dtypes import is_inexact, is_zero, like
 from optax_extras._sharding.placement import manual_axes, varying_axes
 from optax_extras._sharding.replicas import require_bound
 from optax_extras._sharding.splits import max_over_devices, on_any_device
-from optax_extras._wrappers.accumulate import Accumulate
-from optax_extras._wrappers.call_weights import holds_weights, if_weighed, weight_of
+from optax_extras._state import Role, find, state_type, unboxed
+from optax_extras._wrappers.accumulate import Accumulate, WindowState
+from optax_extras._wrappers.tally import holds_weights, if_weighed, weight_of
+from optax_extras._wrappers.wrapper import Wrapper, shard_specs_of
 
 # From here on, the square in a second moment overflows float32.
 _LARGEST_NORM = 1e18
+
+
+def _report(state: Any, inside: Mapping[str, jax.Array]) -> dict[str, Any]:
+    own = {
+        name: unboxed(getattr(state, name)) for name in ("grad_norm", "skipped_steps", "consecutive_skips")
+    }
+    # Nested guards never count a step twice, and a stage further in has seen the gradient unscaled.
+    return own | {k: v if k == "grad_norm" else v + own[k] for k, v in inside.items() if k in own}
+
+
+@state_type(
+    Role.GUARD, "guard", stepped=lambda old, new: new.skipped_steps == old.skipped_steps, report=_report
+)
+class GuardState(NamedTuple):
+    """Skips in all and in a row, the norm of the last accepted gradient, and the inner state."""
+
+    skipped_steps: jax.Array
+    consecutive_skips: jax.Array
+    grad_norm: jax.Array
+    inner_state: PyTree
 
 
 def _norm(
@@ -46,10 +62,16 @@ def _skipping_together(inside: Sequence[tuple[Node, PyTree]]) -> AxisNames:
     return tuple(dict.fromkeys((*manual_axes(), *shared)))
 
 
+def _guarded_over(context: Context, axes: AxisNames) -> Context:
+    outer = context.held.guarded_over
+    agreed = frozenset(axes) if outer is None else outer.intersection(axes)
+    return context._replace(held=context.held._replace(guarded_over=agreed))
+
+
 def _split_axes(step: Step, inside: Sequence[tuple[Node, PyTree]]) -> list[AxisNames]:
     """For each leaf, the axes over which it differs, or which a spec given further in says split it."""
     devices, found = manual_axes(), []
-    specs = {path: spec for path, spec in layouts.given_to(inside) if isinstance(spec, jax.P)}
+    specs = {path: spec for path, spec in shard_specs_of(inside) if isinstance(spec, jax.P)}
     for index, entry in enumerate(step.entries):
         named = step.split(index, specs[entry.path]).axes if entry.path in specs else ()
         found.append(tuple(axis for axis in devices if axis in (*named, *varying_axes(entry.value))))
@@ -61,7 +83,7 @@ def _drop_if_weightless(step: Step, weight: jax.Array) -> None:
     step.map(lambda _, gradient: if_weighed(gradient, weight))
     if (diag := step.context.extra.get("hessian_diag")) is not None:
         diag = jax.tree.map(lambda leaf: if_weighed(leaf, weight) if is_inexact(leaf) else leaf, diag)
-        step.context = step.context._replace(extra={**step.context.extra, "hessian_diag": diag})
+        step.context = step.context.with_extra(hessian_diag=diag)
 
 
 class Measures(NamedTuple):
@@ -82,14 +104,15 @@ class Guard(Wrapper):
 
     def start(self, params: PyTree, context: Context) -> GuardState:
         leaves = Leaves(params)
-        inner_state = self.start_inner(leaves, context._replace(guarded=True))
+        inner_state = self.start_inner(leaves, context)
+        hidden_scales.require_reachable(inner_state)
         return GuardState(leaves.counter(), leaves.counter(), leaves.scalar(0), inner_state)
 
     def advance(self, step: Step, state: GuardState) -> GuardState:
         return self.admit(step, state, self.measure(step, state))
 
     def measure(self, step: Step, state: GuardState) -> Measures:
-        inside = list(self.inner.walk(step.tree, step.context))
+        inside = list(self.inner.descendants(step.tree, step.context))
         axes, devices = _split_axes(step, inside), _skipping_together(inside)
         weight, counts, refused = None, jnp.asarray(True), None
         if holds_weights(state):
@@ -107,9 +130,9 @@ class Guard(Wrapper):
 
     def admit(self, step: Step, state: GuardState, seen: Measures) -> GuardState:
         """Steps the inner transformation, unless something is not finite or the call is refused."""
-        context, accepted = step.context.rejecting(~seen.finite)._replace(bounded=True), seen.finite
+        context, accepted = step.context.rejecting(~seen.finite).offering(bounded=True), seen.finite
         if find(state, WindowState):
-            context = context.guarded_over(seen.devices)
+            context = _guarded_over(context, seen.devices)
         if seen.refused is not None:
             # A loss scale must not hear of this. Behind an opaque stage, only a branch can keep it still.
             seldom = context.seldom or hidden_scales.holds_one(state)

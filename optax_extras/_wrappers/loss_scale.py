@@ -1,6 +1,7 @@
 """Dynamic loss scaling."""
 
-from typing import Annotated, Any, TypeAlias
+from collections.abc import Mapping
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -8,22 +9,31 @@ import optax
 
 from optax_extras._base import checks
 from optax_extras._base.types import PyTree, Scalar
+from optax_extras._engine import Context, Leaves, Step, Transformation, public, successor
 from optax_extras._engine.arguments import Count
-from optax_extras._engine.context import Context
-from optax_extras._engine.hidden_scales import heeding
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.opaque import node_of
-from optax_extras._engine.stage import Wrapper
-from optax_extras._engine.states import DynamicLossScaleState, find, unboxed
-from optax_extras._engine.step import Step
-from optax_extras._engine.storage import successor
+from optax_extras._interop.hidden_scales import heeding
+from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.averages import reached
 from optax_extras._numerics.dtypes import cast, dtype_of, is_inexact, like, real_dtype, widened
-from optax_extras._wrappers.guard import Guard
+from optax_extras._state import Role, find, state_type, unboxed
+from optax_extras._wrappers.guard import Guard, GuardState
+from optax_extras._wrappers.wrapper import Wrapper
 
 # Outside this range a scale or its reciprocal is no longer a normal float32.
 LossScale: TypeAlias = Annotated[Scalar, checks.Range(2.0**-126, 2.0**126, "[]")]
+
+
+def _report(state: Any, inside: Mapping[str, jax.Array]) -> dict[str, Any]:
+    return {"loss_scale": unboxed(state.loss_scale)}
+
+
+@state_type(Role.LOSS_SCALE, "with_dynamic_loss_scale", report=_report)
+class DynamicLossScaleState(NamedTuple):
+    """The scale for the next loss, good steps since it last changed, and the guard's state."""
+
+    loss_scale: jax.Array
+    good_steps: jax.Array
+    inner_state: GuardState
 
 
 class DynamicLossScale(Wrapper):
@@ -50,9 +60,7 @@ class DynamicLossScale(Wrapper):
 
         outer = step.context = heeding(step.context, state)
         if (diag := outer.extra.get("hessian_diag")) is not None:
-            step.context = outer._replace(
-                extra={**outer.extra, "hessian_diag": jax.tree.map(unscale, widened(diag))}
-            )
+            step.context = outer.with_extra(hessian_diag=jax.tree.map(unscale, widened(diag)))
         step.map(lambda _, gradient: unscale(gradient))
         seen = self.inner.measure(step, state.inner_state)
         guard = self.inner.admit(step, state.inner_state, seen)

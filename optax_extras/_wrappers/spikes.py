@@ -1,6 +1,7 @@
 """Skipping steps whose gradient norm or loss is far above the recent ones."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,24 +10,38 @@ import optax
 from jax import lax
 
 from optax_extras._base.types import PyTree, Scalar
+from optax_extras._engine import Context, Leaves, Step, Transformation, public
 from optax_extras._engine.arguments import Limit, Window
-from optax_extras._engine.context import Context
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.opaque import node_of
-from optax_extras._engine.stage import Wrapper
-from optax_extras._engine.states import DynamicLossScaleState, SpikeState, find
-from optax_extras._engine.step import Step
+from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.dtypes import cast, like
 from optax_extras._sharding.replicas import mean_of_replicas
-from optax_extras._wrappers.call_weights import is_loss, weighed
-from optax_extras._wrappers.guard import Guard, Measures
+from optax_extras._state import Role, find, state_type, unboxed
+from optax_extras._wrappers.guard import Guard, GuardState, Measures
+from optax_extras._wrappers.loss_scale import DynamicLossScaleState
+from optax_extras._wrappers.tally import is_loss, weighed
+from optax_extras._wrappers.wrapper import Wrapper
 
 _FLOAT32 = np.dtype(np.float32)
 # A rise of less than this share is float32's rounding, even after values that were all equal.
 _ROUNDING = 1e-5
 # As a NumPy integer, which `optax.inject_hyperparams` leaves alone.
 _128 = np.int32(128)
+
+
+def _report(state: Any, inside: Mapping[str, jax.Array]) -> dict[str, Any]:
+    return {"skipped_spikes": inside.get("skipped_spikes", 0) + unboxed(state.spikes)}
+
+
+@state_type(Role.SPIKES, "skip_spikes", report=_report)
+class SpikeState(NamedTuple):
+    """Spikes skipped; recent norms and losses, newest first, each with their number; the guard's state."""
+
+    spikes: jax.Array
+    norms: jax.Array
+    norms_held: jax.Array
+    values: jax.Array
+    values_held: jax.Array
+    inner_state: GuardState
 
 
 def is_spike(value: jax.Array, recent: jax.Array, count: jax.Array, factor: Scalar) -> jax.Array:

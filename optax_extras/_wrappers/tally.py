@@ -1,15 +1,52 @@
-"""What `accumulate` has added up in a window, of gradients or of curvature."""
+"""The `weight=` and `value=` of a call, and what `accumulate` adds up from the calls of a window."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from optax_extras._base.types import AxisNames
-from optax_extras._engine.step import Step
-from optax_extras._numerics.dtypes import cast, real_dtype
-from optax_extras._sharding.replicas import differing, mean_if, mean_of_replicas
-from optax_extras._wrappers.call_weights import weighed
+from optax_extras._base import checks
+from optax_extras._base.types import AxisNames, PyTree
+from optax_extras._engine import Step
+from optax_extras._numerics.dtypes import cast, like, real_dtype
+from optax_extras._sharding.replicas import differing, mean_of_replicas
+from optax_extras._state import Role, find
+from optax_extras._tree.paths import is_numeric
+from optax_extras._xla.tracing import zeros_unless
+
+# Any gradient that a guard accepts can be multiplied by one of these.
+_ALLOWED = checks.Range(0, 1e18)
+
+
+def holds_weights(state: PyTree) -> bool:
+    return any(getattr(window, "weight_sum", None) is not None for window in find(state, Role.WINDOW))
+
+
+def weight_of(step: Step) -> tuple[jax.Array, jax.Array]:
+    """The weight, and whether it was allowed. One that is not raises, or if it is traced becomes 0."""
+    if step.context.extra.get("weight") is None:
+        raise TypeError(
+            "with `weighted=True`, `update` needs the argument `weight`, such as the micro-batch's number of"
+            " tokens. Flax's TrainState does not forward it; `optax_extras.flax.TrainState` does."
+        )
+    given = checks.number("weight", step.context.extra["weight"], _ALLOWED, half_precision_ok=True)
+    weight = cast(given, step.scalar_dtype)
+    allowed = (weight >= _ALLOWED.low) & (weight < _ALLOWED.high)
+    return jnp.where(allowed, weight, 0), allowed
+
+
+def is_loss(value: Any) -> TypeGuard[jax.Array]:
+    return is_numeric(value) and np.shape(value) == () and not jnp.iscomplexobj(value)
+
+
+def if_weighed(term: jax.Array, weight: jax.Array) -> jax.Array:
+    """`term`, but 0 for a weight of 0: a mean over no tokens is NaN."""
+    return jnp.where(weight > 0, term, jnp.zeros_like(term))
+
+
+def weighed(term: jax.Array, weight: jax.Array | None) -> jax.Array:
+    return term if weight is None else if_weighed(term, weight) * like(weight, term)
 
 
 class Tally(NamedTuple):
@@ -33,8 +70,9 @@ class Tally(NamedTuple):
 
     def of_all_devices(self, needed: jax.Array, axes: AxisNames) -> "Tally":
         is_count = jnp.issubdtype(self.total.dtype, jnp.integer)
-        sums, total = mean_if(needed, (self.sums, None if is_count else self.total), self._own(axes))
-        return Tally(sums, self.total if is_count else total)
+        own, axes = (self.sums, None if is_count else self.total), self._own(axes)
+        sums, total = zeros_unless(needed, lambda: mean_of_replicas(own, axes)) if axes else own
+        return Tally(sums, self.total if total is None else total)
 
     def shares(self) -> list[jax.Array]:
         """1 / total, in the dtype of each sum."""

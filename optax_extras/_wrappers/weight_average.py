@@ -1,7 +1,7 @@
 """A running average of the weights."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,46 +10,34 @@ import optax
 
 from optax_extras._base.errors import errors_from
 from optax_extras._base.types import PyTree, Scalar
-from optax_extras._engine.apply import apply_updates
+from optax_extras._engine import Context, Leaves, Step, Transformation, both, public, successor
 from optax_extras._engine.arguments import DecayRate
-from optax_extras._engine.context import Context, both
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.opaque import node_of
-from optax_extras._engine.stage import Wrapper
-from optax_extras._engine.states import (
-    AccumulateState,
-    GuardState,
-    WeightAverageState,
-    WindowState,
-    find,
-    unboxed,
-)
-from optax_extras._engine.step import Step
-from optax_extras._engine.storage import successor
+from optax_extras._engine.step import apply_updates
+from optax_extras._interop.opaque import node_of
 from optax_extras._numerics import rounding
 from optax_extras._numerics.averages import bias_correction
 from optax_extras._numerics.dtypes import cast, is_half, is_inexact, like, widened
 from optax_extras._sharding.placement import readable, split_like
 from optax_extras._sharding.splits import on_any_device
+from optax_extras._state import Role, find, spec_of, state_type, unboxed
 from optax_extras._tree import paths
 from optax_extras._wrappers.exported_weights import get_master_weights, precise_weights
+from optax_extras._wrappers.wrapper import Wrapper
 
-# The stages that hold some calls back, and how their state before and after shows that one did not.
-STEPPED: dict[type, Any] = {
-    GuardState: lambda old, new: new.skipped_steps == old.skipped_steps,
-    AccumulateState: lambda old, new: new.mini_step == 0,
-    WindowState: lambda old, new: new.count != old.count,
-    optax.MultiStepsState: lambda old, new: new.gradient_step != old.gradient_step,
-    optax.ApplyIfFiniteState: lambda old, new: new.last_finite,
-    **dict.fromkeys((optax.ApplyEvery, optax.ConditionallyMaskState), lambda old, new: False),
-}
+
+@state_type(Role.AVERAGE, "with_weight_average", like_params=("average",))
+class WeightAverageState(NamedTuple):
+    """Steps taken, the bias-corrected average of the weights, and the inner state."""
+
+    count: jax.Array  # type: ignore[assignment]
+    average: PyTree
+    inner_state: PyTree
 
 
 def _took_a_step(step: Step, old: PyTree, new: PyTree) -> jax.Array | None:
     """Whether nothing inside held this call back, or a weight moved all the same. `None` if nothing can."""
-    pairs = zip(find(old, tuple(STEPPED)), find(new, tuple(STEPPED)), strict=True)
-    if not (signs := [jnp.asarray(STEPPED[type(after)](before, after)) for before, after in pairs]):
+    pairs = zip(*(find(state, lambda spec: spec.stepped) for state in (old, new)), strict=True)
+    if not (signs := [jnp.asarray(test(a, b)) for a, b in pairs if (test := spec_of(b).stepped)]):
         return None
     stepped = functools.reduce(jnp.logical_or, [u.any() for u in step.updates], jnp.stack(signs).all())
     return on_any_device(stepped)

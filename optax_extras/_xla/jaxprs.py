@@ -1,22 +1,21 @@
-"""What we read from JAX's traces. Whatever JAX may withdraw is here, and is imported only when used."""
+"""Reads and replays traced programs."""
 
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend import core
 
 
-def is_traced(value: Any) -> bool:
-    # A tracer passes for an array, but its class is not one.
-    return isinstance(value, jax.Array) and not issubclass(type(value), jax.Array)
+def _core() -> Any:
+    return importlib.import_module("jax.extend.core")
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
     """Every equation of a traced program, at any depth."""
     for equation in jaxpr.eqns:
         yield equation
-        for inner in core.jaxprs_in_params(equation.params):
+        for inner in _core().jaxprs_in_params(equation.params):
             yield from equations(inner)
 
 
@@ -25,12 +24,12 @@ def live_equations(function: Callable[..., Any], *args: Any) -> Iterator[Any]:
     from jax.interpreters.partial_eval import dce_jaxpr
 
     traced = jax.make_jaxpr(function)(*args)
-    jaxpr = traced if isinstance(traced, core.Jaxpr) else traced.jaxpr
+    jaxpr = traced if isinstance(traced, _core().Jaxpr) else traced.jaxpr
     return equations(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
 
 
 def is_variable(operand: Any) -> bool:
-    return not isinstance(operand, core.Literal)
+    return not isinstance(operand, _core().Literal)
 
 
 def depends_on_inputs(function: Callable[..., Any], *args: Any) -> list[bool]:

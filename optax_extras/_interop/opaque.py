@@ -3,33 +3,27 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
-from optax_extras._base.traces import is_traced
-from optax_extras._base.types import PyTree
-from optax_extras._engine import hidden_scales
-from optax_extras._engine.context import HELD, Context
-from optax_extras._engine.early_choice import choosing_early
-from optax_extras._engine.node import Node, Transformation, seen_node
-from optax_extras._engine.states import (
-    TRAITS,
-    MasterWeights24State,
-    MasterWeightsState,
-    StochasticRoundingState,
-    find,
-)
-from optax_extras._engine.storage import is_slot, successor
-from optax_extras._numerics.dtypes import cast, is_half, widened
+from optax_extras._base.types import PyTree, is_traced
+from optax_extras._engine import Context, Leaves, Node, Transformation, is_slot, successor
+from optax_extras._engine.context import HELD
+from optax_extras._engine.node import seen_node
+from optax_extras._interop import hidden_scales, lookahead
+from optax_extras._numerics.dtypes import firmly_typed, is_half, widened
 from optax_extras._sharding.placement import allocated, zeros_of
+from optax_extras._state import find, walk
 from optax_extras._tree import paths
 from optax_extras._tree.rows import SparseRows, flatten_rows, sealed
+from optax_extras._xla.early_choice import choosing_early
+from optax_extras._xla.tracing import switch_or_idle
 
+OPAQUE = "opaque"
 # Equal sets become one object, since `jit` compares this context at every operation.
 _interned = functools.lru_cache(8)(lambda held: held)
 
@@ -42,37 +36,24 @@ def node_of(tx: Any, name: str = "`tx`") -> Node:
     return seen_node(tx) or Opaque(tx)
 
 
-def in_float32(params: PyTree) -> PyTree:
-    """`params` as arrays in at least float32, for a stage that takes its dtypes from them."""
-    return widened(allocated(params))
-
-
-def firmly_typed(state: PyTree) -> PyTree:
-    """`state` with firm dtypes: a weak one would change at the first step, and retrace."""
-    return jax.tree.map(lambda x: cast(x, x.dtype) if getattr(x, "weak_type", False) else x, state)
-
-
 class Opaque(Node):
     """Does from outside what our stages do from inside. `tx` gets nothing but what the user passed."""
 
     tx: optax.GradientTransformation
 
+    def facts(self, leaves: Leaves) -> Iterator[tuple[str, paths.Entry, Any]]:
+        return (("algorithm", entry, OPAQUE) for entry in leaves.entries)
+
     def start(self, params: PyTree, context: Context) -> PyTree:
         if not context.wrapped:
             return self.tx.init(params)
         with HELD(_interned(context.held)):
-            params = in_float32(params)
+            params = widened(allocated(params))  # It takes its moments' dtypes from them.
             state = firmly_typed(self.tx.init(params))
             if context.held.dtypes and find(state, optax.MaskedState):
                 self._warn_of_labels_by_dtype(context.held.narrowed(params), state)
-        looking_ahead = [found.fast_state for found in find(state, optax.LookaheadState)]
-        if context.held.dtypes and find(looking_ahead, (MasterWeights24State, StochasticRoundingState)):
-            raise ValueError(
-                "`optax.lookahead` would round the small steps of its slow weights away. Put it inside"
-                " `with_master_weights` or `with_stochastic_rounding`."
-            )
-        if context.guarded:
-            hidden_scales.require_reachable(state)
+        if context.held.dtypes:
+            lookahead.require_no_rounding_inside(state)
         return state
 
     def _warn_of_labels_by_dtype(self, held: PyTree, state: PyTree) -> None:
@@ -91,7 +72,7 @@ class Opaque(Node):
         updates = paths.map_entries(_sealed, updates) if rows else updates
         if not context.wrapped:
             update = optax.with_extra_args_support(self.tx).update
-            return update(_as_taken(updates, state), state, params, **context.extra)
+            return update(lookahead.as_taken(updates, state), state, params, **context.extra)
         step = functools.partial(self._step, updates, _float32_params(params, state, rows), context)
         if context.gate is None or not context.seldom:
             return step(context.extra, context.gate, state)
@@ -109,7 +90,7 @@ class Opaque(Node):
         self, updates: PyTree, params: PyTree, context: Context, extra: Any, gate: Any, state: PyTree
     ) -> tuple[PyTree, PyTree]:
         """Steps `tx`. The state keeps its types, and its values too if the gate is shut."""
-        updates = _as_taken(updates, state)
+        updates = lookahead.as_taken(updates, state)
         loaded = jax.tree.map(lambda leaf: leaf.load() if is_slot(leaf) else leaf, state, is_leaf=is_slot)
         updates, loaded = hidden_scales.told(updates, loaded, context.skipped)
 
@@ -118,8 +99,8 @@ class Opaque(Node):
                 return optax.with_extra_args_support(self.tx).update(updates, loaded, params, **extra)
 
         staged = is_traced(gate) and all(map(is_traced, jax.tree.leaves(state)))
-        if staged and find(state, tuple(TRAITS)) and not hidden_scales.holds_one(state):
-            (changes, new), chosen = choosing_early(step, state, gate)
+        if staged and find(state, lambda spec: spec.ours) and not hidden_scales.holds_one(state):
+            (changes, new), chosen = choosing_early(step, jax.tree.leaves(state, is_slot), gate)
             gates = iter([None if obeys else gate for obeys in chosen])
         else:
             changes, new = step()
@@ -131,15 +112,10 @@ class Opaque(Node):
         return changes, jax.tree.map(keep, new, _arranged_like(new, state))
 
 
-def _as_taken(updates: PyTree, state: PyTree) -> PyTree:
-    """`optax.lookahead` takes the gradient of one copy."""
-    is_pair = isinstance(updates, optax.LookaheadParams) and find(state, optax.LookaheadState)
-    return updates.fast if is_pair else updates
-
-
 def _sealed(entry: paths.Entry) -> Any:
+    """Rows in the form that our stages give, whose indices no arithmetic can change unnoticed."""
     is_rows = isinstance(entry.value, SparseRows)
-    return sealed(flatten_rows(entry.value, None, entry.name)) if is_rows else entry.value
+    return sealed(SparseRows(*flatten_rows(entry.value, None, entry.name))) if is_rows else entry.value
 
 
 def _arranged_like(new: PyTree, old: PyTree) -> PyTree:
@@ -156,8 +132,7 @@ def _float32_params(params: PyTree, state: PyTree, tables: set[Any]) -> PyTree:
     """The parameters as `start` showed them, but for tables, of which only a few rows will be read."""
     if not any(map(is_half, jax.tree.leaves(params))):
         return params
-    copies = [found.master for found in find(state, MasterWeightsState)]
-    copies += [found.low_bytes for found in find(state, MasterWeights24State)]
+    copies = [p.node for p in walk(state) if p.holder_spec.weights and p.is_per_leaf]
     masters = [entry for copy in copies for entry in paths.entries(copy)]
     mastered = {entry.path for entry in masters if paths.is_numeric(entry.value)}
     if not mastered <= {entry.path for entry in paths.entries(params)}:
@@ -172,20 +147,13 @@ def _one_or_none(
     if not is_traced(index):  # An eager `switch` would compile on every call.
         idle = int(index) == len(branches)
         return (jax.tree.map(jnp.zeros_like, updates), state) if idle else branches[int(index)](state)
-    kinds: list[Any] = []
 
-    def noting_types(branch: Callable[[PyTree], Any], state: PyTree) -> Any:
-        result = branch(state)
-        kinds[:] = jax.tree.map(jax.typeof, result)
-        return result
+    def retyped(kind: Any, leaf: Any) -> Any:
+        return leaf if jax.typeof(leaf) == kind else zeros_of(kind) + jnp.asarray(leaf).astype(kind.dtype)
 
-    def wait(state: PyTree) -> Any:  # Traced last, so that it knows what the others give.
-        def retyped(kind: Any, leaf: Any) -> Any:
-            same = jax.typeof(leaf) == kind
-            return leaf if same else zeros_of(kind) + jnp.asarray(leaf).astype(kind.dtype)
-
+    def wait(kinds: Any, state: PyTree) -> Any:
         leaves, structure = jax.tree.flatten(kinds[1])
         state = jax.tree.unflatten(structure, map(retyped, leaves, jax.tree.leaves(state)))
         return jax.tree.map(zeros_of, kinds[0]), state
 
-    return lax.switch(index, [*(functools.partial(noting_types, branch) for branch in branches), wait], state)
+    return switch_or_idle(index, branches, wait, state)

@@ -14,10 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_extras._base import traces
-from optax_extras._base.types import PyTree
-from optax_extras._engine.storage import is_slot
 from optax_extras._tree.rows import PADDING
+from optax_extras._xla import jaxprs
 
 
 def _rows_or_padding(equation: Any, values: Sequence[Any], old: Any, gate: Any) -> jax.Array | None:
@@ -33,16 +31,16 @@ def _rows_or_padding(equation: Any, values: Sequence[Any], old: Any, gate: Any) 
     return rows if jax.typeof(rows) == jax.typeof(values[1]) else None
 
 
-def choosing_early(step: Callable[[], Any], old: PyTree, gate: Any) -> tuple[Any, list[bool]]:
-    """`step()`, which gives updates and a state, and for each leaf of that whether it obeys `gate`."""
+def choosing_early(step: Callable[[], Any], olds: Sequence[Any], gate: Any) -> tuple[Any, list[bool]]:
+    """`step()`, which gives updates and the successors of `olds`, and for each whether it obeys `gate`."""
     jaxpr, shapes = jax.make_jaxpr(step, return_shape=True)()
-    olds, first = jax.tree.leaves(old, is_slot), len(jax.tree.leaves(shapes[0]))
+    first = len(jax.tree.leaves(shapes[0]))
     chosen = [False] * (len(jaxpr.outvars) - first)
 
     def replay(jaxpr: Any, inputs: Sequence[Any], places: dict[int, int]) -> list[Any]:
         """`places` says which results of `jaxpr` are which leaves of the state."""
         results = jaxpr.outvars
-        leaf_of = {results[k]: leaf for k, leaf in places.items() if traces.is_variable(results[k])}
+        leaf_of = {results[k]: leaf for k, leaf in places.items() if jaxprs.is_variable(results[k])}
 
         def run(equation: Any, values: list[Any]) -> list[Any]:
             ours = {k: leaf_of[result] for k, result in enumerate(equation.outvars) if result in leaf_of}
@@ -50,8 +48,8 @@ def choosing_early(step: Callable[[], Any], old: PyTree, gate: Any) -> tuple[Any
                 return replay(equation.params["jaxpr"], values, ours)
             if ours and (rows := _rows_or_padding(equation, values, olds[ours.get(0, 0)], gate)) is not None:
                 chosen[ours[0]] = True
-                return traces.apply(equation, [values[0], rows, *values[2:]])
-            values = traces.apply(equation, values)
+                return jaxprs.apply(equation, [values[0], rows, *values[2:]])
+            values = jaxprs.apply(equation, values)
             for k, leaf in ours.items():
                 if isinstance(olds[leaf], jax.Array) and jax.typeof(olds[leaf]) == jax.typeof(values[k]):
                     choice = jnp.where(gate, values[k], olds[leaf])
@@ -59,7 +57,7 @@ def choosing_early(step: Callable[[], Any], old: PyTree, gate: Any) -> tuple[Any
                         values[k], chosen[leaf] = choice, True
             return values
 
-        return traces.replay(jaxpr, inputs, run)
+        return jaxprs.replay(jaxpr, inputs, run)
 
     places = {first + leaf: leaf for leaf in range(len(olds))} if len(olds) == len(chosen) else {}
     return jax.tree.unflatten(jax.tree.structure(shapes), replay(jaxpr, [], places)), chosen

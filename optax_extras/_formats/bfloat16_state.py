@@ -1,32 +1,56 @@
 """Moments stored in bfloat16, with stochastic rounding."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 
 from optax_extras._base.types import PyTree
-from optax_extras._engine.context import Context
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.noise import seeds_at
-from optax_extras._engine.opaque import node_of
-from optax_extras._engine.stage import Wrapper
-from optax_extras._engine.states import state_type
-from optax_extras._engine.step import Step
-from optax_extras._engine.storage import Rounded, is_slot
+from optax_extras._engine import Context, Leaves, Slot, Step, Transformation, is_slot, public
+from optax_extras._formats.find_moments import moments_of
+from optax_extras._interop.opaque import node_of
+from optax_extras._numerics.dtypes import cast
+from optax_extras._sharding.noise import random_bits, seeds_at
+from optax_extras._state import Role, state_type
 from optax_extras._tree.paths import is_numeric
-from optax_extras._wrappers.find_moments import moments_of
+from optax_extras._wrappers.wrapper import Wrapper
 
 
-@state_type()
+@state_type(Role.SEED, "format")
 class Bfloat16State(NamedTuple):
     """Steps taken, which seed the rounding, and the inner state with its moments in bfloat16."""
 
     count: jax.Array  # type: ignore[assignment]
     inner_state: PyTree
+
+
+class Rounded(Slot):
+    """A moment in bfloat16, rounded stochastically with the noise of two `seeds`."""
+
+    seeds: jax.Array
+
+    def load(self) -> jax.Array:
+        return jnp.asarray(self.array, np.float32)
+
+    def store(self, value: jax.Array, gate: jax.Array | None) -> Self:
+        return super().store(_round_stochastically(cast(value, np.dtype(np.float32)), self.seeds), gate)
+
+
+@jax.custom_jvp
+def _round_stochastically(value: jax.Array, seeds: jax.Array) -> jax.Array:
+    """Rounds float32 up or down, with the odds that make the mean exact."""
+    # bfloat16 is the upper half of float32, so noise in the lower half carries with those odds.
+    noisy = lax.bitcast_convert_type(value, np.uint32) + (random_bits(value, seeds) >> 16)
+    rounded = lax.bitcast_convert_type(noisy & np.uint32(0xFFFF0000), np.float32)
+    return jnp.where(jnp.isfinite(value), rounded, value).astype(jnp.bfloat16)
+
+
+@_round_stochastically.defjvp
+def _round_stochastically_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _round_stochastically(*primals), tangents[0].astype(jnp.bfloat16)
 
 
 def _is_narrow(leaf: Any) -> bool:

@@ -8,9 +8,9 @@ import jax
 import optax
 
 from optax_extras._base.types import PerLeaf, PyTree
-from optax_extras._engine.context import Context
-from optax_extras._engine.node import Node, Transformation, by_position, public
-from optax_extras._engine.opaque import node_of
+from optax_extras._engine import Context, Node, Transformation, public
+from optax_extras._engine.node import by_position
+from optax_extras._interop.opaque import node_of
 from optax_extras._tree import paths
 from optax_extras._tree.labels import Labels
 
@@ -30,8 +30,8 @@ class Chain(Node):
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
         states = []
         for place, (link, old) in enumerate(zip(self.links, state, strict=True), 1):
-            repeats = context.repeats if place == len(self.links) else None
-            updates, new = link.run(updates, old, params, context._replace(repeats=repeats))
+            repeats = context.shortcuts.repeats if place == len(self.links) else None
+            updates, new = link.run(updates, old, params, context.offering(repeats=repeats))
             states.append(new)
             context = context.after_a_change()
         return updates, tuple(states)

@@ -1,4 +1,4 @@
-"""An algorithm as pure functions of one leaf, and the stage that runs it on a whole tree."""
+"""The loop for elementwise rules: an algorithm as pure functions of one leaf, and the stage that runs it."""
 
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -10,15 +10,17 @@ import numpy as np
 import optax
 
 from optax_extras._base.types import FrozenTree
-from optax_extras._engine import tricks
 from optax_extras._engine.context import both
 from optax_extras._engine.leaves import Leaves
+from optax_extras._engine.slots import Slot, slot_of, unslotted
 from optax_extras._engine.stage import Stage
-from optax_extras._engine.states import TRAITS, Moment
 from optax_extras._engine.step import Step
-from optax_extras._engine.storage import Coded, Slot, slot_of, unslotted
 from optax_extras._numerics.dtypes import cast, dtype_of, real_dtype
 from optax_extras._sharding.placement import split_like
+from optax_extras._state import SPECS, Moment
+from optax_extras._xla import fusion
+from optax_extras._xla.tracing import kernel
+from optax_extras._xla.turns import Turns
 
 
 class MomentRule(FrozenTree):
@@ -28,7 +30,7 @@ class MomentRule(FrozenTree):
     State: ClassVar[Any]
 
     def moments(self) -> dict[str, Moment]:
-        return TRAITS[self.State].moments
+        return dict(SPECS[self.State].moments)
 
     def advance(self, old: Any, g: jax.Array, started: jax.Array, /) -> tuple[jax.Array, ...]:
         """The next moments. `started` is false until `old` has been advanced once."""
@@ -52,9 +54,9 @@ def _loaded(rule: MomentRule, slots: Sequence[Slot], dtype: np.dtype) -> SimpleN
     return SimpleNamespace(**{name: cast(slot.load(), m.working_dtype(dtype)) for (name, m), slot in pairs})
 
 
-@tricks.kernel
+@kernel
 def advance_leaf(
-    rule: MomentRule, slots: Sequence[Slot], g: jax.Array, started: jax.Array, gate: Any, never: tricks.Never
+    rule: MomentRule, slots: Sequence[Slot], g: jax.Array, started: jax.Array, gate: Any, never: fusion.Never
 ) -> tuple[list[Slot], list[Slot]]:
     """The slots to keep, and those that the direction reads: the same, so that XLA updates in place."""
     moments, model = rule.moments(), slots[0].load()
@@ -65,23 +67,23 @@ def advance_leaf(
             return in_precision_of(g, rule).advance(old, split_like(g, model), started)
 
     values = advanced(slots)
-    twins = advanced(tricks.disguised(slots)) if any(isinstance(slot, Coded) for slot in slots) else values
+    twins = advanced(fusion.disguised(slots)) if any(slot.reads_twice for slot in slots) else values
     kept: dict[str, Slot] = {}
     read = []
     for (name, moment), slot, value, twin in zip(moments.items(), slots, values, twins, strict=True):
-        value = tricks.after(value, [kept[other].load() for other in moment.read_by], never.anywhere)
-        if isinstance(slot, Coded):
-            kept[name] = tricks.coded_once(slot.store(value, gate, twin), slot, never.on_cpu)
+        value = fusion.after(value, [kept[other].load() for other in moment.read_by], never.anywhere)
+        if slot.reads_twice:
+            kept[name] = slot.store_twice_computed(value, twin, gate, never.on_cpu)
         else:
             kept[name] = slot.store(value, gate)
             if g.shape != model.shape:
-                kept[name] = tricks.stored_once(kept[name], never.on_cpu)
+                kept[name] = fusion.stored_once(kept[name], never.on_cpu)
         # As in optax, a narrow `mu_dtype` rounds what is stored but not this step's direction.
         read.append(kept[name] if kept[name].load().dtype == value.dtype else Slot(value))
     return list(kept.values()), read
 
 
-@tricks.kernel
+@kernel
 def leaf_direction(rule: MomentRule, slots: Sequence[Slot], g: jax.Array, factors: Any) -> jax.Array:
     new = _loaded(rule, slots, g.dtype)
     rule, factors = in_precision_of(g, (rule, factors))
@@ -94,10 +96,10 @@ class Advanced(NamedTuple):
 
     t: jax.Array
     slots: list[list[Slot]]
-    never: tricks.Never
+    never: fusion.Never
 
 
-class Moments(Stage):
+class Elementwise(Stage):
     """Keeps the moments of a rule, and replaces the updates by its direction."""
 
     rule: MomentRule
@@ -120,12 +122,12 @@ class Moments(Stage):
         trees = [getattr(state, name) for name in moments]
         olds = list(zip(*map(step.take, trees), strict=True))
         t = jnp.asarray(state.count)
-        never, started = tricks.Never.negative(t), t > 0
+        never, started = fusion.Never.negative(t), t > 0
         if inputs is None:
             return Advanced(t, [list(map(slot_of, old)) for old in olds], never), state
         t = optax.safe_increment(t) if counts is None else jnp.where(counts, optax.safe_increment(t), t)
         gate = step.context.gate if counts is None else both(step.context.gate, counts)
-        turns, kept, read = tricks.Turns(never.on_cpu, len(moments)), [], []
+        turns, kept, read = Turns(never.on_cpu, len(moments)), [], []
         for entry, old, g in zip(step.entries, olds, inputs, strict=True):
             slots = list(map(slot_of, old))
             for (name, moment), slot in zip(moments.items(), slots, strict=True):
@@ -142,13 +144,13 @@ class Moments(Stage):
 def set_direction(step: Step, rule: MomentRule, now: Advanced) -> None:
     t, gradients = jnp.maximum(now.t, 1).astype(step.scalar_dtype), step.updates
     factors = [
-        tricks.computed_once(factor, now.never.on_cpu) for factor in in_precision_of(t, rule).factors(t)
+        fusion.computed_once(factor, now.never.on_cpu) for factor in in_precision_of(t, rule).factors(t)
     ]
 
     def direction(index: int, factors: Sequence[jax.Array]) -> jax.Array:
         return leaf_direction(rule, now.slots[index], gradients[index], factors)
 
-    coded = any(isinstance(slot, Coded) for slots in now.slots for slot in slots)
-    repeats = {nth: tricks.disguised(factors, nth, everywhere=coded and nth == 1) for nth in (1, 2)}
+    is_long = any(slot.reads_twice for slots in now.slots for slot in slots)
+    repeats = {nth: fusion.disguised(factors, nth, everywhere=is_long and nth == 1) for nth in (1, 2)}
     updates = [direction(index, factors) for index in range(len(step))]
     step.replace(updates, lambda index, nth=1: direction(index, repeats[nth]))

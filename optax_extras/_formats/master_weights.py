@@ -1,6 +1,6 @@
 """Master weights for half-precision parameters."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +9,18 @@ import optax
 
 from optax_extras._base import checks
 from optax_extras._base.types import PyTree
+from optax_extras._engine import Context, Leaves, Step, Transformation, public
 from optax_extras._engine.arguments import ShardAxes
-from optax_extras._engine.context import Context
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.opaque import firmly_typed, in_float32, node_of
-from optax_extras._engine.stage import Wrapper
-from optax_extras._engine.states import MasterWeightsState
-from optax_extras._engine.step import Step
-from optax_extras._numerics.dtypes import cast
+from optax_extras._formats.rounded_weights import MasterWeights24, held_dtypes, with_weights_kept
+from optax_extras._interop.opaque import node_of
+from optax_extras._numerics.dtypes import cast, firmly_typed, widened
 from optax_extras._numerics.rounding import rounds_to
-from optax_extras._sharding.placement import split_like
-from optax_extras._wrappers.rounded_weights import MasterWeights24
+from optax_extras._sharding.placement import allocated, split_like
+from optax_extras._state import Role, WeightFormat, state_type
+from optax_extras._wrappers.wrapper import Wrapper
+from optax_extras._xla.tracing import kernel
+
+_FLOAT32 = np.dtype(np.float32)
 
 
 def current_master(master: jax.Array, weight: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -32,17 +32,39 @@ def current_master(master: jax.Array, weight: jax.Array, dtype: np.dtype) -> jax
     return jnp.where(rounds_to(master, weight, dtype), master, weight)
 
 
+@kernel
+def precise_beside(weight: jax.Array, master: jax.Array) -> jax.Array:
+    """`current_master` in float32, for a weight that is still in half precision."""
+    return current_master(cast(master, _FLOAT32), cast(weight, _FLOAT32), weight.dtype)
+
+
+def _exported(weight: jax.Array, master: jax.Array) -> jax.Array:
+    wide = widened(weight)
+    return split_like(current_master(master, wide, weight.dtype), wide)
+
+
+_COPIES = WeightFormat(precise_beside, lambda weight, exact: exact, _exported, rounds=False)
+
+
+@state_type(Role.WEIGHTS, "with_master_weights", like_params=("master",), weights=_COPIES)
+class MasterWeightsState(NamedTuple):
+    """The parameters in at least float32, and the state of the transformation that moves them."""
+
+    master: PyTree
+    inner_state: PyTree
+
+
 class MasterWeights(Wrapper):
     def start(self, params: PyTree, context: Context) -> MasterWeightsState:
-        leaves, wide = Leaves(params), in_float32(params)
+        leaves, wide = Leaves(params), widened(allocated(params))
         # A copy even of float32 leaves: a buffer shared with the parameters could not be donated.
         master = firmly_typed(jax.tree.map(jnp.copy, wide))
         return MasterWeightsState(master, self.start_inner(leaves, context, wide))
 
     def advance(self, step: Step, state: MasterWeightsState) -> MasterWeightsState:
-        stored, dtypes = step.take(state.master), step.held_dtypes()
+        stored, dtypes = step.take(state.master), held_dtypes(step)
         current = list(map(current_master, stored, step.params, dtypes))
-        context = step.context.with_weights_kept()
+        context = with_weights_kept(step.context)
         inner_state = self.run_inner(step, state.inner_state, context, step.put(state.master, current))
         moved = [
             step.commit(master + cast(change, master.dtype), old)

@@ -1,6 +1,7 @@
 """Half-precision weights without a float32 copy: rounded at random, to 24 bits or to their own 16."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,20 +9,22 @@ import numpy as np
 import optax
 
 from optax_extras._base.types import PyTree
-from optax_extras._engine import tricks
+from optax_extras._engine import Context, Leaves, Step, Transformation, public
 from optax_extras._engine.arguments import ShardAxes
-from optax_extras._engine.context import Context, Repeats
-from optax_extras._engine.layouts import Format
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.noise import Noise, seeds_at, stream_of
-from optax_extras._engine.opaque import node_of
-from optax_extras._engine.states import MasterWeights24State, StochasticRoundingState
-from optax_extras._engine.step import Step
+from optax_extras._engine.context import Repeats
+from optax_extras._interop.opaque import node_of
 from optax_extras._numerics import rounding
-from optax_extras._numerics.dtypes import cast
+from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, widened
+from optax_extras._sharding.noise import Noise, seeds_at, stream_of
 from optax_extras._sharding.placement import split_like
+from optax_extras._sharding.splits import ShardSpec
+from optax_extras._state import Role, WeightFormat, state_type
 from optax_extras._tree import paths
+from optax_extras._tree.options import Option
+from optax_extras._wrappers.wrapper import Wrapper
+from optax_extras._xla import fusion
+from optax_extras._xla.tracing import kernel
+from optax_extras._xla.turns import Copies
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -40,19 +43,19 @@ def _update_to(new: jax.Array, weight: jax.Array, change: jax.Array) -> jax.Arra
     return _with_slope_of(jnp.where(jnp.isfinite(new), new - split_like(weight, new), change), change)
 
 
-@tricks.kernel
+@kernel
 def _rounded_update(weight: jax.Array, change: jax.Array, dtype: np.dtype, noise: Noise) -> jax.Array:
     weight, change = _aligned(weight, change)
     return _update_to(rounding.rounded(weight + change, dtype, noise.like(weight, 23)), weight, change)
 
 
-@tricks.kernel
+@kernel
 def _low_byte(master: jax.Array, change: jax.Array, dtype: np.dtype, noise: Noise) -> jax.Array:
     master, change = _aligned(master, change)
     return rounding.low_byte_of(master + change, dtype, noise.like(master, 23))
 
 
-@tricks.kernel
+@kernel
 def _update_beside(
     low_byte: jax.Array, weight: jax.Array, master: jax.Array, change: jax.Array, dtype: np.dtype
 ) -> jax.Array:
@@ -64,27 +67,51 @@ def _aligned(start: jax.Array, change: jax.Array) -> tuple[jax.Array, jax.Array]
     return cast(start, _FLOAT32), split_like(cast(change, _FLOAT32), start)
 
 
-@tricks.kernel
-def extended(weight: jax.Array, low_byte: jax.Array, dtype: np.dtype) -> jax.Array:
+@kernel
+def _extended(weight: jax.Array, low_byte: jax.Array, dtype: np.dtype) -> jax.Array:
     """A weight of `dtype` with what its low byte adds."""
     if dtype.itemsize >= 4:
         return weight
     return rounding.joined(split_like(cast(weight, _FLOAT32), low_byte), jnp.asarray(low_byte), dtype)
 
 
-class RoundedWeights(Format):
+def held_dtypes(step: Step) -> list[np.dtype]:
+    """What each leaf will be rounded to, although an opaque stage may have shown it in float32."""
+    if step.context.held.copied:
+        return [at_least_float32(dtype_of(entry.value)) for entry in step.entries]
+    halves = dict(step.context.held.dtypes)
+    return [halves.get(entry.path, dtype_of(entry.value)) for entry in step.entries]
+
+
+def with_weights_kept(context: Context) -> Context:
+    """The context inside a format for the weights, where another has nothing left to do."""
+    return context._replace(held=context.held._replace(copied=True))
+
+
+class RoundedWeights(Wrapper):
+    shard_axes: Option[ShardSpec]
+
     def start_inner(self, leaves: Leaves, context: Context, params: PyTree = None) -> PyTree:
-        self.layouts(leaves, context)  # A `shard_axes` that does not fit should fail here, not in a step.
+        # A `shard_axes` that does not fit should fail here, not in a step.
+        self.shard_specs(self.shard_axes, leaves, context)
         return super().start_inner(leaves, context, params)
 
     def halves(self, step: Step, count: jax.Array) -> Iterator[tuple[int, np.dtype, Noise]]:
         """The index, the dtype and this step's noise for each half-precision leaf."""
-        layouts = self.layouts(step, step.context)
+        shard_specs = self.shard_specs(self.shard_axes, step, step.context)
         seeds = seeds_at(count, [stream_of("weight", entry.path) for entry in step.entries])
-        for index, (entry, dtype) in enumerate(zip(step.entries, step.held_dtypes(), strict=True)):
+        for index, (entry, dtype) in enumerate(zip(step.entries, held_dtypes(step), strict=True)):
             if dtype.itemsize < 4:
-                shard = step.split(index, layouts.get(entry.path)).shard(np.ndim(entry.value), entry.name)
+                shard = step.split(index, shard_specs.get(entry.path)).shard(np.ndim(entry.value), entry.name)
                 yield index, dtype, Noise(seeds[index], shard)
+
+
+@state_type(Role.SEED, "format", weights=WeightFormat())
+class StochasticRoundingState(NamedTuple):
+    """Steps taken, which seed the rounding, and the inner state."""
+
+    count: jax.Array  # type: ignore[assignment]
+    inner_state: PyTree
 
 
 class StochasticRounding(RoundedWeights):
@@ -95,7 +122,7 @@ class StochasticRounding(RoundedWeights):
 
     def advance(self, step: Step, state: StochasticRoundingState) -> StochasticRoundingState:
         step.require_params()
-        inner_state = self.run_inner(step, state.inner_state, step.context.with_weights_kept())
+        inner_state = self.run_inner(step, state.inner_state, with_weights_kept(step.context))
         updates = list(step.updates)
         for index, dtype, noise in self.halves(step, state.count):
             updates[index] = _rounded_update(step.params[index], updates[index], dtype, noise)
@@ -115,6 +142,32 @@ def _require_true_dtypes(leaves: Leaves, context: Context) -> None:
         )
 
 
+@kernel
+def _low_byte_beside(weight: jax.Array, exact: jax.Array) -> jax.Array:
+    return rounding.low_byte_beside(cast(weight, _FLOAT32), exact, weight.dtype)
+
+
+def _exported(weight: jax.Array, low_byte: jax.Array) -> jax.Array:
+    wide = widened(weight)
+    value = split_like(_extended(wide, low_byte, weight.dtype), wide)
+    # Half way to the next weight, a cast might choose that one. The last bit of float32 decides it.
+    return jnp.where(split_like(low_byte, wide) == -128, jnp.nextafter(value, wide), value)
+
+
+_LOW_BYTES = WeightFormat(
+    lambda weight, byte: _extended(weight, byte, weight.dtype), _low_byte_beside, _exported
+)
+
+
+@state_type(Role.WEIGHTS, "with_master_weights", like_params=("low_bytes",), weights=_LOW_BYTES)
+class MasterWeights24State(NamedTuple):
+    """Steps taken, which seed the rounding, each weight's extra byte, and the inner state."""
+
+    count: jax.Array  # type: ignore[assignment]
+    low_bytes: PyTree
+    inner_state: PyTree
+
+
 class MasterWeights24(RoundedWeights):
     def start(self, params: PyTree, context: Context) -> MasterWeights24State:
         leaves = Leaves(params)
@@ -123,19 +176,19 @@ class MasterWeights24(RoundedWeights):
 
     def advance(self, step: Step, state: MasterWeights24State) -> MasterWeights24State:
         low_bytes, repeats = step.take(state.low_bytes), Repeats()
-        masters = list(map(extended, step.params, low_bytes, step.held_dtypes()))
+        masters = list(map(_extended, step.params, low_bytes, held_dtypes(step)))
         seen = step.put(step.given_params, masters) if step else step.given_params
-        inner_state = self.run_inner(step, state.inner_state, step.context.with_weights_kept(), seen, repeats)
-        never, updates = tricks.Never.negative(jnp.asarray(state.count)).on_cpu, list(step.updates)
-        copies = tricks.Copies(never, jax.tree.leaves(inner_state))
+        inner_state = self.run_inner(step, state.inner_state, with_weights_kept(step.context), seen, repeats)
+        never, updates = fusion.Never.negative(jnp.asarray(state.count)).on_cpu, list(step.updates)
+        copies = Copies(never, jax.tree.leaves(inner_state))
         for index, dtype, noise in self.halves(step, state.count):
             entry, change, old = step.entries[index], updates[index], low_bytes[index]
-            weight, copy = tricks.disguised((jnp.asarray(entry.value), copies.of(old)))
-            new = tricks.after(
+            weight, copy = fusion.disguised((jnp.asarray(entry.value), copies.of(old)))
+            new = fusion.after(
                 step.commit(_low_byte(masters[index], change, dtype, noise), old), [copy], never
             )
             # The weight's loop repeats the step from the copy, so that the step is never kept in memory.
-            master = extended(weight, copy, dtype)
+            master = _extended(weight, copy, dtype)
             change = repeats[entry.path](master) if entry.path in repeats else change
             low_bytes[index], updates[index] = new, _update_beside(new, weight, master, change, dtype)
             copies.done(new)

@@ -6,13 +6,13 @@ from typing import Literal
 
 from optax_extras._tree.paths import Entry
 
-Role = Literal["bias", "scale", "kernel", "embedding"]
+Purpose = Literal["bias", "scale", "kernel", "embedding"]
 
-_WHOLE_NAMES: dict[str, Role] = {"offset": "bias", "gamma": "scale"}
+_WHOLE_NAMES: dict[str, Purpose] = {"offset": "bias", "gamma": "scale"}
 # Alone, these may be any matrix, as B is in LoRA. Beside their partner they are biases.
 _BIAS_PARTNERS = {"b": "w", "beta": "gamma"}
 # In order: "embedding_scale" is a scale.
-_WORDS: dict[str, Role] = {
+_WORDS: dict[str, Purpose] = {
     "bias": "bias",
     "biases": "bias",
     "scale": "scale",
@@ -47,8 +47,8 @@ def as_nested(entry: Entry) -> Entry:
     )
 
 
-def role(entry: Entry) -> Role | None:
-    """The role of a leaf, or `None` where its name does not say."""
+def purpose_of(entry: Entry) -> Purpose | None:
+    """The purpose of a leaf, or `None` where its name does not say."""
     name = entry.path[-1].lower() if entry.path else ""
     if name in _WHOLE_NAMES:
         return _WHOLE_NAMES[name]

@@ -1,22 +1,26 @@
 """The stage that scales each layer's update by a formula of two norms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from optax_extras._engine import tricks
-from optax_extras._engine.leaves import Leaves
+from optax_extras._engine import Leaves, Stage, Step
 from optax_extras._engine.norms import Layers
-from optax_extras._engine.stage import Stage
-from optax_extras._engine.states import state_type
-from optax_extras._engine.step import Step
 from optax_extras._numerics.dtypes import like
+from optax_extras._state import Role, state_type, unboxed
 from optax_extras._tree.options import Option
+from optax_extras._tree.paths import Entry
+from optax_extras._xla import reductions
 
 
-@state_type()
+def _report(state: Any, inside: Mapping[str, jax.Array]) -> dict[str, Any]:
+    by_leaf = state.trust_ratios if isinstance(state.trust_ratios, dict) else {}
+    return {"trust_ratio": {name: unboxed(ratio) for name, ratio in by_leaf.items()}}
+
+
+@state_type(Role.RECORD, "trust ratio", filed=("trust_ratios",), report=_report)
 class TrustRatioState(NamedTuple):
     """The last ratio of each leaf by path: a scalar, or one for each stacked layer."""
 
@@ -32,6 +36,10 @@ class TrustRatio(Stage):
     stacked: Option[int]
     shard_axes: Option[Any]
 
+    def facts(self, leaves: Leaves) -> Iterator[tuple[str, Entry, Any]]:
+        options = zip(leaves.entries, leaves.option(self.mask, self.stacked), strict=True)
+        return (("trust_ratio", entry, True) for entry, trusted in options if trusted)
+
     def first_state(self, leaves: Leaves) -> TrustRatioState:
         if not leaves:
             # `optax.tree.map_params` calls `init` without leaves to learn the state's structure.
@@ -42,9 +50,11 @@ class TrustRatio(Stage):
         options = zip(
             leaves.names, leaves.layer_axes(self.stacked), leaves.option(self.shard_axes), strict=True
         )
-        for index, (name, axes, layout) in enumerate(options):
+        for index, (name, axes, shard_spec) in enumerate(options):
             leaf = leaves.entries[index].value
-            layers = Layers(index, name, axes, np.ndim(leaf), leaves.split(index, layout)) if axes else None
+            layers = (
+                Layers(index, name, axes, np.ndim(leaf), leaves.split(index, shard_spec)) if axes else None
+            )
             ratios[name] = leaves.scalar(1) if layers is None else layers.ones(leaf)
         return TrustRatioState(ratios)
 
@@ -70,7 +80,7 @@ class TrustRatio(Stage):
         squares = [(layers.weight_squares(step), measure(layers)) for layers in selected]
         stored, factors = dict(state.trust_ratios), {}
         for layers, ratio in zip(
-            selected, tricks.for_each_leaf(self.formula, squares, *self.bounds), strict=True
+            selected, reductions.for_each_leaf(self.formula, squares, *self.bounds), strict=True
         ):
             name = layers.name
             if name not in stored:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,28 +11,25 @@ import numpy as np
 import optax
 
 from optax_extras._base.types import Path, PyTree
-from optax_extras._engine import tricks
+from optax_extras._engine import Context, Leaves, Step, Transformation, is_slot, public
 from optax_extras._engine.arguments import ShardAxes
-from optax_extras._engine.context import Context
-from optax_extras._engine.layouts import Format
-from optax_extras._engine.leaves import Leaves
-from optax_extras._engine.node import Transformation, public
-from optax_extras._engine.noise import Noise, seeds_at, stream_of
-from optax_extras._engine.opaque import node_of
-from optax_extras._engine.states import state_type
-from optax_extras._engine.step import Step
-from optax_extras._engine.storage import Coded, is_slot, scales_of
-from optax_extras._numerics.codes import Code
+from optax_extras._formats.eight_bits.blocks import Blocks, blocks_of
+from optax_extras._formats.eight_bits.boxes import with_fitting_names
+from optax_extras._formats.eight_bits.codes import EITHER, SIGNED, SQUARES, Code
+from optax_extras._formats.eight_bits.slot import PACKING, Coded, nearest_codes
+from optax_extras._formats.find_moments import declared_moment, map_moments
+from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.dtypes import widened
-from optax_extras._sharding.blocks import Blocks, blocks_of
-from optax_extras._sharding.boxes import with_fitting_names
+from optax_extras._sharding.noise import Noise, seeds_at, stream_of
 from optax_extras._sharding.placement import allocated, zeros_like
-from optax_extras._sharding.splits import Layout, Shard, split_of
+from optax_extras._sharding.splits import Shard, ShardSpec, split_of
+from optax_extras._state import Moment, Place, Role, rewrite, state_type
 from optax_extras._tree import paths
-from optax_extras._wrappers.find_moments import code_of, map_fields, map_moments
+from optax_extras._tree.options import Option
+from optax_extras._wrappers.wrapper import Wrapper
 
 
-@state_type()
+@state_type(Role.SEED, "format")
 class EightBitState(NamedTuple):
     """Steps taken, which seed the rounding, and the inner state with an `EightBitMoment` for each moment."""
 
@@ -40,7 +37,7 @@ class EightBitState(NamedTuple):
     inner_state: PyTree
 
 
-@state_type()
+@state_type(None, "8-bit", packing=PACKING)
 class EightBitMoment(NamedTuple):
     """Two trees like the parameters: a byte for each element, and a scale for each block.
 
@@ -51,17 +48,17 @@ class EightBitMoment(NamedTuple):
     scales: PyTree
 
 
-def _is_coded(node: Any) -> bool:
-    return isinstance(node, EightBitMoment)
-
-
 def _ends_the_search(node: Any) -> bool:
     """A second `with_8bit_state` further in looks after its own moments."""
     return isinstance(node, EightBitMoment | EightBitState)
 
 
-def _blocks(entry: paths.Entry, layouts: Mapping[Path, Layout]) -> tuple[Blocks | None, Shard]:
-    shard = split_of(entry.value, entry.name, layouts.get(entry.path)).shard(entry.value.ndim, entry.name)
+def _code_for(declared: Moment | None) -> Code:
+    return EITHER if declared is None else SQUARES if declared.squares else SIGNED
+
+
+def _blocks(entry: paths.Entry, shard_specs: Mapping[Path, ShardSpec]) -> tuple[Blocks | None, Shard]:
+    shard = split_of(entry.value, entry.name, shard_specs.get(entry.path)).shard(entry.value.ndim, entry.name)
     shape = shard.whole_shape(entry.value.shape)
     blocks = blocks_of(shape)
     for dimension, (whole, part) in enumerate(zip(shape, entry.value.shape, strict=True)):
@@ -74,20 +71,16 @@ def _blocks(entry: paths.Entry, layouts: Mapping[Path, Layout]) -> tuple[Blocks 
     return blocks, shard
 
 
-@tricks.kernel
-def nearest_codes(value: jax.Array, code: Code, blocks: Blocks) -> tuple[jax.Array, jax.Array]:
-    value = tricks.unfolded(value)
-    scales = scales_of(value, code, blocks)
-    return code.encode(value, blocks.spread(scales, value), 0.5), scales
-
-
-def _first_moment(tree: PyTree, code: Code, params: PyTree, layouts: Mapping[Path, Layout]) -> EightBitMoment:
+def _first_moment(
+    tree: PyTree, declared: Moment | None, params: PyTree, shard_specs: Mapping[Path, ShardSpec]
+) -> EightBitMoment:
+    code = _code_for(declared)
     weights, pairs = {entry.path: entry.value for entry in paths.leaves(params)}, []
     for entry in paths.leaves(tree):
         value, weight = jnp.asarray(widened(entry.value)), weights.get(entry.path)
         if weight is not None and weight.shape == value.shape:
             value += zeros_like(weight, value.dtype)  # optax's own zeros would lose their sharding.
-        blocks, _ = _blocks(entry._replace(value=value), layouts)
+        blocks, _ = _blocks(entry._replace(value=value), shard_specs)
         if blocks is None or value.dtype != np.float32:  # It keeps its precision.
             pairs.append((zeros_like(value, code.dtype), value))
         else:
@@ -96,21 +89,16 @@ def _first_moment(tree: PyTree, code: Code, params: PyTree, layouts: Mapping[Pat
     return EightBitMoment(codes, with_fitting_names(scales))
 
 
-def _map_coded(change: Callable[[EightBitMoment, Code], Any], state: PyTree) -> PyTree:
-    def visit(holder: Any, node: Any, field: str, _: Path) -> Any:
-        if _is_coded(node):
-            return change(node, code_of(holder, field))
-        return node if _ends_the_search(node) else map_fields(functools.partial(visit, node), node)
+class EightBitMoments(Wrapper):
+    shard_axes: Option[ShardSpec]
 
-    return visit(None, state, "", ())
-
-
-class EightBitMoments(Format):
     def start(self, params: PyTree, context: Context) -> EightBitState:
         def start(params: PyTree) -> PyTree:
             leaves = Leaves(params)
             init = functools.partial(self.start_inner, leaves, context)
-            first = functools.partial(_first_moment, params=params, layouts=self.layouts(leaves, context))
+            first = functools.partial(
+                _first_moment, params=params, shard_specs=self.shard_specs(self.shard_axes, leaves, context)
+            )
             return map_moments(first, init(params), params, init)
 
         # Compiled, so that the float32 moments never exist: they may not fit.
@@ -118,20 +106,22 @@ class EightBitMoments(Format):
         return EightBitState(Leaves(params).counter(), jax.jit(start, keep_unused=True)(params))
 
     def advance(self, step: Step, state: EightBitState) -> EightBitState:
-        layouts, numbers = self.layouts(step, step.context), itertools.count()
+        shard_specs, numbers = self.shard_specs(self.shard_axes, step, step.context), itertools.count()
 
-        def opened(moment: EightBitMoment, code: Code) -> PyTree:
+        def opened(place: Place) -> PyTree:
+            if not isinstance(moment := place.node, EightBitMoment):
+                return moment if _ends_the_search(moment) else ...
             found, number = paths.leaves(moment.codes), next(numbers)
             seeds = seeds_at(state.count, [stream_of(number, entry.path) for entry in found])
             leaves = zip(found, jax.tree.leaves(moment.scales), seeds, strict=True)
-            slots = [_slot(*leaf, code, layouts) for leaf in leaves]
+            slots = [_slot(*leaf, _code_for(declared_moment(place)), shard_specs) for leaf in leaves]
             return jax.tree.unflatten(jax.tree.structure(moment.codes), slots)
 
-        slots = _map_coded(opened, state.inner_state)
+        slots = rewrite(state.inner_state, opened)
         new = iter(jax.tree.leaves(self.run_inner(step, slots, step.context), is_slot))
 
         def closed(old: Any) -> Any:
-            if not _is_coded(old):
+            if not isinstance(old, EightBitMoment):
                 return jax.tree.map(lambda _: next(new), old)
             pairs = [(codes, next(new)) for codes in jax.tree.leaves(old.codes)]
             codes = [slot.array if is_slot(slot) else codes for codes, slot in pairs]
@@ -144,11 +134,11 @@ class EightBitMoments(Format):
 
 
 def _slot(
-    entry: paths.Entry, scales: Any, seeds: jax.Array, code: Code, layouts: Mapping[Path, Layout]
+    entry: paths.Entry, scales: Any, seeds: jax.Array, code: Code, shard_specs: Mapping[Path, ShardSpec]
 ) -> Any:
     if scales.shape == entry.value.shape:
         return scales
-    blocks, shard = _blocks(entry, layouts)
+    blocks, shard = _blocks(entry, shard_specs)
     if blocks is None or blocks.counts(entry.value.shape) != scales.shape or entry.value.dtype != code.dtype:
         raise ValueError(
             f"the state has {entry.value.dtype} codes of shape {entry.value.shape} at '{entry.name}', with"

@@ -1,0 +1,1 @@
+"""Wrappers that store the moments or the weights in another precision."""

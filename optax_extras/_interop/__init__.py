@@ -1,0 +1,1 @@
+"""All that exists only because a stage is not ours."""

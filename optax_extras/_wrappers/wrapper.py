@@ -1,0 +1,119 @@
+"""The base of every wrapper, and how one learns which part of each leaf it holds inside `shard_map`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_extras._base.types import Path, PyTree
+from optax_extras._engine import Context, Leaves, Node, Stage, Step
+from optax_extras._engine.context import Repeats
+from optax_extras._engine.node import Described
+from optax_extras._interop import lookahead
+from optax_extras._numerics.dtypes import at_least_float32, is_half, is_inexact
+from optax_extras._sharding.placement import manual_axes
+from optax_extras._sharding.splits import ShardSpec, read_shard_spec
+from optax_extras._state import find
+from optax_extras._tree import paths
+from optax_extras._tree.options import Option
+from optax_extras._tree.rows import SparseRows, flatten_rows
+from optax_extras._xla import fusion
+
+
+class Wrapper(Stage):
+    """A stage that runs another transformation, in float32. It defines `start` and `advance`."""
+
+    inner: Node
+
+    def children(self, params: PyTree, context: Context) -> list[tuple[Node, PyTree]]:
+        return [(self.inner, params)]
+
+    def states_inside(self, state: PyTree) -> list[tuple[str, Node, PyTree]]:
+        return [("inner", self.inner, state.inner_state)]
+
+    def start_inner(self, leaves: Leaves, context: Context, params: PyTree = None) -> PyTree:
+        return self.inner.start(leaves.tree if params is None else params, _inside(context, leaves))
+
+    def run_inner(
+        self,
+        step: Step,
+        state: PyTree,
+        context: Context,
+        params: PyTree = None,
+        repeats: Repeats | None = None,
+    ) -> PyTree:
+        """Passes the step's updates through `inner`, and returns its next state.
+
+        `params` are shown to it in place of the step's own. It fills `repeats` for those, if it can.
+        """
+        passed_on: Repeats = {}
+        if params is None:
+            params, repeats = step.given_params, None if context.shortcuts.repeats is None else passed_on
+        inside = _inside(context, step).offering(repeats=repeats)
+        updates, state = self.inner.run(step.as_tree(step.updates), state, params, inside)
+        _adopt(step, updates, passed_on)
+        return state
+
+    def finish(self, step: Step, state: Any) -> PyTree:
+        # Updates from a weight format must stay in float32, or they miss their target.
+        aimed, dtypes = find(state, lambda spec: spec.weights), step.result_dtypes
+        return step.result(list(map(at_least_float32, dtypes)) if aimed else dtypes, fusion.cast_after_select)
+
+    def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
+        return super().run(lookahead.for_both_copies(updates, params), state, params, context)
+
+    def shard_specs(self, own: Option[ShardSpec], leaves: Leaves, context: Context) -> dict[Path, ShardSpec]:
+        """Its `own` `shard_axes`, or else those of the transformations inside, where a spec says most."""
+        if own.given is not None:
+            return _by_path(own, leaves.tree)
+        found = [
+            pair
+            for pair in shard_specs_of(self.inner.descendants(leaves.tree, context))
+            if pair[1] is not None
+        ]
+        return dict(sorted(found, key=lambda pair: not isinstance(pair[1], tuple)))
+
+
+def _inside(context: Context, leaves: Leaves) -> Context:
+    halves = {(entry.path, entry.value.dtype) for entry in leaves.found if is_half(entry.value)}
+    halves |= lookahead.in_one_copy(halves, leaves.tree)
+    return context._replace(wrapped=True, held=context.held._replace(dtypes=context.held.dtypes | halves))
+
+
+def _adopt(step: Step, updates: PyTree, repeats: Repeats) -> None:
+    """Replaces the step's updates by those that the inner transformation returned."""
+    found = [
+        flatten_rows(leaf, None if step.given_params is None else np.shape(entry.value), entry.name)
+        if isinstance(leaf, SparseRows)
+        else (None, jnp.asarray(leaf))
+        for leaf, entry in zip(
+            step.leaves_of(updates, "inner transformation's updates"), step.entries, strict=True
+        )
+    ]
+    step.rows = [rows for rows, _ in found]
+
+    def repeat(index: int, nth: int = 1) -> jax.Array:
+        again = repeats.get(step.entries[index].path)
+        return found[index][1] if again is None else again(step.params[index])
+
+    step.replace([values for _, values in found], repeat if repeats else None)
+
+
+def _by_path(option: Option[ShardSpec], params: PyTree) -> dict[Path, ShardSpec]:
+    found = paths.entries(params)
+    present = [
+        e for e in found if not paths.is_absent(e.value) and (paths.is_entry(e.value) or is_inexact(e.value))
+    ]
+    return dict(zip((e.path for e in present), option.resolve(params, found, present, None), strict=True))
+
+
+def shard_specs_of(nodes: Iterable[tuple[Node, PyTree]]) -> list[tuple[Path, ShardSpec]]:
+    """What these transformations were given as `shard_axes`, leaf by leaf."""
+    return [
+        pair
+        for node, params in (nodes if manual_axes() else ())
+        if isinstance(node, Described) and (given := dict(node.arguments).get("shard_axes")) is not None
+        for pair in _by_path(Option("shard_axes", given, read_shard_spec), params).items()
+    ]

@@ -1,0 +1,144 @@
+"""Tricks for sums and maxima: few kernels on a GPU, and no copy of the operand on a CPU."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_extras._numerics.dtypes import abs_squared, cast
+from optax_extras._sharding.placement import explicit_sharding, vary_over, varying_axes
+from optax_extras._xla.fusion import computed_once
+from optax_extras._xla.tracing import kernel
+from optax_extras._xla.turns import LARGE, is_alone
+
+# The terms in a block of a sum, by what it takes to get one. The partial sums need scratch memory,
+# so long blocks are lean; but a long block of long formulas is no longer vectorised.
+STORED, CHEAP, COSTLY = 1, 16, 8
+
+
+def _block_axis(array: jax.Array, block: int, layer_axes: int) -> int | None:
+    """An axis of a large leaf that can be cut into blocks without cutting across a shard."""
+    if array.size < LARGE or block == STORED:
+        return None
+    # The split may be chosen after tracing, so allow for eight devices even without a mesh.
+    unit = block << (max(8, jax.typeof(array).sharding.mesh.size) - 1).bit_length()
+    # Blocks of whole rows vectorise best, so the last axis is the last resort.
+    axes = [*reversed(range(layer_axes, array.ndim - 1)), array.ndim - 1]
+    return next((axis for axis in axes if axis >= layer_axes and array.shape[axis] % unit == 0), None)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _sum_fused(squares: jax.Array, axis: int) -> jax.Array:
+    # On CPU a plain sum goes to a library that needs its whole operand in memory. The `abs`
+    # changes no value, but keeps this sum in one loop with whatever computes the operand.
+    zero = vary_over(jnp.zeros((), squares.dtype), varying_axes(squares))
+    return lax.reduce(squares, zero, lambda total, term: total + lax.abs(term), (axis,))
+
+
+@_sum_fused.defjvp
+def _sum_fused_jvp(axis: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _sum_fused(primals[0], axis), tangents[0].sum(axis)
+
+
+@kernel
+def _sum_of_squares(array: jax.Array, layer_axes: int, axis: int | None = None, block: int = 1) -> jax.Array:
+    squares = abs_squared(array)
+    if axis is not None:
+        shape = (*array.shape[:axis], array.shape[axis] // block, block, *array.shape[axis + 1 :])
+        sharding = explicit_sharding(array)
+        if sharding is not None:
+            spec = tuple(sharding.spec)
+            sharding = sharding.update(spec=jax.P(*spec[: axis + 1], None, *spec[axis + 1 :]))
+        squares = _sum_fused(lax.reshape(squares, shape, out_sharding=sharding), axis + 1)
+    return jnp.sum(squares, tuple(range(layer_axes, array.ndim)))
+
+
+def sum_of_squares(
+    array: jax.Array, layer_axes: int, block: int, again: Callable[[], jax.Array] | None = None
+) -> jax.Array:
+    """This device's sum over all axes after `layer_axes`. `again` computes `array` a second time.
+
+    On CPU a large array is summed in blocks, so that one which is computed never has to be written
+    out. A GPU fuses a plain sum with its operand by itself, and blocks would only add kernels.
+    """
+    axis = _block_axis(array, block, layer_axes)
+    array = array if again is None or array.size < LARGE else again()
+    if axis is None:
+        return _sum_of_squares(array, layer_axes)
+    return lax.platform_dependent(
+        cpu=lambda: _sum_of_squares(array, layer_axes, axis, block),
+        default=lambda: _sum_of_squares(array, layer_axes),
+    )
+
+
+def largest_in_rows(array: jax.Array) -> jax.Array:
+    """The largest magnitude along the last axis of a float32 array; NaN where there is one.
+
+    On CPU a maximum of floats, or of more than 32 terms, needs its whole operand in memory. But
+    magnitudes are in the order of their bits, and two maxima of different types are not merged again.
+    """
+
+    def on_cpu(sizes: jax.Array) -> jax.Array:
+        bits = lax.bitcast_convert_type(sizes, np.int32)
+        bits = jnp.pad(bits, [(0, 0)] * (bits.ndim - 1) + [(0, -bits.shape[-1] % 32)])
+        partial = bits.reshape(*bits.shape[:-1], -1, 32).max(-1)
+        return lax.bitcast_convert_type(lax.bitcast_convert_type(partial, np.uint32).max(-1), np.float32)
+
+    return lax.platform_dependent(jnp.abs(array), cpu=on_cpu, default=lambda sizes: sizes.max(-1))
+
+
+def _in_groups(items: Sequence[Any], kinds: Sequence[Any], apart: Any, together: Any) -> Iterator[Any]:
+    """The indices and the result of each group of one kind, which an accelerator works on `together`."""
+    groups = collections.defaultdict(list)
+    for index, kind in enumerate(kinds):
+        groups[kind].append(index)
+    for kind, indices in groups.items():
+        group = [items[index] for index in indices]
+        single = kind is None or len(group) == 1
+        yield indices, apart(group) if single else lax.platform_dependent(group, cpu=apart, default=together)
+
+
+def total_of_squares(arrays: Sequence[jax.Array], dtype: np.dtype) -> jax.Array:
+    """This device's sum over all `arrays`.
+
+    On an accelerator each sum is a kernel, whose launch costs more than a small leaf does. So small
+    leaves of one type are stacked first; but not on a mesh, which may split them in different ways.
+    """
+
+    def apart(group: Sequence[jax.Array]) -> jax.Array:
+        return jnp.stack([cast(sum_of_squares(array, 0, CHEAP), dtype) for array in group])
+
+    def together(group: Sequence[jax.Array]) -> jax.Array:
+        return cast(_sum_of_squares(jnp.stack(group), 1), dtype)
+
+    kinds = [jax.typeof(a) if a.size < LARGE and is_alone(a) else None for a in arrays]
+    return jnp.concatenate([sums for _, sums in _in_groups(arrays, kinds, apart, together)]).sum()
+
+
+def for_each_leaf(
+    formula: Callable[..., jax.Array], leaves: Sequence[tuple[jax.Array, ...]], *shared: Any
+) -> list[jax.Array]:
+    """`formula(*norms, *shared)` for the norms of each leaf: on an accelerator, in one kernel for all."""
+
+    def apart(group: Sequence[tuple[jax.Array, ...]]) -> list[jax.Array]:
+        return [_once(formula, norms, shared) for norms in group]
+
+    def together(group: Sequence[tuple[jax.Array, ...]]) -> list[jax.Array]:
+        results = formula(*map(jnp.stack, zip(*group, strict=True)), *shared)
+        # A bare slice is a kernel of its own, but slices with a choice after them are merged.
+        return [lax.select(group[0][0] < 0, group[0][0], result) for result in results]
+
+    kinds = [None if norms[0].ndim else tuple(map(jax.typeof, norms)) for norms in leaves]
+    groups = _in_groups(leaves, kinds, apart, together)
+    results = {index: result for group in groups for index, result in zip(*group, strict=True)}
+    return [results[index] for index in range(len(leaves))]
+
+
+@kernel
+def _once(formula: Callable[..., jax.Array], norms: Sequence[jax.Array], shared: Any) -> jax.Array:
+    return computed_once(formula(*norms, *shared), norms[0] < 0)

@@ -1,0 +1,77 @@
+"""Tricks that decide what is traced, and how often."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+
+from optax_extras._sharding.placement import zeros_of
+
+T = TypeVar("T")
+
+
+def kernel(function: Callable[..., T]) -> Callable[..., T]:
+    """Traces `function` once for each shape, not once for each leaf. All but arrays stay constants."""
+
+    @functools.wraps(function, assigned=("__name__",))
+    def rebuilt(structure: Any, constants: tuple[Any, ...], *arrays: Any) -> T:
+        rest = iter(arrays)
+        return function(*structure.unflatten([next(rest) if leaf is ... else leaf for leaf in constants]))
+
+    del rebuilt.__wrapped__  # `jit` would look for the static arguments in that signature.
+    jitted = jax.jit(rebuilt, static_argnums=(0, 1))
+
+    @functools.wraps(function)
+    def call(*args: Any) -> T:
+        leaves, structure = jax.tree.flatten(args)
+        constants = tuple(... if isinstance(x, jax.Array | np.ndarray | np.generic) else x for x in leaves)
+        result: T = jitted(
+            structure, constants, *(x for x, c in zip(leaves, constants, strict=True) if c is ...)
+        )
+        return result
+
+    return call
+
+
+def unless_transformed(fast: Callable[..., T], plain: Callable[..., T]) -> Callable[..., T]:
+    """`fast`, but `plain` under `vmap` and `grad`. A `vmap` may own the mesh axes that `fast` splits over."""
+    batched = jax.custom_batching.custom_vmap(fast)
+
+    @batched.def_vmap
+    def _(size: int, mapped: Any, *args: Any) -> tuple[T, Any]:
+        axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
+        results = jax.vmap(plain, axes, axis_size=size)(*args)
+        return results, jax.tree.map(lambda _: True, results)
+
+    @jax.custom_jvp
+    def function(*args: Any) -> T:
+        return batched(*args)
+
+    function.defjvp(functools.partial(jax.jvp, plain))
+    return function
+
+
+def switch_or_idle(
+    index: jax.Array, branches: Sequence[Callable[..., T]], idle: Callable[..., T], *operands: Any
+) -> T:
+    """`lax.switch` with `idle` as its last branch, which first gets the types that the others give.
+
+    All branches must give the same types, and `jax.eval_shape` would trace the work a second time.
+    """
+    kinds: list[Any] = []
+
+    def noting_types(branch: Callable[..., T], *operands: Any) -> T:
+        result = branch(*operands)
+        kinds.append(jax.tree.map(jax.typeof, result))
+        return result
+
+    noting = [functools.partial(noting_types, branch) for branch in branches]
+    return lax.switch(index, [*noting, lambda *operands: idle(kinds[-1], *operands)], *operands)
+
+
+def zeros_unless(wanted: jax.Array, work: Callable[[], T]) -> T:
+    """`work()`, or zeros at no cost. A `where` would compute, and communicate, in either case."""
+    return switch_or_idle((~wanted).astype(np.int32), [work], functools.partial(jax.tree.map, zeros_of))
