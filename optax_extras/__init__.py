@@ -1,11 +1,7 @@
 """Muon, SOAP, Sophia, AdamW, Adan, LAMB, RaLars and AdaHessian as optax transformations."""
 
 from optax_extras import _pickles
-from optax_extras._algorithms.adahessian import (
-    HutchinsonState,
-    adahessian,
-    hutchinson_precondition,
-)
+from optax_extras._algorithms.adahessian import HutchinsonState, adahessian, hutchinson_precondition
 from optax_extras._algorithms.adamw import ScaleByAdamState, adamw, scale_by_adam
 from optax_extras._algorithms.adan import ScaleByAdanState, adan, scale_by_adan
 from optax_extras._algorithms.clipping import ClipByGlobalNormState, clip_by_global_norm
@@ -50,7 +46,7 @@ from optax_extras._wrappers.loss_scale import DynamicLossScaleState, get_loss_sc
 from optax_extras._wrappers.spikes import SpikeState, skip_spikes
 from optax_extras._wrappers.weight_average import WeightAverageState, get_weight_average, with_weight_average
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AccumulateState",

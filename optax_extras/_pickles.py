@@ -12,20 +12,19 @@ _MOVED = {
     **{f"_engine.{name}": f"._algorithms.{name}" for name in ("own_rule", "trust_ratio")},
     **{f"_wrappers.{n}": f"._formats.{n}" for n in ("bfloat16_state", "master_weights", "rounded_weights")},
     "_wrappers.eight_bit_state": "._formats.eight_bits.wrapper",
+    "_base.errors": "._base.checks",
+    "_engine.arguments": "._engine.kinds",
     "_engine.composition": "._wrappers.composition",
     "_engine.opaque": "._interop.opaque",
     "_engine.rule": "._engine.elementwise",
 }
-# A pickled transformation names private classes and functions too.
-_RENAMED = [
-    ("_engine.rule", "Moments", "Elementwise"),
-    ("_sharding.splits", "read_layout", "read_shard_spec"),
-]
+# A pickled transformation names these private ones too.
+_RENAMED = {"_engine.rule.Moments": "Elementwise", "_sharding.splits.read_layout": "read_shard_spec"}
 
 
 def keep_old_names() -> None:
     for old, new in _MOVED.items():
         sys.modules[f"optax_extras.{old}"] = sys.modules[f"optax_extras{new}"]
-    for where, old, new in _RENAMED:
-        names = vars(sys.modules[f"optax_extras.{where}"])
-        names[old] = names[new]
+    for old, new in _RENAMED.items():
+        module, name = f"optax_extras.{old}".rsplit(".", 1)
+        setattr(sys.modules[module], name, getattr(sys.modules[module], new))

@@ -12,18 +12,8 @@ from optax_extras._algorithms.momentum import Momentum
 from optax_extras._algorithms.spatial_average import AverageAxes, SpatialAverage
 from optax_extras._base import checks
 from optax_extras._base.types import PyTree, Scalar
-from optax_extras._engine import Elementwise, Leaves, MomentRule, Step, Transformation, pipeline, public
-from optax_extras._engine.arguments import (
-    Convention,
-    DecayRate,
-    Mask,
-    NonNegative,
-    OptionalCount,
-    OptionalLimit,
-    Rate,
-    ShardAxes,
-    Stacked,
-)
+from optax_extras._engine import Leaves, Step, Transformation, kinds, pipeline, public
+from optax_extras._engine.elementwise import Elementwise, MomentRule
 from optax_extras._numerics.averages import average, bias_correction, divide, root
 from optax_extras._numerics.dtypes import cast, real_dtype
 from optax_extras._state import Moment, Role, state_type
@@ -89,15 +79,15 @@ class Precondition(Elementwise):
 
 @public
 def hutchinson_precondition(
-    b2: DecayRate = 0.999,
-    eps: NonNegative = 1e-4,
+    b2: kinds.DecayRate = 0.999,
+    eps: kinds.NonNegative = 1e-4,
     *,
-    eps_root: NonNegative = 0.0,
+    eps_root: kinds.NonNegative = 0.0,
     hessian_power: Power = 1.0,
     average_axes: AverageAxes = "flax",
-    block_size: OptionalCount = None,
-    stacked: Stacked = None,
-    shard_axes: ShardAxes = None,
+    block_size: kinds.OptionalCount = None,
+    stacked: kinds.Stacked = None,
+    shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Divides updates by the running curvature: `u / ((√ŝ)^hessian_power + eps)`.
 
@@ -128,21 +118,21 @@ def hutchinson_precondition(
 
 @public
 def adahessian(
-    learning_rate: Rate,
-    b1: DecayRate = 0.9,
-    b2: DecayRate = 0.999,
-    eps: NonNegative = 1e-4,
+    learning_rate: kinds.Rate,
+    b1: kinds.DecayRate = 0.9,
+    b2: kinds.DecayRate = 0.999,
+    eps: kinds.NonNegative = 1e-4,
     *,
-    eps_root: NonNegative = 0.0,
+    eps_root: kinds.NonNegative = 0.0,
     hessian_power: Power = 1.0,
     average_axes: AverageAxes = "flax",
-    block_size: OptionalCount = None,
-    stacked: Stacked = None,
-    convention: Convention = "paper",
-    weight_decay: Rate = 0.0,
-    mask: Mask = None,
-    max_grad_norm: OptionalLimit = None,
-    shard_axes: ShardAxes = None,
+    block_size: kinds.OptionalCount = None,
+    stacked: kinds.Stacked = None,
+    convention: kinds.Convention = "paper",
+    weight_decay: kinds.Rate = 0.0,
+    mask: kinds.Mask = None,
+    max_grad_norm: kinds.OptionalLimit = None,
+    shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Momentum divided by the running curvature: `w ← w - η(m̂/((√ŝ)^k + eps) + λw)`.
 

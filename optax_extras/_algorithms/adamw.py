@@ -8,17 +8,8 @@ import jax
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend, Unscale
 from optax_extras._base.types import PyTree, Scalar
-from optax_extras._engine import Elementwise, MomentRule, Transformation, pipeline, public
-from optax_extras._engine.arguments import (
-    DecayRate,
-    Dtype,
-    Mask,
-    NonNegative,
-    OptionalLimit,
-    Positive,
-    Rate,
-    ShardAxes,
-)
+from optax_extras._engine import Transformation, kinds, pipeline, public
+from optax_extras._engine.elementwise import Elementwise, MomentRule
 from optax_extras._numerics.averages import average, bias_correction, divide, root
 from optax_extras._numerics.dtypes import abs_squared
 from optax_extras._state import Moment, Role, state_type
@@ -58,12 +49,12 @@ class Adam(MomentRule):
 
 @public
 def scale_by_adam(
-    b1: DecayRate = 0.9,
-    b2: DecayRate = 0.999,
-    eps: NonNegative = 1e-8,
+    b1: kinds.DecayRate = 0.9,
+    b2: kinds.DecayRate = 0.999,
+    eps: kinds.NonNegative = 1e-8,
     *,
-    eps_root: NonNegative = 0.0,
-    mu_dtype: Dtype = None,
+    eps_root: kinds.NonNegative = 0.0,
+    mu_dtype: kinds.Dtype = None,
 ) -> Transformation:
     """Rescales updates to `m̂ / (√(v̂ + eps_root) + eps)`, in at least float32.
 
@@ -88,18 +79,18 @@ def scale_by_adam(
 
 @public
 def adamw(
-    learning_rate: Rate,
-    b1: DecayRate = 0.9,
-    b2: DecayRate = 0.999,
-    eps: NonNegative = 1e-8,
+    learning_rate: kinds.Rate,
+    b1: kinds.DecayRate = 0.9,
+    b2: kinds.DecayRate = 0.999,
+    eps: kinds.NonNegative = 1e-8,
     *,
-    eps_root: NonNegative = 0.0,
-    mu_dtype: Dtype = None,
-    loss_scale: Positive = 1.0,
-    weight_decay: Rate = 0.0,
-    mask: Mask = None,
-    max_grad_norm: OptionalLimit = None,
-    shard_axes: ShardAxes = None,
+    eps_root: kinds.NonNegative = 0.0,
+    mu_dtype: kinds.Dtype = None,
+    loss_scale: kinds.Positive = 1.0,
+    weight_decay: kinds.Rate = 0.0,
+    mask: kinds.Mask = None,
+    max_grad_norm: kinds.OptionalLimit = None,
+    shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Adam with decoupled weight decay: `w ← w - η(m̂/(√v̂ + eps) + λw)`.
 

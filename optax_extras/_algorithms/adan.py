@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend, ProximalStep
 from optax_extras._base.types import PyTree, Scalar, is_traced
-from optax_extras._engine import Elementwise, MomentRule, Transformation, pipeline, public
-from optax_extras._engine.arguments import DecayRate, Flag, Mask, NonNegative, OptionalLimit, Rate, ShardAxes
+from optax_extras._engine import Transformation, kinds, pipeline, public
+from optax_extras._engine.elementwise import Elementwise, MomentRule
 from optax_extras._numerics.averages import average, bias_correction, divide, root
 from optax_extras._numerics.dtypes import abs_squared
 from optax_extras._state import Moment, Role, state_type
@@ -74,12 +74,12 @@ def warn_of_the_papers_betas(*betas: Scalar) -> None:
 
 @public
 def scale_by_adan(
-    b1: DecayRate = 0.98,
-    b2: DecayRate = 0.92,
-    b3: DecayRate = 0.99,
-    eps: NonNegative = 1e-8,
+    b1: kinds.DecayRate = 0.98,
+    b2: kinds.DecayRate = 0.92,
+    b3: kinds.DecayRate = 0.99,
+    eps: kinds.NonNegative = 1e-8,
     *,
-    eps_root: NonNegative = 0.0,
+    eps_root: kinds.NonNegative = 0.0,
 ) -> Transformation:
     """Rescales updates to Adan's `(m̂ + b2·D̂) / (√n̂ + eps)`.
 
@@ -106,18 +106,18 @@ def scale_by_adan(
 
 @public
 def adan(
-    learning_rate: Rate,
-    b1: DecayRate = 0.98,
-    b2: DecayRate = 0.92,
-    b3: DecayRate = 0.99,
-    eps: NonNegative = 1e-8,
+    learning_rate: kinds.Rate,
+    b1: kinds.DecayRate = 0.98,
+    b2: kinds.DecayRate = 0.92,
+    b3: kinds.DecayRate = 0.99,
+    eps: kinds.NonNegative = 1e-8,
     *,
-    eps_root: NonNegative = 0.0,
-    proximal: Flag = True,
-    weight_decay: Rate = 0.0,
-    mask: Mask = None,
-    max_grad_norm: OptionalLimit = None,
-    shard_axes: ShardAxes = None,
+    eps_root: kinds.NonNegative = 0.0,
+    proximal: kinds.Flag = True,
+    weight_decay: kinds.Rate = 0.0,
+    mask: kinds.Mask = None,
+    max_grad_norm: kinds.OptionalLimit = None,
+    shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Adaptive Nesterov momentum: `w ← (w - ηu)/(1 + ηλ)`, with `u` from `scale_by_adan`.
 

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_extras._base.types import PyTree, Scalar
-from optax_extras._engine import Leaves, Stage, Step, Transformation, public
-from optax_extras._engine.arguments import Limit, ShardAxes
+from optax_extras._engine import Leaves, Stage, Step, Transformation, kinds, public
 from optax_extras._engine.norms import global_norm
 from optax_extras._numerics.dtypes import cast, like
 from optax_extras._state import Role, state_type, unboxed
@@ -48,7 +47,7 @@ def clipping(max_norm: Scalar | None, shard_axes: Option[Any]) -> Stage:
 
 
 @public
-def clip_by_global_norm(max_norm: Limit, *, shard_axes: ShardAxes = None) -> Transformation:
+def clip_by_global_norm(max_norm: kinds.Limit, *, shard_axes: kinds.ShardAxes = None) -> Transformation:
     """Scales all updates by `max_norm / max(‖g‖, max_norm)`, with the norm over the whole tree.
 
     The norm is taken in at least float32 and does not overflow; updates keep their dtype.

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from optax_extras._base.types import Scalar, ScalarOrSchedule
-from optax_extras._engine import Leaves, Stage, Step, Transformation, public
-from optax_extras._engine.arguments import Mask, Rate
+from optax_extras._engine import Leaves, Stage, Step, Transformation, kinds, public
 from optax_extras._engine.rates import Rates, Value, each_leaf
 from optax_extras._numerics.dtypes import is_zero, like
 from optax_extras._state import Role, state_type
@@ -21,10 +20,6 @@ class ScheduleState(NamedTuple):
     """Steps taken. Kept for plain numbers too, so a checkpoint fits either."""
 
     count: jax.Array  # type: ignore[assignment]
-
-
-def _tick(step: Step, state: ScheduleState) -> ScheduleState:
-    return ScheduleState(step.counted(state.count))
 
 
 def _scale(step: Step, formula: Callable[..., Value], *columns: Sequence[Value]) -> None:
@@ -46,82 +41,68 @@ class Unscale(Stage):
         return state
 
 
-class Descend(Stage):
-    learning_rate: ScalarOrSchedule | LeafRule
+class _Scheduled(Stage):
+    """A stage whose rates may be schedules, and whose state counts the steps for them."""
 
-    @property
-    def rate(self) -> Rates:
-        return Rates("learning_rate", self.learning_rate)
-
-    def rates(self) -> list[Rates]:
-        return [self.rate]
+    def apply(self, step: Step, *rates: Sequence[Value]) -> None:
+        """Changes the updates, given each of `rates()` for each leaf."""
+        raise NotImplementedError
 
     def first_state(self, leaves: Leaves) -> ScheduleState:
-        self.rate.check(leaves)
+        for rates in reversed(self.rates()):
+            rates.check(leaves)
         return ScheduleState(leaves.counter())
 
     def advance(self, step: Step, state: ScheduleState) -> ScheduleState:
-        _scale(step, operator.neg, self.rate.at(step, state.count))
-        return _tick(step, state)
+        self.apply(step, *(rates.at(step, state.count) for rates in self.rates()))
+        return ScheduleState(step.counted(state.count))
 
 
-class Decay(Stage):
+class Descend(_Scheduled):
+    learning_rate: ScalarOrSchedule | LeafRule
+
+    def rates(self) -> list[Rates]:
+        return [Rates("learning_rate", self.learning_rate)]
+
+    def apply(self, step: Step, *rates: Sequence[Value]) -> None:
+        _scale(step, operator.neg, *rates)
+
+
+class Decay(_Scheduled):
     weight_decay: ScalarOrSchedule | LeafRule
     mask: Option[bool]
     stacked: Option[int] | None = None
 
-    @property
-    def rate(self) -> Rates:
-        return Rates("weight_decay", self.weight_decay, 0.0, self.mask, self.stacked)
-
     def rates(self) -> list[Rates]:
-        return [self.rate]
+        return [Rates("weight_decay", self.weight_decay, 0.0, self.mask, self.stacked)]
 
-    def first_state(self, leaves: Leaves) -> ScheduleState:
-        self.rate.check(leaves)
-        return ScheduleState(leaves.counter())
-
-    def advance(self, step: Step, state: ScheduleState) -> ScheduleState:
-        self.add(step, state)
-        return _tick(step, state)
-
-    def add(self, step: Step, state: ScheduleState) -> None:
-        _add_weights(step, self.rate.at(step, state.count))
+    def apply(self, step: Step, *rates: Sequence[Value]) -> None:
+        _add_weights(step, *rates)
 
 
 class ProximalStep(Descend):
     decay: Decay
 
     def rates(self) -> list[Rates]:
-        return [self.rate, self.decay.rate]
+        return [*super().rates(), *self.decay.rates()]
 
-    def first_state(self, leaves: Leaves) -> ScheduleState:
-        self.decay.rate.check(leaves)
-        return super().first_state(leaves)
-
-    def advance(self, step: Step, state: ScheduleState) -> ScheduleState:
+    def apply(self, step: Step, *rates: Sequence[Value]) -> None:
         # Written as -η(u + λw)/(1 + ηλ): subtracting w from the new weight would lose a small step.
-        rates, decays = (each.at(step, state.count) for each in self.rates())
-        _add_weights(step, decays)
-        _scale(
-            step, lambda rate, decay: -rate if is_zero(decay) else -rate / (1 + rate * decay), rates, decays
-        )
-        return _tick(step, state)
+        _add_weights(step, rates[1])
+        _scale(step, lambda rate, decay: -rate if is_zero(decay) else -rate / (1 + rate * decay), *rates)
 
 
 class DecayAfterStep(ProximalStep):
     """Takes `w` to (w - ηu)(1 - ηλ)."""
 
-    def advance(self, step: Step, state: ScheduleState) -> ScheduleState:
-        rates, decays = (each.at(step, state.count) for each in self.rates())
-        _scale(step, lambda rate, decay: 1.0 if is_zero(decay) else 1 - rate * decay, rates, decays)
-        _add_weights(step, decays)
-        _scale(step, operator.neg, rates)
-        return _tick(step, state)
+    def apply(self, step: Step, *rates: Sequence[Value]) -> None:
+        _scale(step, lambda rate, decay: 1.0 if is_zero(decay) else 1 - rate * decay, *rates)
+        _add_weights(step, rates[1])
+        _scale(step, operator.neg, rates[0])
 
 
 @public
-def add_decayed_weights(weight_decay: Rate = 0.0, mask: Mask = None) -> Transformation:
+def add_decayed_weights(weight_decay: kinds.Rate = 0.0, mask: kinds.Mask = None) -> Transformation:
     """Adds `weight_decay * w` to the updates.
 
     Args:
@@ -140,7 +121,7 @@ def add_decayed_weights(weight_decay: Rate = 0.0, mask: Mask = None) -> Transfor
 
 @public
 def scale_by_proximal_step(
-    learning_rate: Rate, weight_decay: Rate = 0.0, mask: Mask = None
+    learning_rate: kinds.Rate, weight_decay: kinds.Rate = 0.0, mask: kinds.Mask = None
 ) -> Transformation:
     """Turns a direction `u` into the update that takes `w` to `(w - η·u) / (1 + η·λ)`.
 

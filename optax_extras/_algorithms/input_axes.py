@@ -10,17 +10,17 @@ from typing import Annotated, TypeAlias
 import numpy as np
 
 from optax_extras._base.types import PerLeaf
-from optax_extras._engine.arguments import EachLeaf
+from optax_extras._engine import kinds
 from optax_extras._tree.options import read_axes
 from optax_extras._tree.paths import Entry
 from optax_extras._tree.purposes import as_nested, purpose_of
-from optax_extras._tree.rules import weights_only
+from optax_extras._tree.rules import is_weight
 
 _HEADS = {"head", "lm_head", "classifier", "logits", "logits_dense", "unembed"}
 _TABLES = {"emb", "embed", "embedding", "embeddings", "wte", "wpe"}
 _INTO_HEADS = {"query", "key", "value", "q", "k", "v", "q_proj", "k_proj", "v_proj"}
 
-InputAxes: TypeAlias = Annotated[PerLeaf, EachLeaf(read_axes, default="flax")]
+InputAxes: TypeAlias = Annotated[PerLeaf, kinds.EachLeaf(read_axes, default="flax")]
 
 
 def _is_table(entry: Entry, layer: str, name: str, rank: int) -> bool:
@@ -36,7 +36,7 @@ def _by_layout(layout: str, entry: Entry, layer_axes: int, rank: int) -> tuple[i
     *_, layer, name = ["", "", *map(str.lower, nested.path)]
     if {layer, name} & _HEADS or _is_table(nested, layer, name, rank):
         return ()
-    if not weights_only.value(entry, layer_axes):
+    if not is_weight(entry, layer_axes):
         return ()
     if layout == "torch":
         return tuple(range(1, rank))

@@ -14,19 +14,8 @@ from optax_extras._algorithms.descent import Decay, Descend
 from optax_extras._algorithms.trust_ratio import TrustRatio
 from optax_extras._base import checks
 from optax_extras._base.types import Scalar
-from optax_extras._engine import Elementwise, Step, Transformation, pipeline, public
-from optax_extras._engine.arguments import (
-    Cap,
-    Convention,
-    DecayRate,
-    Mask,
-    NonNegative,
-    OptionalLimit,
-    Rate,
-    ShardAxes,
-    Stacked,
-)
-from optax_extras._engine.elementwise import set_direction
+from optax_extras._engine import Step, Transformation, kinds, pipeline, public
+from optax_extras._engine.elementwise import Elementwise, set_direction
 from optax_extras._engine.norms import Layers
 from optax_extras._engine.stage import Pipeline
 from optax_extras._numerics.dtypes import like
@@ -52,12 +41,9 @@ class MindSporeLamb(Pipeline):
         gradient, measured = copy.copy(step), copy.copy(step)
         now, moments = adam.advance_moments(step, state[0])
         set_direction(step, adam.rule, now)
-        set_direction(
-            measured,
-            dataclasses.replace(adam.rule, eps=0.0, eps_root=adam.rule.eps + adam.rule.eps_root),
-            now,
-        )
-        decay.add(measured, state[1])
+        under_the_root = dataclasses.replace(adam.rule, eps=0.0, eps_root=adam.rule.eps + adam.rule.eps_root)
+        set_direction(measured, under_the_root, now)
+        decay.advance(measured, state[1])
 
         def measure(layers: Layers) -> jax.Array:
             return jnp.where(layers.update_squares(gradient) == 0, 0, layers.update_squares(measured))
@@ -72,12 +58,12 @@ def _trust_ratio(min_ratio: Scalar, max_ratio: Any, *options: Any) -> TrustRatio
 
 @public
 def scale_by_lamb_trust_ratio(
-    min_ratio: NonNegative = 0.0,
-    max_ratio: Cap = 10.0,
+    min_ratio: kinds.NonNegative = 0.0,
+    max_ratio: kinds.Cap = 10.0,
     *,
-    mask: Mask = None,
-    stacked: Stacked = None,
-    shard_axes: ShardAxes = None,
+    mask: kinds.Mask = None,
+    stacked: kinds.Stacked = None,
+    shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Scales each layer's update `u` by `clip(‖w‖/‖u‖)`, the ratio being 1 if either norm is 0.
 
@@ -99,21 +85,21 @@ def scale_by_lamb_trust_ratio(
 
 @public
 def lamb(
-    learning_rate: Rate,
-    b1: DecayRate = 0.9,
-    b2: DecayRate = 0.999,
-    eps: NonNegative = 1e-6,
+    learning_rate: kinds.Rate,
+    b1: kinds.DecayRate = 0.9,
+    b2: kinds.DecayRate = 0.999,
+    eps: kinds.NonNegative = 1e-6,
     *,
-    eps_root: NonNegative = 0.0,
-    min_ratio: NonNegative = 0.0,
-    max_ratio: Cap = 10.0,
-    trust_ratio_mask: Mask = None,
-    stacked: Stacked = None,
-    convention: Convention = "paper",
-    weight_decay: Rate = 0.0,
-    mask: Mask = None,
-    max_grad_norm: OptionalLimit = None,
-    shard_axes: ShardAxes = None,
+    eps_root: kinds.NonNegative = 0.0,
+    min_ratio: kinds.NonNegative = 0.0,
+    max_ratio: kinds.Cap = 10.0,
+    trust_ratio_mask: kinds.Mask = None,
+    stacked: kinds.Stacked = None,
+    convention: kinds.Convention = "paper",
+    weight_decay: kinds.Rate = 0.0,
+    mask: kinds.Mask = None,
+    max_grad_norm: kinds.OptionalLimit = None,
+    shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """AdamW's step `u`, scaled layer by layer: `w ← w - η·clip(‖w‖/‖u‖)·u`.
 

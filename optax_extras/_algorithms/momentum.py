@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from optax_extras._base.types import PyTree, Scalar
-from optax_extras._engine import MomentRule
+from optax_extras._engine.elementwise import MomentRule
 from optax_extras._numerics.averages import average, bias_correction
 from optax_extras._state import Moment, Role, state_type
 

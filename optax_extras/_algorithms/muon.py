@@ -13,34 +13,10 @@ from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend
 from optax_extras._algorithms.input_axes import InputAxes, input_axes_of
 from optax_extras._algorithms.momentum import PlainMomentum
-from optax_extras._engine import (
-    Arrays,
-    Elementwise,
-    LayerPlan,
-    LayerRule,
-    Leaves,
-    Stage,
-    Step,
-    Transformation,
-    layer_state,
-    pipeline,
-    public,
-    step_layers,
-)
-from optax_extras._engine.arguments import (
-    Count,
-    DecayRate,
-    Flag,
-    Mask,
-    NonNegative,
-    OptionalDecayRate,
-    OptionalLimit,
-    ProductDtype,
-    Rate,
-    Scale,
-    ShardAxes,
-    Stacked,
-)
+from optax_extras._engine import Leaves, Stage, Step, Transformation, kinds, layer_state, pipeline, public
+from optax_extras._engine.batches import Arrays
+from optax_extras._engine.elementwise import Elementwise
+from optax_extras._engine.whole_layers import LayerPlan, LayerRule, step_layers
 from optax_extras._numerics.averages import average, root, safe_sqrt
 from optax_extras._numerics.dtypes import abs_squared, cast, dtype_of, real_dtype
 from optax_extras._state import Role, state_type
@@ -117,12 +93,8 @@ class Muon(Stage):
 
     def matrices(self, leaves: Leaves) -> tuple[dict[int, LayerPlan], list[int]]:
         """The plans of the matrices by their place, and the places of the other leaves."""
-        options = (
-            leaves.option(self.input_axes),
-            leaves.layer_axes(self.stacked),
-            leaves.option(self.shard_axes),
-        )
-        plans = {}
+        wanted_axes, plans = leaves.option(self.input_axes), {}
+        options = wanted_axes, leaves.layer_axes(self.stacked), leaves.option(self.shard_axes)
         for index, (wanted, layer_axes, shard_spec) in enumerate(zip(*options, strict=True)):
             if axes := input_axes_of(leaves.entries[index], wanted, layer_axes):
                 shard = leaves.shard(index, shard_spec, "a matrix step")
@@ -159,19 +131,19 @@ class Muon(Stage):
 
 @public
 def scale_by_muon(
-    b1: DecayRate = 0.95,
+    b1: kinds.DecayRate = 0.95,
     *,
-    nesterov: Flag = True,
-    ns_steps: Count = _FIVE,
-    ns_dtype: ProductDtype = None,
-    scale: Scale = "adamw",
-    neuron_b2: OptionalDecayRate = None,
+    nesterov: kinds.Flag = True,
+    ns_steps: kinds.Count = _FIVE,
+    ns_dtype: kinds.ProductDtype = None,
+    scale: kinds.Scale = "adamw",
+    neuron_b2: kinds.OptionalDecayRate = None,
     input_axes: InputAxes = "flax",
-    stacked: Stacked = None,
-    adam_b1: DecayRate = 0.9,
-    adam_b2: DecayRate = 0.95,
-    adam_eps: NonNegative = 1e-8,
-    shard_axes: ShardAxes = None,
+    stacked: kinds.Stacked = None,
+    adam_b1: kinds.DecayRate = 0.9,
+    adam_b2: kinds.DecayRate = 0.95,
+    adam_eps: kinds.NonNegative = 1e-8,
+    shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Rescales each matrix's update to `c·X`, and every other leaf's to Adam's direction.
 
@@ -193,23 +165,23 @@ def scale_by_muon(
 
 @public
 def muon(
-    learning_rate: Rate,
-    b1: DecayRate = 0.95,
+    learning_rate: kinds.Rate,
+    b1: kinds.DecayRate = 0.95,
     *,
-    nesterov: Flag = True,
-    ns_steps: Count = _FIVE,
-    ns_dtype: ProductDtype = None,
-    scale: Scale = "adamw",
-    neuron_b2: OptionalDecayRate = None,
+    nesterov: kinds.Flag = True,
+    ns_steps: kinds.Count = _FIVE,
+    ns_dtype: kinds.ProductDtype = None,
+    scale: kinds.Scale = "adamw",
+    neuron_b2: kinds.OptionalDecayRate = None,
     input_axes: InputAxes = "flax",
-    stacked: Stacked = None,
-    adam_b1: DecayRate = 0.9,
-    adam_b2: DecayRate = 0.95,
-    adam_eps: NonNegative = 1e-8,
-    weight_decay: Rate = 0.0,
-    mask: Mask = None,
-    max_grad_norm: OptionalLimit = None,
-    shard_axes: ShardAxes = None,
+    stacked: kinds.Stacked = None,
+    adam_b1: kinds.DecayRate = 0.9,
+    adam_b2: kinds.DecayRate = 0.95,
+    adam_eps: kinds.NonNegative = 1e-8,
+    weight_decay: kinds.Rate = 0.0,
+    mask: kinds.Mask = None,
+    max_grad_norm: kinds.OptionalLimit = None,
+    shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Orthogonalised momentum for matrices, `w ← w - η(c·X + λw)`, and AdamW for the other leaves.
 

@@ -13,17 +13,8 @@ from optax_extras._algorithms.descent import Decay, Descend
 from optax_extras._algorithms.trust_ratio import TrustRatio
 from optax_extras._base import checks
 from optax_extras._base.types import Scalar
-from optax_extras._engine import Elementwise, Transformation, pipeline, public
-from optax_extras._engine.arguments import (
-    DecayRate,
-    Flag,
-    Mask,
-    NonNegative,
-    OptionalLimit,
-    Rate,
-    ShardAxes,
-    Stacked,
-)
+from optax_extras._engine import Transformation, kinds, pipeline, public
+from optax_extras._engine.elementwise import Elementwise
 from optax_extras._numerics.averages import divide, log_decay, root, safe_sqrt
 from optax_extras._numerics.dtypes import cast, like
 
@@ -58,11 +49,8 @@ class RectifiedAdam(Adam):
         rho, limit = jnp.where(rectified, rho, 5), jnp.where(rectified, limit, 5)
         r = jnp.sqrt((rho - 4) / (limit - 4) * (rho - 2) / (limit - 2) * limit / rho)
         # Without adaptation, 0·v + 1 under the root and no eps leave m̂ as it is.
-        adaptive, eps_root, eps = (
-            rectified | self.always_adaptive,
-            cast(self.eps_root, t.dtype),
-            cast(self.eps, t.dtype),
-        )
+        adaptive = rectified | self.always_adaptive
+        eps_root, eps = cast(self.eps_root, t.dtype), cast(self.eps, t.dtype)
         return (
             r * first,
             jnp.where(adaptive, second, 0),
@@ -97,13 +85,13 @@ Bounds: TypeAlias = Annotated[tuple[Scalar, Scalar | None] | None, _read_bounds]
 
 @public
 def scale_by_rectified_adam(
-    b1: DecayRate = 0.9,
-    b2: DecayRate = 0.999,
-    eps: NonNegative = 1e-8,
+    b1: kinds.DecayRate = 0.9,
+    b2: kinds.DecayRate = 0.999,
+    eps: kinds.NonNegative = 1e-8,
     *,
-    eps_root: NonNegative = 0.0,
+    eps_root: kinds.NonNegative = 0.0,
     threshold: Annotated[Scalar, checks.Range(4)] = 4.0,
-    force_adaptive_momentum: Flag = False,
+    force_adaptive_momentum: kinds.Flag = False,
 ) -> Transformation:
     """Rescales updates as RAdam does: Adam, damped while its variance estimate is young.
 
@@ -134,9 +122,9 @@ def scale_by_rectified_adam(
 def scale_by_lars_trust_ratio(
     scale_clip: Bounds = (0.0, 10.0),
     *,
-    mask: Mask = None,
-    stacked: Stacked = None,
-    shard_axes: ShardAxes = None,
+    mask: kinds.Mask = None,
+    stacked: kinds.Stacked = None,
+    shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Scales each layer's update `u` by `clip(‖w‖)/‖u‖`, or by 1 if either of those is 0.
 
@@ -158,20 +146,20 @@ def scale_by_lars_trust_ratio(
 
 @public
 def ralars(
-    learning_rate: Rate,
-    b1: DecayRate = 0.9,
-    b2: DecayRate = 0.999,
-    eps: NonNegative = 1e-8,
+    learning_rate: kinds.Rate,
+    b1: kinds.DecayRate = 0.9,
+    b2: kinds.DecayRate = 0.999,
+    eps: kinds.NonNegative = 1e-8,
     *,
-    eps_root: NonNegative = 0.0,
-    force_adaptive_momentum: Flag = False,
+    eps_root: kinds.NonNegative = 0.0,
+    force_adaptive_momentum: kinds.Flag = False,
     scale_clip: Bounds = (0.0, 10.0),
-    trust_ratio_mask: Mask = None,
-    stacked: Stacked = None,
-    weight_decay: Rate = 0.0,
-    mask: Mask = None,
-    max_grad_norm: OptionalLimit = None,
-    shard_axes: ShardAxes = None,
+    trust_ratio_mask: kinds.Mask = None,
+    stacked: kinds.Stacked = None,
+    weight_decay: kinds.Rate = 0.0,
+    mask: kinds.Mask = None,
+    max_grad_norm: kinds.OptionalLimit = None,
+    shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """RAdam's step plus decay, `u`, scaled as in LARS: `w ← w - η·clip(‖w‖)/‖u‖·u`.
 

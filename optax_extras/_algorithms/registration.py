@@ -13,16 +13,15 @@ from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend
 from optax_extras._algorithms.own_rule import OwnRule, Rule
 from optax_extras._base import checks
-from optax_extras._base.errors import errors_from
-from optax_extras._engine import Transformation, pipeline, public
-from optax_extras._engine.arguments import Flag, Integer, Mask, OptionalLimit, Rate, ShardAxes, Stacked, Text
+from optax_extras._base.checks import errors_from
+from optax_extras._engine import Transformation, kinds, pipeline, public
 from optax_extras._engine.node import FACTORIES, REGISTERED
 
 _KINDS = {
     "float": Annotated[Any, checks.Range(-math.inf, math.inf, "[]")],
-    "int": Integer,
-    "bool": Flag,
-    "str": Text,
+    "int": kinds.Integer,
+    "bool": kinds.Flag,
+    "str": kinds.Text,
 }
 # As a config's reader spells its keys.
 _NAME = re.compile(r"[a-z][a-z0-9_]*")
@@ -30,13 +29,13 @@ _TAKEN = {"name", "version", "tx", "transformations", "transforms", "labels", "s
 
 
 def _common(
-    learning_rate: Rate,
+    learning_rate: kinds.Rate,
     *,
-    stacked: Stacked = None,
-    weight_decay: Rate = 0.0,
-    mask: Mask = None,
-    max_grad_norm: OptionalLimit = None,
-    shard_axes: ShardAxes = None,
+    stacked: kinds.Stacked = None,
+    weight_decay: kinds.Rate = 0.0,
+    mask: kinds.Mask = None,
+    max_grad_norm: kinds.OptionalLimit = None,
+    shard_axes: kinds.ShardAxes = None,
 ) -> None:
     """The arguments that every such optimizer has."""
 
@@ -54,7 +53,9 @@ def _signature(rule: Any) -> inspect.Signature:
         if kind is None:
             raise TypeError(f"the hyperparameter `{field.name}` must be annotated {' or '.join(_KINDS)}.")
         parameter = inspect.signature(rule).parameters[field.name].replace(annotation=kind)
-        if kind == Integer and type(field.default) is int:  # `optax.inject_hyperparams` would trace an int.
+        if (
+            kind == kinds.Integer and type(field.default) is int
+        ):  # `optax.inject_hyperparams` would trace an int.
             parameter = parameter.replace(default=np.int64(field.default))
         own.append(parameter)
     rate, *others = common.values()

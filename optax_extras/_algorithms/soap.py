@@ -10,30 +10,10 @@ from jax import lax
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, DecayAfterStep
 from optax_extras._base.types import PyTree, Scalar
-from optax_extras._engine import (
-    Arrays,
-    LayerPlan,
-    LayerRule,
-    Leaves,
-    Stage,
-    Step,
-    Transformation,
-    layer_state,
-    pipeline,
-    public,
-    step_layers,
-)
-from optax_extras._engine.arguments import (
-    Count,
-    DecayRate,
-    Mask,
-    NonNegative,
-    OptionalLimit,
-    Rate,
-    ShardAxes,
-    Stacked,
-)
+from optax_extras._engine import Leaves, Stage, Step, Transformation, kinds, layer_state, pipeline, public
+from optax_extras._engine.batches import Arrays
 from optax_extras._engine.elementwise import in_precision_of
+from optax_extras._engine.whole_layers import LayerPlan, LayerRule, step_layers
 from optax_extras._numerics.averages import average, bias_correction, divide, root
 from optax_extras._numerics.bases import eigenvectors, near_one, orthonormalized, rayleigh_quotients
 from optax_extras._numerics.dtypes import abs_squared, at_least_float32, dtype_of, real_dtype
@@ -182,14 +162,14 @@ class Soap(Stage):
 
 @public
 def scale_by_soap(
-    b1: DecayRate = 0.95,
-    b2: DecayRate = 0.95,
-    eps: NonNegative = 1e-8,
+    b1: kinds.DecayRate = 0.95,
+    b2: kinds.DecayRate = 0.95,
+    eps: kinds.NonNegative = 1e-8,
     *,
-    refresh_every: Count = _TEN,
-    max_dim: Count = _TEN_THOUSAND,
-    stacked: Stacked = None,
-    shard_axes: ShardAxes = None,
+    refresh_every: kinds.Count = _TEN,
+    max_dim: kinds.Count = _TEN_THOUSAND,
+    stacked: kinds.Stacked = None,
+    shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Rescales updates to Adam's direction in rotated axes: `R⁻¹(Rm/(√v + eps))·√(1 - b2ᵗ)/(1 - b1ᵗ)`.
 
@@ -209,18 +189,18 @@ def scale_by_soap(
 
 @public
 def soap(
-    learning_rate: Rate,
-    b1: DecayRate = 0.95,
-    b2: DecayRate = 0.95,
-    eps: NonNegative = 1e-8,
+    learning_rate: kinds.Rate,
+    b1: kinds.DecayRate = 0.95,
+    b2: kinds.DecayRate = 0.95,
+    eps: kinds.NonNegative = 1e-8,
     *,
-    refresh_every: Count = _TEN,
-    max_dim: Count = _TEN_THOUSAND,
-    stacked: Stacked = None,
-    weight_decay: Rate = 0.0,
-    mask: Mask = None,
-    max_grad_norm: OptionalLimit = None,
-    shard_axes: ShardAxes = None,
+    refresh_every: kinds.Count = _TEN,
+    max_dim: kinds.Count = _TEN_THOUSAND,
+    stacked: kinds.Stacked = None,
+    weight_decay: kinds.Rate = 0.0,
+    mask: kinds.Mask = None,
+    max_grad_norm: kinds.OptionalLimit = None,
+    shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Adam in the axes that Shampoo finds: `w ← (w - ηu)(1 - ηλ)`, with `u` from `scale_by_soap`.
 

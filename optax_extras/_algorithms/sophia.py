@@ -11,8 +11,8 @@ from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend
 from optax_extras._algorithms.momentum import PlainMomentum
 from optax_extras._base.types import PyTree, Scalar
-from optax_extras._engine import Elementwise, MomentRule, Step, Transformation, pipeline, public
-from optax_extras._engine.arguments import DecayRate, Mask, NonNegative, OptionalLimit, Rate, ShardAxes
+from optax_extras._engine import Step, Transformation, kinds, pipeline, public
+from optax_extras._engine.elementwise import Elementwise, MomentRule
 from optax_extras._numerics.averages import average
 from optax_extras._numerics.dtypes import cast, real_dtype
 from optax_extras._state import Moment, Role, state_type
@@ -57,7 +57,11 @@ class ByCurvature(Elementwise):
 
 @public
 def scale_by_sophia(
-    b1: DecayRate = 0.965, b2: DecayRate = 0.99, eps: NonNegative = 1e-15, *, rho: NonNegative = 0.04
+    b1: kinds.DecayRate = 0.965,
+    b2: kinds.DecayRate = 0.99,
+    eps: kinds.NonNegative = 1e-15,
+    *,
+    rho: kinds.NonNegative = 0.04,
 ) -> Transformation:
     """Rescales updates to `clip(m / (rho·max(h, 0) + eps), -1, 1)`.
 
@@ -81,16 +85,16 @@ def scale_by_sophia(
 
 @public
 def sophia(
-    learning_rate: Rate,
-    b1: DecayRate = 0.965,
-    b2: DecayRate = 0.99,
-    eps: NonNegative = 1e-15,
+    learning_rate: kinds.Rate,
+    b1: kinds.DecayRate = 0.965,
+    b2: kinds.DecayRate = 0.99,
+    eps: kinds.NonNegative = 1e-15,
     *,
-    rho: NonNegative = 0.04,
-    weight_decay: Rate = 0.0,
-    mask: Mask = None,
-    max_grad_norm: OptionalLimit = None,
-    shard_axes: ShardAxes = None,
+    rho: kinds.NonNegative = 0.04,
+    weight_decay: kinds.Rate = 0.0,
+    mask: kinds.Mask = None,
+    max_grad_norm: kinds.OptionalLimit = None,
+    shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Newton's step, clipped for each element: `w ← w - η(clip(m/(rho·max(h, 0) + eps), -1, 1) + λw)`.
 

@@ -10,11 +10,10 @@ import optax
 from optax_extras._algorithms.adan import ADAN_MOMENTS, Adan, warn_of_the_papers_betas
 from optax_extras._algorithms.descent import Decay, ProximalStep, ScheduleState
 from optax_extras._base.types import PyTree
-from optax_extras._engine import Elementwise, Leaves, Slot, Step, Transformation, public, slot_of
-from optax_extras._engine.arguments import DecayRate, Flag, NonNegative, Rate
-from optax_extras._engine.elementwise import Advanced, advance_leaf, set_direction
+from optax_extras._engine import Leaves, Step, Transformation, kinds, public
+from optax_extras._engine.elementwise import Advanced, Elementwise, advance_leaf, set_direction
 from optax_extras._engine.rates import Rates
-from optax_extras._engine.slots import unslotted
+from optax_extras._engine.slots import Slot, slot_of, unslotted
 from optax_extras._numerics.dtypes import cast
 from optax_extras._state import Role, state_type
 from optax_extras._tree.options import Option, read_flag
@@ -76,14 +75,14 @@ class SparseAdan(Elementwise):
 
 @public
 def sparse_adan(
-    learning_rate: Rate,
-    b1: DecayRate = 0.98,
-    b2: DecayRate = 0.92,
-    b3: DecayRate = 0.99,
-    eps: NonNegative = 1e-8,
+    learning_rate: kinds.Rate,
+    b1: kinds.DecayRate = 0.98,
+    b2: kinds.DecayRate = 0.92,
+    b3: kinds.DecayRate = 0.99,
+    eps: kinds.NonNegative = 1e-8,
     *,
-    weight_decay: Rate = 0.0,
-    lazy: Flag = True,
+    weight_decay: kinds.Rate = 0.0,
+    lazy: kinds.Flag = True,
 ) -> Transformation:
     """Adan for gradients that are `SparseRows`. Apply its updates with `apply_updates`.
 

@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_extras._base.types import AxisNames, Frozen, PerLeaf
-from optax_extras._engine import Leaves
-from optax_extras._engine.arguments import EachLeaf
+from optax_extras._engine import Leaves, kinds
 from optax_extras._sharding.placement import explicit_sharding
 from optax_extras._sharding.splits import ShardSpec, mean_over_devices
 from optax_extras._tree.options import Option, read_axes
 from optax_extras._tree.paths import Entry
 from optax_extras._tree.purposes import purpose_of
 
-AverageAxes: TypeAlias = Annotated[PerLeaf, EachLeaf(read_axes, default="flax")]
+AverageAxes: TypeAlias = Annotated[PerLeaf, kinds.EachLeaf(read_axes, default="flax")]
 
 
 def _layout_axes(layout: str, entry: Entry, rank: int) -> tuple[int, ...]:

@@ -66,12 +66,8 @@ class TrustRatio(Stage):
     ) -> TrustRatioState:
         if not step:
             return state
-        options = zip(
-            step.option(self.mask, self.stacked),
-            step.layer_axes(self.stacked),
-            step.splits(self.shard_axes),
-            strict=True,
-        )
+        mask = step.option(self.mask, self.stacked)
+        options = zip(mask, step.layer_axes(self.stacked), step.splits(self.shard_axes), strict=True)
         selected = [
             Layers(index, step.names[index], axes, step.updates[index].ndim, split)
             for index, (trusted, axes, split) in enumerate(options)

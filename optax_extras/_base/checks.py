@@ -1,5 +1,6 @@
-"""Checks of hyperparameters. Each returns the value in the form that the arithmetic uses."""
+"""Checks of hyperparameters, which give the form that the arithmetic uses, and the errors' wording."""
 
+import contextlib
 import dataclasses
 import math
 import numbers
@@ -186,3 +187,18 @@ def value_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
         wanted = "a pair (value, aux)" if has_aux else "one scalar"
         raise TypeError(f"with `has_aux={has_aux}` the loss must give {wanted}, got {type(result).__name__}.")
     return (result[0], result[1]) if has_aux else (result, None)
+
+
+# A class, because a generator's context manager cannot be pickled, nor a function that it decorates.
+class errors_from(contextlib.ContextDecorator):
+    """Puts `name` in front of the message of a `TypeError` or `ValueError`."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and kind in (TypeError, ValueError) and len(error.args) == 1:
+            error.args = (f"{self._name}: {error.args[0]}",)

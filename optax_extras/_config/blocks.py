@@ -9,7 +9,7 @@ from optax_extras._config import text
 from optax_extras._config.keys import BETAS, SPELLINGS, Extra, Key
 from optax_extras._config.origins import DIALECTS, KERAS, KERAS_AFFIXES, MODULES, Dialect
 from optax_extras._config.problems import Problems
-from optax_extras._engine.arguments import AxisName, Text
+from optax_extras._engine.kinds import AxisName, Text
 
 Parameters: TypeAlias = Mapping[str, inspect.Parameter]
 

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from optax_extras._base import checks
-from optax_extras._base.errors import errors_from
+from optax_extras._base.checks import errors_from
 from optax_extras._base.types import is_traced
 from optax_extras._config import text
 from optax_extras._tree.rules import option_type

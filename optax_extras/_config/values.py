@@ -17,21 +17,7 @@ from optax_extras._config.limits import Unordered
 from optax_extras._config.origins import OPTAX, OURS, SCHEDULES, Origin
 from optax_extras._config.problems import Problems
 from optax_extras._config.schedules import NamedSchedule, checked_argument, find_schedule, schedule
-from optax_extras._engine.arguments import (
-    AxisName,
-    Convention,
-    Count,
-    CountOrSchedule,
-    Dtype,
-    EachLeaf,
-    Integer,
-    OptionalCount,
-    ProductDtype,
-    Rate,
-    Scale,
-    Text,
-    Window,
-)
+from optax_extras._engine import kinds
 from optax_extras._engine.node import FACTORIES
 from optax_extras._tree.layerwise import layerwise_decay
 from optax_extras._tree.rules import LeafRule, by_path, weights_only
@@ -50,7 +36,7 @@ def kind_of(factory: str, argument: str) -> Any:
 
 
 def is_per_leaf(kind: Any) -> bool:
-    return any(isinstance(reader, EachLeaf) for reader in getattr(kind, "__metadata__", ()))
+    return any(isinstance(reader, kinds.EachLeaf) for reader in getattr(kind, "__metadata__", ()))
 
 
 def _numbers(value: Any) -> Any:
@@ -209,15 +195,15 @@ def read_value(name: str, kind: Any, value: Any, problems: Problems) -> Any:
     """The value of the argument `name`, whose annotation is `kind`."""
     if name == "labels" or is_per_leaf(kind):
         return _per_leaf(name, value, problems)
-    if kind == Rate or (kind == CountOrSchedule and isinstance(value, Mapping)):
+    if kind == kinds.Rate or (kind == kinds.CountOrSchedule and isinstance(value, Mapping)):
         return _rate(name, value, problems)
-    if kind == AxisName:
+    if kind == kinds.AxisName:
         return tuple(value) if text.is_list(value) else None if text.scalar(value) is None else value
-    if kind == Text:
+    if kind == kinds.Text:
         return value
-    if kind in (Count, CountOrSchedule, Integer, OptionalCount, Window):
+    if kind in (kinds.Count, kinds.CountOrSchedule, kinds.Integer, kinds.OptionalCount, kinds.Window):
         return text.whole(value)
-    if kind in (Convention, Dtype, ProductDtype, Scale) and isinstance(value, str):
+    if kind in (kinds.Convention, kinds.Dtype, kinds.ProductDtype, kinds.Scale) and isinstance(value, str):
         value = text.spelling(value)
     value = tuple(_numbers(value)) if text.is_list(value) else text.scalar(value)
     is_off = name == "max_grad_norm" and type(value) in (int, float) and value == 0

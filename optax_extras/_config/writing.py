@@ -10,13 +10,12 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optax_extras._base.checks import brief
-from optax_extras._base.errors import errors_from
+from optax_extras._base.checks import brief, errors_from
 from optax_extras._base.types import is_traced
 from optax_extras._config.limits import bounded_copy
 from optax_extras._config.schedules import NamedSchedule
 from optax_extras._config.values import VERSION, is_per_leaf, kind_of
-from optax_extras._engine.arguments import Dtype, ProductDtype
+from optax_extras._engine.kinds import Dtype, ProductDtype
 from optax_extras._engine.node import Described, seen_node
 from optax_extras._tree import paths
 from optax_extras._tree.options import is_function, is_value

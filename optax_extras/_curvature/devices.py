@@ -8,8 +8,7 @@ from jax import lax
 
 from optax_extras._base.types import AxisNames
 from optax_extras._curvature.products import Vector
-from optax_extras._sharding.replicas import differing, require_bound
-from optax_extras._sharding.splits import mean_over_devices, sum_over_devices
+from optax_extras._sharding.splits import differing, mean_over_devices, require_bound, sum_over_devices
 from optax_extras._xla.jaxprs import live_equations
 
 _COLLECTIVES = ("psum", "pmax", "pmin", "all_", "reduce_scatter", "ppermute")

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from optax_extras._base import checks
-from optax_extras._base.errors import errors_from
+from optax_extras._base.checks import errors_from
 from optax_extras._base.types import AxisNames, PerLeaf, PyTree
 from optax_extras._curvature.devices import Devices
 from optax_extras._curvature.probes import checked_key, draw_seeds, probe
@@ -17,8 +17,7 @@ from optax_extras._curvature.products import MODES, Vector, linearize_gradient, 
 from optax_extras._engine import Leaves
 from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, real_dtype
 from optax_extras._sharding.placement import zeros_like
-from optax_extras._sharding.replicas import axis_names
-from optax_extras._sharding.splits import read_shard_spec
+from optax_extras._sharding.splits import axis_names, read_shard_spec
 from optax_extras._tree.options import Option
 
 _NAME = "value_grad_and_hessian_diag"

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from optax_extras._base import checks
-from optax_extras._base.errors import errors_from
+from optax_extras._base.checks import errors_from
 from optax_extras._base.types import AxisNames, PyTree, Scalar
 from optax_extras._curvature.devices import Devices
 from optax_extras._curvature.probes import SAMPLED_ERRORS, checked_key, draw_seeds
@@ -19,8 +19,7 @@ from optax_extras._engine import Leaves
 from optax_extras._numerics.averages import safe_sqrt
 from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, dtype_of, like
 from optax_extras._sharding.placement import split_like, vary_over, varying_axes, zeros_like
-from optax_extras._sharding.replicas import axis_names, differing
-from optax_extras._sharding.splits import Shard, sum_over_devices
+from optax_extras._sharding.splits import Shard, axis_names, differing, sum_over_devices
 
 _NAME = "value_grad_and_gauss_newton_diag"
 

@@ -10,15 +10,7 @@ import numpy as np
 from optax_extras._base.types import PyTree
 from optax_extras._engine.leaves import Leaves
 from optax_extras._numerics.dtypes import cast
-from optax_extras._sharding import dealing
-from optax_extras._sharding.placement import (
-    explicit_sharding,
-    manual_axes,
-    replicated,
-    vary_over,
-    varying_axes,
-    zeros_like,
-)
+from optax_extras._sharding import dealing, placement
 from optax_extras._sharding.splits import Shard
 from optax_extras._xla.tracing import kernel
 
@@ -30,22 +22,24 @@ def filed(leaves: Leaves, arrays: dict[str, PyTree]) -> Any:
 
 def whole_zeros(leaf: Any, shard: Shard, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
     """Zeros that every device of `leaf` holds whole."""
-    zeros = jnp.zeros(shape, dtype) + replicated(0, dtype, leaf)
-    return vary_over(zeros, tuple(a for a in varying_axes(leaf) if a not in dealing.cutting_axes(shard)))
+    zeros = jnp.zeros(shape, dtype) + placement.replicated(0, dtype, leaf)
+    return placement.vary_over(
+        zeros, tuple(a for a in placement.varying_axes(leaf) if a not in dealing.cutting_axes(shard))
+    )
 
 
 def square_zeros(leaf: Any, shard: Shard, layer_axes: int, axis: int, dtype: np.dtype) -> jax.Array:
     """For each layer, a square as long as one axis of it. Outside `shard_map` it is split if the leaf is."""
     whole = shard.whole_shape(np.shape(leaf))
     shape = (*whole[:layer_axes], *[whole[layer_axes + axis]] * 2)
-    if manual_axes() or shard.by_dimension:
+    if placement.manual_axes() or shard.by_dimension:
         return whole_zeros(leaf, shard, shape, dtype)
-    return _split_squares(zeros_like(leaf, dtype), layer_axes, layer_axes + axis, shape)
+    return _split_squares(placement.zeros_like(leaf, dtype), layer_axes, layer_axes + axis, shape)
 
 
 @kernel
 def _split_squares(zeros: jax.Array, layer_axes: int, axis: int, shape: tuple[int, ...]) -> jax.Array:
-    if (sharding := explicit_sharding(zeros)) is not None:
+    if (sharding := placement.explicit_sharding(zeros)) is not None:
         mesh = sharding.mesh
         shard = dealing.shard_beside(Shard(tuple(dealing.named_axes(sharding.spec))), layer_axes, shape, mesh)
         origin = jax.sharding.reshard(zeros.sum(), sharding.update(spec=jax.P()))
@@ -64,5 +58,7 @@ def _split_squares(zeros: jax.Array, layer_axes: int, axis: int, shape: tuple[in
 
 def matching(arrays: PyTree, gradient: jax.Array, *others: PyTree) -> PyTree:
     """`arrays` with the type of what is computed from these inputs, as the branches of a choice need."""
-    axes = {axis: None for leaf in jax.tree.leaves((gradient, others)) for axis in varying_axes(leaf)}
-    return jax.tree.map(lambda array: vary_over(cast(array, gradient.dtype), tuple(axes)), arrays)
+    axes = {
+        axis: None for leaf in jax.tree.leaves((gradient, others)) for axis in placement.varying_axes(leaf)
+    }
+    return jax.tree.map(lambda array: placement.vary_over(cast(array, gradient.dtype), tuple(axes)), arrays)

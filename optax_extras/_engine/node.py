@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeAlias
 import jax
 import optax
 
-from optax_extras._base.errors import errors_from
+from optax_extras._base.checks import errors_from
 from optax_extras._base.types import Frozen, PyTree
 from optax_extras._engine.context import HELD, Context
 from optax_extras._engine.leaves import Leaves

@@ -81,13 +81,9 @@ class Rows(Slot):
 
     def store(self, value: jax.Array, gate: jax.Array | None) -> Self:
         # A skipped step turns every row into padding, which costs nothing table-sized.
-        table, rows = (
-            jnp.asarray(self.array),
-            self.rows if gate is None else jnp.where(gate, self.rows, PADDING),
-        )
-        table = table.at[rows].set(
-            cast(value, table.dtype), mode="drop", out_sharding=explicit_sharding(table)
-        )
+        rows = self.rows if gate is None else jnp.where(gate, self.rows, PADDING)
+        old = jnp.asarray(self.array)
+        table = old.at[rows].set(cast(value, old.dtype), mode="drop", out_sharding=explicit_sharding(old))
         return dataclasses.replace(self, array=table)
 
 

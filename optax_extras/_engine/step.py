@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_extras._base.errors import errors_from
+from optax_extras._base.checks import errors_from
 from optax_extras._base.types import Path, PyTree, is_traced
 from optax_extras._engine.context import Context, Repeats, both
 from optax_extras._engine.leaves import Leaves, require_array
@@ -19,7 +19,7 @@ from optax_extras._sharding.placement import split_like, varying_axes
 from optax_extras._sharding.splits import ShardSpec, Split, split_of
 from optax_extras._tree import paths
 from optax_extras._tree.paths import Entry
-from optax_extras._tree.rows import SparseRows, flatten_rows, sealed, sum_duplicates
+from optax_extras._tree.rows import SparseRows, flatten_rows, sum_duplicates
 
 
 def _dense_part(value: Any) -> Any:
@@ -214,8 +214,7 @@ class Step(Leaves):
 
     def counted(self, count: jax.Array) -> jax.Array:
         """What to store in place of a count of the steps."""
-        counted: jax.Array = self.commit(optax.safe_increment(count), count)
-        return counted
+        return self.commit(optax.safe_increment(count), count)
 
     def replace(self, updates: list[jax.Array], recompute: Callable[..., jax.Array] | None = None) -> None:
         """Sets all the updates. What was known of the old ones is forgotten."""
@@ -264,7 +263,7 @@ class Step(Leaves):
             for given, weight in zip(self._given, self._weights, strict=True)
         ]
         pairs = zip(self.rows, values, strict=True)
-        return self._fill(flat, [v if rows is None else sealed(SparseRows(rows, v)) for rows, v in pairs])
+        return self._fill(flat, [v if rows is None else SparseRows(rows, v) for rows, v in pairs])
 
 
 def _no_change(weight: Any) -> jax.Array:

@@ -9,7 +9,8 @@ import optax
 from jax import lax
 
 from optax_extras._base.types import PyTree
-from optax_extras._engine import Context, Leaves, Slot, Step, Transformation, is_slot, public
+from optax_extras._engine import Context, Leaves, Step, Transformation, public
+from optax_extras._engine.slots import Slot, is_slot
 from optax_extras._formats.find_moments import moments_of
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.dtypes import cast

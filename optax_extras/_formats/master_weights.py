@@ -9,8 +9,7 @@ import optax
 
 from optax_extras._base import checks
 from optax_extras._base.types import PyTree
-from optax_extras._engine import Context, Leaves, Step, Transformation, public
-from optax_extras._engine.arguments import ShardAxes
+from optax_extras._engine import Context, Leaves, Step, Transformation, kinds, public
 from optax_extras._formats.rounded_weights import MasterWeights24, held_dtypes, with_weights_kept
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.dtypes import cast, firmly_typed, widened
@@ -99,7 +98,7 @@ def with_master_weights(
     tx: optax.GradientTransformation,
     *,
     bits: Annotated[int | np.integer, _read_bits] = _32,
-    shard_axes: ShardAxes = None,
+    shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Makes half-precision parameters follow a more precise copy, so that small steps add up.
 

@@ -9,8 +9,7 @@ import numpy as np
 import optax
 
 from optax_extras._base.types import PyTree
-from optax_extras._engine import Context, Leaves, Step, Transformation, public
-from optax_extras._engine.arguments import ShardAxes
+from optax_extras._engine import Context, Leaves, Step, Transformation, kinds, public
 from optax_extras._engine.context import Repeats
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics import rounding
@@ -200,7 +199,7 @@ class MasterWeights24(RoundedWeights):
 
 @public
 def with_stochastic_rounding(
-    tx: optax.GradientTransformation, *, shard_axes: ShardAxes = None
+    tx: optax.GradientTransformation, *, shard_axes: kinds.ShardAxes = None
 ) -> Transformation:
     """Rounds each half-precision weight up or down at random, so that small steps add up on average.
 

@@ -11,15 +11,16 @@ import jax.numpy as jnp
 import optax
 
 from optax_extras._base.types import PyTree, is_traced
-from optax_extras._engine import Context, Leaves, Node, Transformation, is_slot, successor
+from optax_extras._engine import Context, Leaves, Node, Transformation, successor
 from optax_extras._engine.context import HELD
 from optax_extras._engine.node import seen_node
+from optax_extras._engine.slots import is_slot
 from optax_extras._interop import hidden_scales, lookahead
 from optax_extras._numerics.dtypes import firmly_typed, is_half, widened
 from optax_extras._sharding.placement import allocated, zeros_of
 from optax_extras._state import find, walk
 from optax_extras._tree import paths
-from optax_extras._tree.rows import SparseRows, flatten_rows, sealed
+from optax_extras._tree.rows import SparseRows, flatten_rows
 from optax_extras._xla.early_choice import choosing_early
 from optax_extras._xla.tracing import switch_or_idle
 
@@ -115,7 +116,7 @@ class Opaque(Node):
 def _sealed(entry: paths.Entry) -> Any:
     """Rows in the form that our stages give, whose indices no arithmetic can change unnoticed."""
     is_rows = isinstance(entry.value, SparseRows)
-    return sealed(SparseRows(*flatten_rows(entry.value, None, entry.name))) if is_rows else entry.value
+    return SparseRows(*flatten_rows(entry.value, None, entry.name)) if is_rows else entry.value
 
 
 def _arranged_like(new: PyTree, old: PyTree) -> PyTree:

@@ -64,8 +64,7 @@ def placed(array: Any, model: Any) -> jax.Array:
                 jax.device_get(jax.random.key_data(array)), impl=jax.random.key_impl(array)
             )
         array = jax.device_get(array)
-    on_devices: jax.Array = jax.device_put(array if isinstance(array, jax.Array) else np.asarray(array), home)
-    return on_devices
+    return jax.device_put(array if isinstance(array, jax.Array) else np.asarray(array), home)
 
 
 def fill(cell: Cell, array: Any) -> None:
@@ -87,8 +86,7 @@ def _beside(scales: Any, codes: jax.Array) -> jax.Array:
             None if n % part else axes for n, part, axes in zip(scales.shape, parts, home.spec, strict=False)
         )
         home = home.update(spec=jax.P(*spec))
-    on_devices: jax.Array = jax.device_put(scales, home)
-    return on_devices
+    return jax.device_put(scales, home)
 
 
 def load(stored: Stored, model: Any) -> jax.Array:
@@ -97,8 +95,7 @@ def load(stored: Stored, model: Any) -> jax.Array:
         value = placed(stored.whole.array, model)
         return cast(value, at_least_float32(value.dtype)) if stored.holds_floats else value
     codes = placed(stored.cell.array, model)
-    values: jax.Array = stored.packing.unpack(codes, _beside(stored.scales.array, codes))
-    return values
+    return stored.packing.unpack(codes, _beside(stored.scales.array, codes))
 
 
 def store(stored: Stored, value: jax.Array) -> None:

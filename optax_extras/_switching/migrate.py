@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import optax
 
 from optax_extras._algorithms.sparse_adan import SparseAdan
-from optax_extras._base.errors import errors_from
+from optax_extras._base.checks import errors_from
 from optax_extras._base.types import Path, PyTree
 from optax_extras._engine import Context, Leaves, Node
 from optax_extras._interop import lookahead
 from optax_extras._interop.opaque import node_of
 from optax_extras._sharding.placement import readable
 from optax_extras._state import Place, Role
-from optax_extras._switching import guards, records, sources
+from optax_extras._switching import records, sources
 from optax_extras._switching.counts import Clock
 from optax_extras._switching.moments import MomentCarrier
 from optax_extras._switching.outline import Outline, by_path, cells, outline
@@ -60,7 +60,7 @@ def _carry(source: Pieces, target: Pieces, views: list[Leaves], earlier: Outline
         moments.carry(piece)
     moments.require_all_understood()
     for piece in target.of(Role.LOSS_SCALE):  # Before the windows, whose sums may be scaled.
-        guards.carry_loss_scale(piece, source, target)
+        records.carry_loss_scale(piece, source, target)
     for piece in target.all:
         if piece.spec.role in (Role.SEED, Role.INJECTION, Role.WEIGHTS, Role.WINDOW) and piece.has("count"):
             clock.set_count(piece)
@@ -76,9 +76,9 @@ def _carry(source: Pieces, target: Pieces, views: list[Leaves], earlier: Outline
             case Role.AVERAGE:
                 weights.carry_average(piece)
             case Role.GUARD:
-                guards.carry_skips(piece, source, target)
+                records.carry_skips(piece, source, target)
             case Role.SPIKES:
-                guards.carry_spikes(piece, source, target)
+                records.carry_spikes(piece, source, target)
             case Role.INJECTION:
                 records.carry_hyperparameters(piece, source, target)
             case Role.RECORD | Role.STATISTICS:

@@ -1,12 +1,12 @@
 """Any state as plain names and cells, so that a typed one and a checkpoint's dicts read alike."""
 
 import dataclasses
-from collections.abc import Container, Iterator, Mapping, Set
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from optax_extras._base.types import Path
 from optax_extras._sharding.placement import readable
-from optax_extras._state import SPECS, Place, Role, StateSpec
+from optax_extras._state import Place
 from optax_extras._tree import paths
 
 # What a checkpoint makes of one of Flax's boxes is a dict with this key.
@@ -61,31 +61,3 @@ def is_array(node: Outline) -> bool:
 
 def name_of(path: Path) -> str:
     return "/".join(path) or "<root>"
-
-
-def by_fields(fields: Set[str]) -> StateSpec | None:
-    """The smallest declared state that has these fields, and needs no other."""
-    inner = inner_fields()
-    fitting = [
-        (len(kind._fields), spec)
-        for kind, spec in SPECS.items()
-        if spec.role and set(kind._fields) - {*inner, *spec.optional} <= fields <= set(kind._fields)
-    ]
-    return min(fitting, key=lambda pair: pair[0])[1] if fitting else None
-
-
-def inner_fields() -> set[str]:
-    """The fields that hold other stages' states. `optax.inject_hyperparams` has one for its schedules."""
-    return {"hyperparams_states", *(spec.inner for spec in SPECS.values() if spec.role)}
-
-
-def declaration(node: Branch) -> StateSpec | None:
-    """What `node` is: by its type, or in a checkpoint by its fields."""
-    if node.kind in SPECS:
-        return SPECS[node.kind] if SPECS[node.kind].role else None
-    if "count" in node.fields and not is_array(node.fields["count"]):  # It is the name of a stage.
-        return None
-    spec = by_fields(node.fields.keys())
-    # Other libraries have their own types for optax's Adam, momentum and schedule, but for nothing else.
-    is_common = spec is not None and not spec.ours and spec.role in (Role.MOMENTS, Role.SCHEDULE)
-    return spec if is_common or not issubclass(node.kind, tuple) else None

@@ -13,17 +13,7 @@ from optax_extras._base.checks import brief
 from optax_extras._base.types import Path
 from optax_extras._state import SPECS, Role, StateSpec
 from optax_extras._switching.arrays import Stored
-from optax_extras._switching.outline import (
-    Branch,
-    Cell,
-    Outline,
-    by_fields,
-    by_path,
-    declaration,
-    inner_fields,
-    is_array,
-    name_of,
-)
+from optax_extras._switching.outline import Branch, Cell, Outline, by_path, is_array, name_of
 
 
 @dataclasses.dataclass(eq=False)
@@ -54,11 +44,39 @@ class Piece:
         return np.asarray(jax.device_get(self.cell(*path).array)).item()
 
 
+def _inner_fields() -> set[str]:
+    """The fields that hold other stages' states. `optax.inject_hyperparams` has one for its schedules."""
+    return {"hyperparams_states", *(spec.inner for spec in SPECS.values() if spec.role)}
+
+
+def _by_fields(fields: Set[str]) -> StateSpec | None:
+    """The smallest declared state that has these fields, and needs no other."""
+    inner = _inner_fields()
+    fitting = [
+        (len(kind._fields), spec)
+        for kind, spec in SPECS.items()
+        if spec.role and set(kind._fields) - {*inner, *spec.optional} <= fields <= set(kind._fields)
+    ]
+    return min(fitting, key=lambda pair: pair[0])[1] if fitting else None
+
+
+def _declaration(node: Branch) -> StateSpec | None:
+    """What `node` is: by its type, or in a checkpoint by its fields."""
+    if node.kind in SPECS:
+        return SPECS[node.kind] if SPECS[node.kind].role else None
+    if "count" in node.fields and not is_array(node.fields["count"]):  # It is the name of a stage.
+        return None
+    spec = _by_fields(node.fields.keys())
+    # Other libraries have their own types for optax's Adam, momentum and schedule, but for nothing else.
+    is_common = spec is not None and not spec.ours and spec.role in (Role.MOMENTS, Role.SCHEDULE)
+    return spec if is_common or not issubclass(node.kind, tuple) else None
+
+
 class Pieces:
     """The pieces of one state, outermost first."""
 
     def __init__(self, state: Outline, leaves: Set[Path]) -> None:
-        self._leaves, self._inner = leaves, inner_fields()
+        self._leaves, self._inner = leaves, _inner_fields()
         self.all: list[Piece] = []
         self._serve(self._read(state, (), ()), leaves)
         self._by_leaf: dict[tuple[Role | None, Path | None], list[Piece]] = collections.defaultdict(list)
@@ -122,7 +140,7 @@ class Pieces:
 
     def _piece(self, node: Branch, where: Path, around: tuple[Piece, ...]) -> Piece | None:
         """`None` for a mere container, such as a chain."""
-        if (spec := (known := declaration(node))) is not None:
+        if (spec := (known := _declaration(node))) is not None:
             trees = {name: node.fields[name] for name in spec.trees if name in node.fields}
             others = {name: c for name, c in node.fields.items() if name not in (*trees, *self._inner)}
             for field in (field for field, moment in spec.moments.items() if moment.by_name):
@@ -133,7 +151,7 @@ class Pieces:
             others = {name: c for name, c in node.fields.items() if name not in trees and is_array(c)}
             if not (trees or others):
                 return None
-            is_lookalike = issubclass(node.kind, tuple) and by_fields(node.fields.keys())
+            is_lookalike = issubclass(node.kind, tuple) and _by_fields(node.fields.keys())
             by_contents = f"a stage with ({', '.join(sorted({*trees, *others}))})"
             spec = StateSpec(Role.MOMENTS, node.kind.__name__ if is_lookalike else by_contents)
         arrays = {(name, *path): cell for name, c in others.items() for path, cell in by_path(c).items()}
@@ -146,7 +164,7 @@ class Pieces:
         """A count is still a count, although a parameter may have its path."""
         found = {} if field in (*self._inner, "inner_states") else self._tree(node)
         fitting = [leaf in self._leaves and stored.holds_floats for leaf, stored in found.items()]
-        return any(fitting) and (all(fitting) or isinstance(node, Cell) or declaration(node) is None)
+        return any(fitting) and (all(fitting) or isinstance(node, Cell) or _declaration(node) is None)
 
     def _tree(self, node: Outline) -> dict[Path, Stored]:
         for kind, spec in SPECS.items():
@@ -187,7 +205,7 @@ def _forks(pieces: Sequence[Piece]) -> list[str]:
     steps = zip(*(piece.where for piece in pieces), strict=False)
     depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, steps)))
     names = ("".join(piece.where[depth : depth + 1]) for piece in pieces)
-    return ["" if name.isdigit() or name in inner_fields() else name for name in names]
+    return ["" if name.isdigit() or name in _inner_fields() else name for name in names]
 
 
 def counterpart(

@@ -1,4 +1,4 @@
-"""Carries what may as well start anew, such as the last norms, and checks injected hyperparameters."""
+"""Carries what may as well start anew: the last norms, a guard's skips, the loss scale, and the like."""
 
 import collections
 import warnings
@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from optax_extras._state import Role
-from optax_extras._switching.arrays import Stored, carry
+from optax_extras._switching.arrays import Stored, carry, fill
 from optax_extras._switching.outline import name_of
-from optax_extras._switching.pieces import Piece, Pieces, about, twins
+from optax_extras._switching.pieces import Piece, Pieces, about, agreed, counterparts, places, twins
 
 
 def carry_records(piece: Piece, source: Pieces, target: Pieces) -> None:
@@ -47,3 +47,48 @@ def carry_hyperparameters(piece: Piece, source: Pieces, target: Pieces) -> None:
 
 def _is_schedule_of(piece: Piece, other: Piece) -> bool:
     return other.where[: len(piece.where) + 1] == (*piece.where, "hyperparams_states")
+
+
+def carry_loss_scale(piece: Piece, source: Pieces, target: Pieces) -> None:
+    donors = {donor: leaf for leaf, donor in counterparts(piece, source, target, "loss_scale").items()}
+    if not donors and len(everywhere := source.of(Role.LOSS_SCALE)) == 1:  # All its leaves are new.
+        donors = {everywhere[0]: None}
+    if donors:
+        scales = [(leaf, donor.number("loss_scale")) for donor, leaf in donors.items()]
+        fill(piece.cell("loss_scale"), agreed("loss_scale", scales))
+        fill(piece.cell("good_steps"), min(donor.number("good_steps") for donor in donors))
+
+
+def _predecessors(piece: Piece, source: Pieces, target: Pieces) -> list[Piece]:
+    """Pairs from the inside out. The outermost also takes over those that are left, innermost first."""
+    for leaf in places(piece):
+        ours, theirs = (pieces.at(piece.spec.role, leaf)[::-1] for pieces in (target, source))
+        if theirs:
+            depth = ours.index(piece)
+            return theirs[depth:] if piece is ours[-1] else theirs[depth : depth + 1]
+    return []
+
+
+def carry_skips(piece: Piece, source: Pieces, target: Pieces) -> None:
+    if not (donors := _predecessors(piece, source, target)):
+        return
+    for field in filter(piece.has, ("grad_norm", "last_finite")):
+        if donors[0].has(field):
+            fill(piece.cell(field), donors[0].number(field))
+    for field in ("skipped_steps", "consecutive_skips"):
+        fill(piece.cell(field), sum(donor.number(field) for donor in donors))
+
+
+def carry_spikes(piece: Piece, source: Pieces, target: Pieces) -> None:
+    if not (donors := _predecessors(piece, source, target)):
+        return
+    fill(piece.cell("spikes"), sum(donor.number("spikes") for donor in donors))
+    leaf = places(piece)[0]
+    is_moved = source.outside(donors[0], Role.WINDOW, leaf) != target.outside(piece, Role.WINDOW, leaf)
+    if is_moved or donors[0].leaves != piece.leaves:  # Other norms would pass for spikes.
+        return
+    for field in ("norms", "values"):
+        length = len(piece.cell(field).array)
+        recent = np.asarray(jax.device_get(donors[0].cell(field).array))[:length]
+        fill(piece.cell(field), np.pad(recent, (0, length - len(recent))))
+        fill(piece.cell(f"{field}_held"), min(donors[0].number(f"{field}_held"), length))

@@ -24,8 +24,7 @@ def _values(weight: Any, leaf: Path) -> Any:
 
 
 def _beside(weight: Any, array: jax.Array, leaf: Path) -> jax.Array:
-    on_devices: jax.Array = jax.device_put(_values(weight, leaf), array.sharding if array.committed else None)
-    return on_devices
+    return jax.device_put(_values(weight, leaf), array.sharding if array.committed else None)
 
 
 def _format(piece: Piece) -> WeightFormat:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from optax_extras._base import checks
-from optax_extras._base.errors import errors_from
+from optax_extras._base.checks import errors_from
 from optax_extras._base.types import Frozen, Scalar, ScalarOrSchedule
 from optax_extras._tree import paths
 from optax_extras._tree.paths import Entry

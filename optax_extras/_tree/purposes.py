@@ -20,6 +20,8 @@ _WORDS: dict[str, Purpose] = {
     "embedding": "embedding",
     "embeddings": "embedding",
 }
+# These say how something is held, and not what it is, as in "position_bias_table".
+_HOLDERS = ("table", "emb", "embed", "embedding", "embeddings")
 _NORM_LAYER = re.compile(r"(^|_)((layer|batch|group|rms|instance|pre|post)?norm|ln|bn)\d*($|_)")
 
 
@@ -68,6 +70,13 @@ def purpose_of(entry: Entry) -> Purpose | None:
         if holder.endswith("Norm") or named_as_norm:
             return "scale"
     return None
+
+
+def is_flat_key_of_a_bias(entry: Entry) -> bool:
+    """Whether a flat key calls its layer a bias or a scale, as `relative_attention_bias.weight` does."""
+    layers = [level for level in _levels("".join(entry.path[-1:]))[:-1] if not level.isdigit()]
+    words = [word for word in re.findall("[a-z]+", "".join(layers[-1:]).lower()) if word not in _HOLDERS]
+    return _WORDS.get("".join(words[-1:])) in ("bias", "scale") and purpose_of(as_nested(entry)) != "kernel"
 
 
 def names_a_parameter(entry: Entry) -> bool:

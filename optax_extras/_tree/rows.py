@@ -1,7 +1,7 @@
 """The row-sparse leaf, and its normal form."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -36,12 +36,25 @@ class SparseRows(_Fields):
 
     __slots__ = ()
 
+    def __new__(cls, indices: Any, values: Any) -> Self:
+        held: Any = indices if isinstance(indices, np.ndarray) else _as_bits(indices)
+        return super().__new__(cls, held, values)
+
+    @classmethod
+    def _make(cls, fields: Any) -> Self:  # type: ignore[override]
+        return cls(*fields)
+
     @property
     def indices(self) -> jax.Array:
-        held = super().indices
+        held: Any = super().indices
         if getattr(held, "dtype", None) != np.bool_ or held.shape[-1:] != (_BITS,):
             return held
-        return jnp.where(held, _place_values(held.ndim), 0).sum(-1, np.int32)
+        return _on_any_array(
+            lambda bits, xp: xp.where(bits, _place_values(bits.ndim), 0).sum(-1, np.int32), held
+        )
+
+    def __repr__(self) -> str:
+        return f"SparseRows(indices={self.indices!r}, values={self.values!r})"
 
     def __iter__(self) -> Iterator[jax.Array]:
         return iter((self.indices, self.values))
@@ -50,25 +63,43 @@ class SparseRows(_Fields):
         return (self.indices, self.values)[key]
 
 
-jax.tree_util.register_pytree_with_keys(
-    SparseRows,
-    lambda rows: (zip(map(jax.tree_util.GetAttrKey, rows._fields), tuple.__iter__(rows), strict=True), None),
-    lambda _, leaves: SparseRows(*leaves),
-)
-
-
 def _place_values(rank: int) -> np.ndarray:
     return (1 << np.arange(_BITS)).astype(np.int32).reshape(*[1] * (rank - 1), _BITS)
 
 
-def sealed(rows: SparseRows) -> SparseRows:
-    """`rows` with its int32 indices held as bits, which `indices` reads back.
+def _on_any_array(change: Callable[[Any, Any], Any], array: Any) -> Any:
+    """`change(array, its namespace)`, so that a NumPy array stays on the host, and a shape stays a shape."""
+    if isinstance(array, jax.ShapeDtypeStruct):
+        shape = jax.eval_shape(lambda array: change(array, jnp), array)
+        return array.update(shape=shape.shape, dtype=shape.dtype)
+    return change(array, array.__array_namespace__())
 
-    optax's stages do arithmetic on every leaf, and so would move other rows. Bits either
-    come through that unchanged, as from a schedule, or change their dtype, which is noticed.
+
+def _as_bits(indices: Any) -> Any:
+    """Int32 indices as 32 booleans each, which is how JAX sees them in the pytree.
+
+    optax's stages do arithmetic on every leaf, and so would move other rows. Bits either come through that
+    unchanged, as from a schedule, or change their dtype, which is noticed. Users' rows are held as ours are,
+    so that `lax.cond` can choose between the two. What is no such array, as a `PartitionSpec`, passes.
     """
-    indices = jnp.asarray(rows.indices)[..., None]
-    return SparseRows(indices & _place_values(indices.ndim) != 0, rows.values)
+    if (
+        not isinstance(indices, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+        or dtype_of(indices) != np.int32
+    ):
+        return indices
+    return _on_any_array(lambda i, _: i[..., None] & _place_values(i.ndim + 1) != 0, _narrowed(indices))
+
+
+def _flatten(rows: SparseRows) -> tuple[Any, None]:
+    # A NumPy array is converted only now, since its owner may still write into it.
+    indices, values = tuple.__iter__(rows)
+    leaves = _as_bits(indices) if isinstance(indices, np.ndarray) else indices, values
+    return zip(map(jax.tree_util.GetAttrKey, rows._fields), leaves, strict=True), None
+
+
+jax.tree_util.register_pytree_with_keys(
+    SparseRows, _flatten, lambda _, leaves: tuple.__new__(SparseRows, leaves)
+)
 
 
 # The index of padding: past the end of every table, so scatters drop it.
@@ -76,12 +107,12 @@ PADDING = 2**31 - 1
 _TAMPERED = "If one of optax's stages came between, it has changed the indices: keep rows away from it."
 
 
-def _as_indices(indices: Any) -> jax.Array:
+def _narrowed(indices: Any) -> Any:
     if isinstance(indices, np.ndarray | np.generic) and indices.dtype in (np.int64, np.uint64):
         # JAX would keep the low 32 bits, and a huge index would wrap into the table.
         wide: Any = indices
         indices = np.where((wide >= 0) & (wide < PADDING), wide, PADDING).astype(np.int32)
-    return jnp.asarray(indices)
+    return indices
 
 
 def at_least_int32(indices: Any) -> jax.Array:
@@ -102,7 +133,7 @@ def _whole_along(leading_axes: int, array: jax.Array) -> jax.Array:
 
 def flatten_rows(rows: SparseRows, shape: tuple[int, ...] | None, name: str) -> tuple[jax.Array, jax.Array]:
     """Checks `rows` against its parameter's shape; gives 1-D indices, with padding marked."""
-    indices, values = _as_indices(rows.indices), jnp.asarray(rows.values)
+    indices, values = jnp.asarray(_narrowed(rows.indices)), jnp.asarray(rows.values)
     if not jnp.issubdtype(dtype_of(indices), jnp.integer):
         raise TypeError(f"SparseRows at '{name}' needs integer indices, got {indices.dtype}. {_TAMPERED}")
     row_shape = values.shape[indices.ndim :] if shape is None else shape[1:]

@@ -13,7 +13,7 @@ from optax_extras._base import checks
 from optax_extras._base.types import PyTree
 from optax_extras._tree import paths
 from optax_extras._tree.paths import Entry
-from optax_extras._tree.purposes import as_nested, names_a_parameter, purpose_of
+from optax_extras._tree.purposes import as_nested, is_flat_key_of_a_bias, names_a_parameter, purpose_of
 from optax_extras._tree.rows import SparseRows
 
 T = TypeVar("T")
@@ -82,16 +82,21 @@ def values_of(option: Any, found: Sequence[Entry], wanted: Sequence[Entry], axes
     return option.values(found, wanted, axes) if isinstance(option, LeafRule) else [option] * len(wanted)
 
 
+def is_weight(entry: Entry, layer_axes: int) -> bool:
+    """Muon's layouts go by this, so it decides what a saved state holds, and must not change."""
+    found = purpose_of(as_nested(entry))
+    if found is not None:
+        return found in ("kernel", "embedding")
+    if isinstance(entry.value, SparseRows):
+        return np.ndim(entry.value.values) > np.ndim(entry.value.indices)
+    return len(getattr(entry.value, "shape", ())) - layer_axes >= 2
+
+
 class WeightsOnly(LeafRule):
     """The type of `weights_only`."""
 
     def value(self, entry: Entry, layer_axes: int = 0) -> bool:
-        found = purpose_of(as_nested(entry))
-        if found is not None:
-            return found in ("kernel", "embedding")
-        if isinstance(entry.value, SparseRows):
-            return np.ndim(entry.value.values) > np.ndim(entry.value.indices)
-        return len(getattr(entry.value, "shape", ())) - layer_axes >= 2
+        return is_weight(entry, layer_axes) and not is_flat_key_of_a_bias(entry)
 
     def __repr__(self) -> str:
         return "weights_only"

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import optax
 
-from optax_extras._base.errors import errors_from
+from optax_extras._base.checks import errors_from
 from optax_extras._base.types import Path, PyTree
 from optax_extras._config.schedules import NamedSchedule
 from optax_extras._engine import Context, Leaves, Node

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import jax
 import optax
 
-from optax_extras._base.errors import errors_from
+from optax_extras._base.checks import errors_from
 from optax_extras._base.types import PyTree
 from optax_extras._interop.opaque import node_of
 from optax_extras._state import Place

@@ -12,15 +12,19 @@ import numpy as np
 import optax
 
 from optax_extras._base.types import AxisNames, Frozen, Path, PyTree, is_traced
-from optax_extras._engine import Context, Leaves, Node, Step, Transformation, both, public, successor
-from optax_extras._engine.arguments import AxisName, CountOrSchedule, Flag
+from optax_extras._engine import Context, Leaves, Node, Step, Transformation, both, kinds, public, successor
 from optax_extras._interop import hidden_scales, lookahead
 from optax_extras._interop.opaque import Opaque, node_of
 from optax_extras._numerics.averages import reached
 from optax_extras._numerics.dtypes import cast, dtype_of, is_inexact, real_dtype
 from optax_extras._sharding.placement import varying_axes
-from optax_extras._sharding.replicas import axis_names, differing, each_devices_own, require_bound
-from optax_extras._sharding.splits import sum_over_devices
+from optax_extras._sharding.splits import (
+    axis_names,
+    differing,
+    each_devices_own,
+    require_bound,
+    sum_over_devices,
+)
 from optax_extras._state import Role, find, state_type
 from optax_extras._tree.paths import is_numeric
 from optax_extras._wrappers.gaps import across_gaps
@@ -254,10 +258,10 @@ class Accumulate(Wrapper):
 @public
 def accumulate(
     tx: optax.GradientTransformation,
-    steps: CountOrSchedule,
+    steps: kinds.CountOrSchedule,
     *,
-    weighted: Flag = False,
-    axis_name: AxisName = None,
+    weighted: kinds.Flag = False,
+    axis_name: kinds.AxisName = None,
 ) -> Transformation:
     """Takes one step of `tx` for every `steps` calls, on the mean gradient, summed in float32.
 

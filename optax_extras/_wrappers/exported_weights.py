@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_extras._base.errors import errors_from
+from optax_extras._base.checks import errors_from
 from optax_extras._base.types import PyTree
 from optax_extras._numerics.dtypes import is_half, widened
 from optax_extras._sharding.placement import readable

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_extras._base.types import Path, PerLeaf, PyTree
-from optax_extras._engine import Context, Leaves, Node, Step, Transformation, public
-from optax_extras._engine.arguments import EachLeaf
+from optax_extras._engine import Context, Leaves, Node, Step, Transformation, kinds, public
 from optax_extras._interop import lookahead
 from optax_extras._interop.opaque import node_of
 from optax_extras._tree import paths
@@ -77,7 +76,7 @@ def _read_frozen(label: str, value: Any) -> bool | None:
     return None if value is None else read_flag(label, value)
 
 
-class _Frozen(EachLeaf):
+class _Frozen(kinds.EachLeaf):
     def __call__(self, name: str, given: PerLeaf) -> Option[Any]:
         # Elsewhere a mask of `None` selects everything, which here would silently stop all training.
         if given is None or (isinstance(given, LeafRule) and any(c is None for c in given.choices())):

@@ -16,8 +16,7 @@ from optax_extras._interop import hidden_scales
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.dtypes import is_inexact, is_zero, like
 from optax_extras._sharding.placement import manual_axes, varying_axes
-from optax_extras._sharding.replicas import require_bound
-from optax_extras._sharding.splits import max_over_devices, on_any_device
+from optax_extras._sharding.splits import max_over_devices, on_any_device, require_bound
 from optax_extras._state import Role, find, state_type, unboxed
 from optax_extras._wrappers.accumulate import Accumulate, WindowState
 from optax_extras._wrappers.tally import holds_weights, if_weighed, weight_of
@@ -28,9 +27,7 @@ _LARGEST_NORM = 1e18
 
 
 def _report(state: Any, inside: Mapping[str, jax.Array]) -> dict[str, Any]:
-    own = {
-        name: unboxed(getattr(state, name)) for name in ("grad_norm", "skipped_steps", "consecutive_skips")
-    }
+    own = {name: unboxed(getattr(state, name)) for name in state._fields if name != "inner_state"}
     # Nested guards never count a step twice, and a stage further in has seen the gradient unscaled.
     return own | {k: v if k == "grad_norm" else v + own[k] for k, v in inside.items() if k in own}
 

@@ -9,8 +9,7 @@ import optax
 
 from optax_extras._base import checks
 from optax_extras._base.types import PyTree, Scalar
-from optax_extras._engine import Context, Leaves, Step, Transformation, public, successor
-from optax_extras._engine.arguments import Count
+from optax_extras._engine import Context, Leaves, Step, Transformation, kinds, public, successor
 from optax_extras._interop.hidden_scales import heeding
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.averages import reached
@@ -71,16 +70,13 @@ class DynamicLossScale(Wrapper):
         return DynamicLossScaleState._make([*map(successor, adapted, state[:2], [heard] * 2), guard])
 
     def _adapt(self, state: DynamicLossScaleState, healthy: jax.Array) -> tuple[jax.Array, jax.Array]:
-        scale, good_steps = (
-            jnp.asarray(state.loss_scale),
-            jnp.where(healthy, optax.safe_increment(state.good_steps), 0),
-        )
+        scale = jnp.asarray(state.loss_scale)
+        good_steps = jnp.where(healthy, optax.safe_increment(state.good_steps), 0)
         grows = reached(good_steps, self.growth_interval)
         kept = jnp.where(grows, scale * like(self.growth_factor, scale), scale)
         scale = jnp.where(healthy, kept, scale * like(self.backoff_factor, scale))
-        return jnp.clip(scale, *(like(limit, scale) for limit in self.limits)), jnp.where(
-            grows, 0, good_steps
-        )
+        scale = jnp.clip(scale, *(like(limit, scale) for limit in self.limits))
+        return scale, jnp.where(grows, 0, good_steps)
 
 
 @public
@@ -88,7 +84,7 @@ def with_dynamic_loss_scale(
     tx: optax.GradientTransformation,
     initial_scale: LossScale = 2.0**15,
     *,
-    growth_interval: Count = 2000,
+    growth_interval: kinds.Count = 2000,
     growth_factor: Annotated[Scalar, checks.Range(1)] = 2.0,
     backoff_factor: Annotated[Scalar, checks.Range(0, 1, "(]")] = 0.5,
     min_scale: LossScale = 2.0**-14,

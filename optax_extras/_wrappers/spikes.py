@@ -10,11 +10,10 @@ import optax
 from jax import lax
 
 from optax_extras._base.types import PyTree, Scalar
-from optax_extras._engine import Context, Leaves, Step, Transformation, public
-from optax_extras._engine.arguments import Limit, Window
+from optax_extras._engine import Context, Leaves, Step, Transformation, kinds, public
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.dtypes import cast, like
-from optax_extras._sharding.replicas import mean_of_replicas
+from optax_extras._sharding.splits import mean_of_replicas
 from optax_extras._state import Role, find, state_type, unboxed
 from optax_extras._wrappers.guard import Guard, GuardState, Measures
 from optax_extras._wrappers.loss_scale import DynamicLossScaleState
@@ -112,10 +111,7 @@ class SkipSpikes(Wrapper):
 
 @public
 def skip_spikes(
-    tx: optax.GradientTransformation,
-    *,
-    window: Window = _128,
-    factor: Limit = 6.0,
+    tx: optax.GradientTransformation, *, window: kinds.Window = _128, factor: kinds.Limit = 6.0
 ) -> Transformation:
     """Skips what `skip_nonfinite` does, and also a step that is far above the recent ones.
 

@@ -10,7 +10,7 @@ from optax_extras._base import checks
 from optax_extras._base.types import AxisNames, PyTree
 from optax_extras._engine import Step
 from optax_extras._numerics.dtypes import cast, like, real_dtype
-from optax_extras._sharding.replicas import differing, mean_of_replicas
+from optax_extras._sharding.splits import differing, mean_of_replicas
 from optax_extras._state import Role, find
 from optax_extras._tree.paths import is_numeric
 from optax_extras._xla.tracing import zeros_unless

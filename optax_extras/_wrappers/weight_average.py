@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_extras._base.errors import errors_from
+from optax_extras._base.checks import errors_from
 from optax_extras._base.types import PyTree, Scalar
-from optax_extras._engine import Context, Leaves, Step, Transformation, both, public, successor
-from optax_extras._engine.arguments import DecayRate
+from optax_extras._engine import Context, Leaves, Step, Transformation, both, kinds, public, successor
 from optax_extras._engine.step import apply_updates
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics import rounding
@@ -90,7 +89,7 @@ class WeightAverage(Wrapper):
 
 
 @public
-def with_weight_average(tx: optax.GradientTransformation, decay: DecayRate) -> Transformation:
+def with_weight_average(tx: optax.GradientTransformation, decay: kinds.DecayRate) -> Transformation:
     """Keeps a running average of the weights after each step, in float32. The steps do not change.
 
     The average is bias-corrected, so it owes nothing to the weights before the first step. It

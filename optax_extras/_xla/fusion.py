@@ -75,11 +75,7 @@ def disguised(inputs: T, nth: int = 1, *, everywhere: bool = False) -> T:
         # One each: in JAX 0.10's `shard_map`, a shared barrier would make them all vary across devices.
         return jax.tree.map(lambda array: lax.optimization_barrier((array, np.int32(nth)))[0], inputs)
 
-    return (
-        hidden(inputs)
-        if everywhere
-        else lax.platform_dependent(inputs, cpu=hidden, default=lambda same: same)
-    )
+    return hidden(inputs) if everywhere else lax.platform_dependent(inputs, cpu=hidden, default=lambda x: x)
 
 
 def second_mean(total: jax.Array, term: jax.Array, share: Any) -> jax.Array:

@@ -28,10 +28,7 @@ def kernel(function: Callable[..., T]) -> Callable[..., T]:
     def call(*args: Any) -> T:
         leaves, structure = jax.tree.flatten(args)
         constants = tuple(... if isinstance(x, jax.Array | np.ndarray | np.generic) else x for x in leaves)
-        result: T = jitted(
-            structure, constants, *(x for x, c in zip(leaves, constants, strict=True) if c is ...)
-        )
-        return result
+        return jitted(structure, constants, *(x for x, c in zip(leaves, constants, strict=True) if c is ...))
 
     return call
 

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_extras._engine import Slot, successor
+from optax_extras._engine import successor
+from optax_extras._engine.slots import Slot
 from optax_extras._formats.eight_bits.blocks import Blocks, blocks_of
 from optax_extras._formats.eight_bits.codes import EITHER, SIGNED, Code
 from optax_extras._numerics.dtypes import cast
 from optax_extras._sharding.noise import Noise
 from optax_extras._sharding.placement import split_like
-from optax_extras._state import Packing
+from optax_extras._state.spec import Packing
 from optax_extras._xla import fusion, reductions
 from optax_extras._xla.tracing import kernel
 

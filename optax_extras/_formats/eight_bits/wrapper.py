@@ -11,8 +11,8 @@ import numpy as np
 import optax
 
 from optax_extras._base.types import Path, PyTree
-from optax_extras._engine import Context, Leaves, Step, Transformation, is_slot, public
-from optax_extras._engine.arguments import ShardAxes
+from optax_extras._engine import Context, Leaves, Step, Transformation, kinds, public
+from optax_extras._engine.slots import is_slot
 from optax_extras._formats.eight_bits.blocks import Blocks, blocks_of
 from optax_extras._formats.eight_bits.boxes import with_fitting_names
 from optax_extras._formats.eight_bits.codes import EITHER, SIGNED, SQUARES, Code
@@ -149,7 +149,9 @@ def _slot(
 
 
 @public
-def with_8bit_state(tx: optax.GradientTransformation, *, shard_axes: ShardAxes = None) -> Transformation:
+def with_8bit_state(
+    tx: optax.GradientTransformation, *, shard_axes: kinds.ShardAxes = None
+) -> Transformation:
     """Stores the moments of `tx` in 8 bits, which takes about a quarter of their memory.
 
     Each block of 64 to 255 neighbours shares a float32 scale. Arithmetic stays in float32, and

@@ -11,8 +11,7 @@ import numpy as np
 from optax_extras._base import checks
 from optax_extras._base.types import Frozen, PerLeaf, Scalar, ScalarOrSchedule
 from optax_extras._numerics.dtypes import has_short_range
-from optax_extras._sharding.replicas import axis_names
-from optax_extras._sharding.splits import read_shard_spec
+from optax_extras._sharding.splits import axis_names, read_shard_spec
 from optax_extras._tree.layerwise import read_rate
 from optax_extras._tree.options import Option, read_flag, read_layer_axes
 from optax_extras._tree.rules import LeafRule
