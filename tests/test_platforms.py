@@ -103,19 +103,6 @@ def test_skips_and_waits_in_bfloat16_compile_for_avx2(monkeypatch):
     )
 
 
-@pytest.mark.slow
-def test_a_step_needs_nothing_that_jax_calls_legacy():
-    run_python(
-        "-c",
-        "import sys, jax, optax\n"
-        "del jax.core.Tracer, jax.interpreters.partial_eval\n"
-        "sys.modules['jax.interpreters.partial_eval'] = None\n"
-        "import optax_extras as ox\n"
-        "tx = ox.skip_nonfinite(ox.lamb(1.0))\n"
-        "assert jax.jit(tx.update)(1.0, tx.init(2.0), 2.0)[0] == -2",
-    )
-
-
 def test_a_wrappers_way_to_bfloat16_rounds_as_a_cast_does():
     ties = 1 + np.arange(8) * 2.0**-8
     values = np.float32([*ties, *random_tree(0, (999,)), 3.4e38, -np.inf, -0.0, 1e-37])

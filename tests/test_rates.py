@@ -224,6 +224,29 @@ def test_weights_only_reads_a_flat_key_as_its_nested_form(join):
     assert ox.weights_only.resolve(flat(params)) == expected and sum(expected.values()) == 4
 
 
+@pytest.mark.parametrize("join", [".".join, "/".join, tuple])
+def test_weights_only_leaves_out_a_flat_key_whose_layer_is_a_bias_or_a_scale(join):
+    left_out = [
+        "relative_attention_bias weight",
+        "block 0 SelfAttention relative_attention_bias embedding",
+        "position_bias_table weight",
+        "rel_bias 0 weight",
+        "layer_scale_1 weight",
+        "biases 0",
+        "query bias value",
+    ]
+    selected = ["to_bias kernel", "bias_proj weight", "multi_scale conv weight", "scale_embed_net weight"]
+    params = {join(name.split()): np.ones((4, 4)) for name in (*left_out, *selected)}
+    assert ox.weights_only.resolve(params) == {
+        key: index >= len(left_out) for index, key in enumerate(params)
+    }
+
+
+def test_muon_reads_such_a_key_as_its_saved_states_do():
+    key = "relative_attention_bias.weight"
+    assert ox.scale_by_muon(input_axes="torch").init({key: jnp.ones((32, 8))})[0].mu[key].shape == (32, 8)
+
+
 def test_weights_only_looks_through_a_box_and_paths_stay():
     params = random_tree(0, NESTED)
     boxed = jax.tree.map(Named, params)

@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -215,3 +217,57 @@ def test_the_mend_that_a_wrapper_names_for_rows_works(wrap):
         first_update(wrap(ox.sparse_adan(0.1)), params, grads)
     tx = ox.partition({0: ox.sparse_adan(0.1), 1: wrap(ox.adan(0.1))}, {"table": 0, "bias": 1})
     assert_close(run(tx, [grads], params)[0]["table"], run(ox.sparse_adan(0.1), [rows([1])])[0])
+
+
+INDICES = {
+    "jax": jnp.array([5, 2, 5, -1]),
+    "numpy": np.array([5, 2, 5, -1]),
+    "numpy int32": np.array([5, 2, 5, -1], np.int32),
+}
+
+
+def by_cond(tx):
+    def update(grads, state, params):
+        ok = jnp.isfinite(grads.values).all()
+        return jax.lax.cond(
+            ok, lambda: tx.update(grads, state, params), lambda: (optax.tree.zeros_like(grads), state)
+        )
+
+    return optax.GradientTransformation(tx.init, update)
+
+
+@pytest.mark.parametrize("indices", INDICES.values(), ids=INDICES)
+@pytest.mark.parametrize("guard", [by_cond, lambda tx: optax.apply_if_finite(tx, 9)])
+def test_a_branch_can_choose_between_our_rows_and_the_users(guard, indices):
+    tx, good = ox.sparse_adan(0.1), ox.SparseRows(indices, random_tree(1, (4, 4)))
+    bad = good._replace(values=good.values * np.nan)
+    assert_close(run(guard(tx), [good, bad, good])[0], run(tx, [good, good])[0])
+    for stages in ([guard(tx), optax.scale(2)], [optax.scale(2), tx]):
+        with pytest.raises(ValueError, match="changed the indices"):
+            run(optax.chain(*stages), [good])
+
+
+@pytest.mark.parametrize("indices", INDICES.values(), ids=INDICES)
+def test_rows_read_as_they_were_made(indices):
+    made = ox.SparseRows(indices, np.ones(4))
+    assert type(made.indices) is type(indices) and "[ 5,  2,  5, -1]" in repr(made)
+    for copy in (
+        pickle.loads(pickle.dumps(made)),
+        jax.jit(lambda x: x)(made),
+        ox.SparseRows(**made._asdict()),
+    ):
+        assert copy.indices.tolist() == [5, 2, 5, -1]
+
+
+def test_a_numpy_buffer_may_be_filled_after_the_rows_are_made():
+    made = ox.SparseRows(np.zeros(1, int), np.ones(1))
+    made.indices[0] = 2
+    assert jax.jit(ox.apply_updates)(jnp.zeros(3), made).tolist() == [0, 0, 1]
+
+
+def test_rows_of_shapes_and_of_axes_describe_real_ones():
+    shapes = ox.SparseRows(jax.ShapeDtypeStruct((2,), "int32"), jax.ShapeDtypeStruct((2, 4), "float32"))
+    assert (shapes.indices.shape, shapes.indices.dtype) == ((2,), np.int32)
+    compiled, batch = jax.jit(ox.apply_updates).lower(TABLE, shapes).compile(), rows([[1, 2], [3, 3]])
+    moved = jax.vmap(ox.apply_updates, (None, ox.SparseRows(0, 0)))(TABLE, batch)
+    assert_close(compiled(TABLE, jax.tree.map(lambda leaf: leaf[1], batch)), moved[1])

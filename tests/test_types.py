@@ -1,6 +1,8 @@
 """The public types, pickles, and what a type checker makes of our signatures."""
 
+import inspect
 import pickle
+import re
 
 import cloudpickle
 import jax
@@ -9,9 +11,9 @@ import pytest
 
 import optax_extras as ox
 from optax_extras.flax import TrainState, nnx_value_grad_and_hessian_diag, value_and_sparse_grad
-from support import DATA, assert_identical, first_update, random_tree, run_python
+from support import DATA, assert_close, assert_identical, first_update, random_tree, run_python
 from support.catalogue import CATALOGUE, build
-from support.fixtures import RELEASED, wave
+from support.fixtures import PUBLIC, RELEASED, reference_to, wave
 
 PARAMS = random_tree(0)
 
@@ -43,8 +45,36 @@ def test_states_that_the_first_release_pickled_still_open():
 
 
 @pytest.mark.slow
-def test_a_pickle_opens_before_the_package_is_imported():
-    run_python("-c", f"import pickle; pickle.load(open({str(DATA / 'states_v1.pickle')!r}, 'rb'))")
+@pytest.mark.parametrize("name", ["states_v1.pickle", "names_923181a.pickle"])
+def test_a_pickle_opens_before_the_package_is_imported(name):
+    run_python("-c", f"import pickle; pickle.load(open({str(DATA / name)!r}, 'rb'))")
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("names_*.pickle")), ids=lambda path: path.stem)
+def test_what_a_release_pickled_by_name_is_the_same_today(path):
+    """Each file has public functions and classes under the modules that they had when it was written."""
+    found = pickle.loads(path.read_bytes())
+    assert found and found == {name: PUBLIC[name] for name in found}
+
+
+def test_every_name_is_on_record_under_its_present_module():
+    """If this fails, run `python -m support.fixtures`, so that a later move of its file is noticed."""
+    recorded = b"".join(path.read_bytes() for path in DATA.glob("names_*.pickle"))
+    assert not [name for name, value in PUBLIC.items() if reference_to(value) not in recorded]
+
+
+def test_a_train_state_that_an_earlier_release_pickled_goes_on():
+    """It holds its optimizer, whose private classes may have moved or changed."""
+    stored = pickle.loads((DATA / "train_states_v1.pickle").read_bytes())
+    assert len(stored) > 40
+    for state, expected in stored.values():
+        found = jax.jit(lambda state: state.apply_gradients(grads=wave(2), hessian_diag=wave(2)))(state)
+        assert_close(found.params, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_source_of_a_public_name_can_be_shown(name):
+    assert re.search(rf"^(def|class) {name}\b", inspect.getsource(PUBLIC[name]), re.MULTILINE)
 
 
 @pytest.mark.parametrize("name", CATALOGUE)

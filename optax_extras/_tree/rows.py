@@ -111,7 +111,7 @@ def _narrowed(indices: Any) -> Any:
     if isinstance(indices, np.ndarray | np.generic) and indices.dtype in (np.int64, np.uint64):
         # JAX would keep the low 32 bits, and a huge index would wrap into the table.
         wide: Any = indices
-        indices = np.where((wide >= 0) & (wide < PADDING), wide, PADDING).astype(np.int32)
+        indices = np.where((wide > -PADDING) & (wide < PADDING), wide, PADDING).astype(np.int32)
     return indices
 
 

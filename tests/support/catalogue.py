@@ -15,6 +15,9 @@ class Entry(NamedTuple):
     # For an optimizer: its step in float64, and a rate at which it solves small problems.
     formula: Callable | None = None
     rate: float = 0.1
+    # The contract's kernel. A format must get one that it does something to.
+    shape: tuple = (4, 8)
+    dtype: str = "float32"
 
 
 class Damped(ox.Rule):
@@ -51,6 +54,7 @@ BY_PATH = {
 }
 WINDOWS = ox.schedule("linear", init_value=2, end_value=1, transition_steps=1)
 SPIKE_WINDOW = 7
+HALF = {"shape": (4, 256), "dtype": "bfloat16"}
 INNER = ox.adahessian(**STEP)
 
 CATALOGUE = {
@@ -86,11 +90,11 @@ CATALOGUE = {
     "with_dynamic_loss_scale": Entry(
         functools.partial(ox.with_dynamic_loss_scale, INNER), {"initial_scale": 2.0}
     ),
-    "with_master_weights": Entry(functools.partial(ox.with_master_weights, INNER), {}),
+    "with_master_weights": Entry(functools.partial(ox.with_master_weights, INNER), {}, **HALF),
     "with_bfloat16_state": Entry(functools.partial(ox.with_bfloat16_state, INNER), {}),
-    "with_8bit_state": Entry(functools.partial(ox.with_8bit_state, INNER), {}),
-    "with_master_weights-24": Entry(functools.partial(ox.with_master_weights, INNER, bits=24), {}),
-    "with_stochastic_rounding": Entry(functools.partial(ox.with_stochastic_rounding, INNER), {}),
+    "with_8bit_state": Entry(functools.partial(ox.with_8bit_state, INNER), {}, shape=(4, 256)),
+    "with_master_weights-24": Entry(functools.partial(ox.with_master_weights, INNER, bits=24), {}, **HALF),
+    "with_stochastic_rounding": Entry(functools.partial(ox.with_stochastic_rounding, INNER), {}, **HALF),
     "accumulate": Entry(functools.partial(ox.accumulate, INNER), {"steps": 2}),
     "accumulate-scheduled": Entry(functools.partial(ox.accumulate, INNER, steps=WINDOWS), {}),
     "adamw-by-path": Entry(ox.adamw, BY_PATH),
@@ -107,6 +111,10 @@ def takes(name, argument):
 def accepted(name, **options):
     """Those of `options` that this factory has."""
     return {argument: value for argument, value in options.items() if takes(name, argument)}
+
+
+def wraps(name):
+    return getattr(CATALOGUE[name].factory, "args", ()) == (INNER,)
 
 
 def build(name):

@@ -1,7 +1,8 @@
 """Each wrapper and combinator beside a float64 model of it. A line in `LAYERS` joins the property test.
 
 A model's `step` takes the weights, the unscaled gradients and the curvature, as lists, and gives the
-next weights. `hears_of_a_skip` is how a guard further out reaches a loss scale.
+next weights. `hears_of_a_skip` is how a guard further out reaches a loss scale, and `readings` is what
+the state must show at the end.
 """
 
 import functools
@@ -15,7 +16,7 @@ import optax_extras as ox
 from support import formulas
 from support.catalogue import CATALOGUE
 
-FIRST_SCALE = 64.0
+FIRST_SCALE, WINDOW, FACTOR, DECAY = 64.0, 4, 6.0, 0.5
 
 
 class Optimizer:
@@ -47,6 +48,10 @@ class Transparent:
     def __init__(self, inner):
         self.inner = inner
 
+    def readings(self, state, params):
+        """Pairs of what the library says, and of what it should."""
+        return []
+
     def hears_of_a_skip(self):
         return self.inner.hears_of_a_skip()
 
@@ -77,6 +82,39 @@ class Scale(Guard):
     def hears_of_a_skip(self):
         self.scale /= 2
         return True
+
+    def readings(self, state, params):
+        return [(ox.get_loss_scale(state), self.scale)]
+
+
+class Spikes(Guard):
+    norms, spikes = (), 0
+
+    def step(self, weights, grads, diag):
+        if _finite(grads) and _finite(diag):
+            norm, recent = np.linalg.norm(list(map(np.linalg.norm, grads))), self.norms
+            self.norms = (norm, *recent)[:WINDOW]
+            if 2 * len(recent) >= WINDOW and norm > np.mean(recent) + FACTOR * np.std(recent):
+                self.spikes += 1
+                return weights
+        return super().step(weights, grads, diag)
+
+
+class Average(Transparent):
+    past = ()
+
+    def step(self, weights, grads, diag):
+        optimizer = self
+        while isinstance(optimizer := optimizer.inner, Transparent):
+            pass
+        steps, weights = len(optimizer.gradients), self.inner.step(weights, grads, diag)
+        self.past += (weights,) * (len(optimizer.gradients) > steps)
+        return weights
+
+    def readings(self, state, params):
+        found, shares = ox.get_weight_average(state, params), DECAY ** np.arange(len(self.past))[::-1]
+        pairs = zip(("bias", "kernel"), zip(*self.past, strict=True), strict=False)
+        return [(found[key], np.average(weights, 0, shares)) for key, weights in pairs]
 
 
 class Master(Transparent):
@@ -141,8 +179,8 @@ LAYERS = {
     "with_stochastic_rounding": (ox.with_stochastic_rounding, Rounding),
     "accumulate": (lambda tx: ox.accumulate(tx, 2), functools.partial(Window, steps=2)),
     "accumulate-scheduled": (lambda tx: ox.accumulate(tx, lambda _: 2), functools.partial(Window, steps=2)),
-    "skip_spikes": (ox.skip_spikes, Guard),  # These runs are shorter than half its window.
-    "with_weight_average": (lambda tx: ox.with_weight_average(tx, 0.9), Transparent),
+    "skip_spikes": (functools.partial(ox.skip_spikes, window=WINDOW, factor=FACTOR), Spikes),
+    "with_weight_average": (lambda tx: ox.with_weight_average(tx, DECAY), Average),
     "freeze": (lambda tx: ox.freeze(tx, ox.by_path({"frozen": True})), Transparent),
     "chain": (lambda tx: ox.chain(optax.identity(), tx), Transparent),
     "partition": (_part_of(ox.partition), Transparent),

@@ -1,0 +1,75 @@
+"""What the design page says of the packages and of the states' declarations."""
+
+import ast
+import collections
+import re
+
+import pytest
+
+import optax_extras as ox
+from optax_extras._state import SPECS
+from support import ROOT, run_python
+
+MODULES = sorted((ROOT / "optax_extras").glob("_*/**/*.py"))
+
+
+def imports(path):
+    nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+    plain = [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
+    return plain + [
+        f"{n.module}.{name.name}" for n in nodes if isinstance(n, ast.ImportFrom) for name in n.names
+    ]
+
+
+def package_of(path):
+    return path.relative_to(ROOT).parts[1]
+
+
+def test_imports_point_up_the_table_of_packages():
+    rows = re.findall(r"^\| (`_.*?) \|", (ROOT / "docs/design.md").read_text("utf-8"), re.MULTILINE)
+    order = [name for row in rows for name in re.findall(r"`(_\w+)/`", row)]
+    assert set(order) == set(map(package_of, MODULES))
+    for path in MODULES:
+        used = {name.split(".")[1] for name in imports(path) if name.startswith("optax_extras._")}
+        assert used <= set(order[: order.index(package_of(path)) + 1]), path
+
+
+def test_only_one_package_uses_the_internals_of_jax():
+    internal = re.compile(r"jax\.(extend|interpreters|experimental|core|_)|jaxlib")
+    assert {package_of(path) for path in MODULES if any(map(internal.match, imports(path)))} == {"_xla"}
+
+
+WITHOUT_INTERNALS = """
+import sys, warnings, jax, optax
+jax.config.update("jax_num_cpu_devices", 2)
+internal = "jax.extend", "jax.interpreters"
+sys.modules |= dict.fromkeys([*internal, *(name for name in sys.modules if name.startswith(internal))])
+del jax.core.Tracer, jax.interpreters.partial_eval
+import optax_extras as ox
+tx = ox.skip_nonfinite(ox.lamb(1.0))
+assert jax.jit(tx.update)(1.0, tx.init(2.0), 2.0)[0] == -2
+mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+tx, w = ox.muon(1.0), jax.device_put(jax.numpy.eye(2), jax.NamedSharding(mesh, jax.P()))
+with warnings.catch_warnings(record=True) as caught:
+    assert jax.jit(tx.update)(w, tx.init(w), w)[0].trace() < 0
+print(*(warning.message for warning in caught))
+"""
+
+
+@pytest.mark.slow
+def test_without_those_internals_the_package_imports_and_steps():
+    assert "may split replicated arrays" in run_python("-c", WITHOUT_INTERNALS)
+
+
+def test_every_state_is_declared_and_exported():
+    exported = {getattr(ox, name) for name in ox.__all__ if name.endswith(("State", "Moment"))}
+    assert exported == {kind for kind, spec in SPECS.items() if spec.ours}
+
+
+def test_a_checkpoint_can_tell_the_states_apart():
+    """It holds no types, so `migrate` knows a state there by its fields alone."""
+    meanings = collections.defaultdict(set)
+    for kind, spec in SPECS.items():
+        if spec.role:
+            meanings[frozenset(kind._fields)].add((spec.role, spec.name))
+    assert not {fields: found for fields, found in meanings.items() if len(found) > 1}
