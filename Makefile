@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 STUDIES := mnist1d transformer fewer_steps large_batch pinn rectification precision finetune
-# Workers share a GPU, if there is one, so none may reserve its memory.
-PYTEST := XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -q -n auto --maxprocesses 8
+# Workers share the cores, and a GPU if there is one, so none may spin on the former or reserve the latter.
+PYTEST := OPENBLAS_NUM_THREADS=1 XLA_PYTHON_CLIENT_PREALLOCATE=false \
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all lint format plan bench studies docs notebooks
+.PHONY: demo test test-all faults lint format plan bench studies docs notebooks
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m optax_extras $(ARGS)
@@ -16,6 +17,9 @@ test: $(VENV)/.dev
 
 test-all: $(VENV)/.dev
 	$(PYTEST) $(ARGS)
+
+faults: $(VENV)/.dev
+	PYTHONPATH=tests $(BIN)/python -m support.faults $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -46,7 +50,7 @@ notebooks: $(VENV)/.docs
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# One stamp for each extra that has been installed.
+# One stamp for each extra that has been installed. Compiling every module would double the time.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@

@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -8,6 +11,17 @@ import optax_extras as ox
 
 jax.config.update("jax_num_cpu_devices", 4)
 
+# Compiling is most of the tests' time, so all workers and runs share one cache. So do the processes that
+# a test starts, through the environment.
+for name, value in {
+    "jax_compilation_cache_dir": os.environ.get(
+        "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent / ".jax_cache")
+    ),
+    "jax_persistent_cache_min_compile_time_secs": 0,
+}.items():
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
+
 settings.register_profile("seeded", derandomize=True, max_examples=12, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -17,13 +31,6 @@ def _names_for_docstrings(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, optax=optax, ox=ox)
 
 
-@pytest.fixture(autouse=True, scope="session")
-def _compile_each_program_once(tmp_path_factory):
-    # Many tests build the same program. Each worker has its own folder, new for every run.
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
-
 @pytest.fixture(autouse=True, scope="module")
 def _bounded_memory():
     # Compiled programs pile up otherwise, until the process runs out of memory maps.
@@ -31,14 +38,14 @@ def _bounded_memory():
     jax.clear_caches()
 
 
-@pytest.fixture(scope="module")
-def quick_compilation():
-    """For modules that compile many tiny programs: XLA's passes still run, but LLVM's do not."""
-    jax.config.update("jax_disable_most_optimizations", True)
+@pytest.fixture(autouse=True, scope="module")
+def _quick_compilation(request):
+    """Most programs here are tiny, and take longer to compile than to run. XLA's passes still run."""
+    is_quick = request.node.get_closest_marker("optimized") is None
+    jax.config.update("jax_disable_most_optimizations", is_quick)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # For the processes that a test starts.
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_quick))  # For the processes that a test starts.
         yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(autouse=True)

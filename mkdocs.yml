@@ -20,6 +20,7 @@ nav:
   - configs-and-checkpoints.md
   - diagnostics.md
   - performance.md
+  - upgrading.md
   - api.md
   - design.md
   - contributing.md

@@ -25,6 +25,8 @@ from support import (
 from support.catalogue import CATALOGUE, OPTIMIZERS
 from support.formats import decoded
 
+pytestmark = pytest.mark.optimized
+
 SHAPE = (16, 128)
 NOISY = jax.random.normal(jax.random.key(0), (300, *SHAPE)) + 0.3
 slow = pytest.mark.slow

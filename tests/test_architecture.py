@@ -10,6 +10,8 @@ import optax_extras as ox
 from optax_extras._state import SPECS
 from support import ROOT, run_python
 
+pytestmark = pytest.mark.by_version
+
 MODULES = sorted((ROOT / "optax_extras").glob("_*/**/*.py"))
 
 

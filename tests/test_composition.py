@@ -17,7 +17,7 @@ from support import assert_close, assert_identical, first_update, random_tree, r
 from support.catalogue import CATALOGUE
 from support.nestings import LAYERS
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = pytest.mark.by_version
 
 WRAPPERS = {name: wrap for name, (wrap, _) in LAYERS.items() if name in CATALOGUE}
 del WRAPPERS["chain"], WRAPPERS["partition"], WRAPPERS["freeze"], WRAPPERS["accumulate-scheduled"]

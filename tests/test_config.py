@@ -12,8 +12,6 @@ import optax_extras as ox
 from support import DATA, assert_close, assert_identical, mixed_precision, random_tree, train
 from support.catalogue import CATALOGUE, build
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 PARAMS, *GRADIENTS = map(random_tree, range(4))
 RAMP = {"init_value": 0.1, "end_value": 0.0, "transition_steps": 4}
 RICH = {

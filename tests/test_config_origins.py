@@ -10,8 +10,6 @@ import optax_extras as ox
 from optax_extras._engine.node import FACTORIES
 from support import assert_close, random_tree, train
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KERAS = (
     "learning_rate: 0.5, beta_1: 0.9, beta_2: 0.999, epsilon: 1e-7, clipnorm: null, clipvalue: null,"
     " use_ema: false, ema_momentum: 0.99, ema_overwrite_frequency: null"

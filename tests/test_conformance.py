@@ -10,6 +10,8 @@ import optax_extras as ox
 from support import assert_close, run_python
 from support.catalogue import CATALOGUE, OPTIMIZERS
 
+pytestmark = pytest.mark.optimized
+
 
 def parabola(dtype):
     target = jnp.array([1.0, -1.0, 1.0], dtype) * (1 + 1j if dtype == "complex64" else 1)

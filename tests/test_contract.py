@@ -26,8 +26,6 @@ from support import (
 from support.catalogue import CATALOGUE, INNER, OPTIMIZERS, SPIKE_WINDOW, STEP, build, wraps
 from support.following import assert_follows_its_model
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 SPECS = {"dense": {"kernel": jax.P(None, "x"), "bias": jax.P("x")}}
 
 

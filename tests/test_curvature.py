@@ -14,6 +14,8 @@ from jax.flatten_util import ravel_pytree
 import optax_extras as ox
 from support import assert_close, assert_identical, first_update, random_tree
 
+pytestmark = pytest.mark.by_version
+
 KEY = jax.random.key(0)
 PARAMS = random_tree(0, {"first": (3, 4), "bias": (4,), "second": (4, 2)})
 INPUTS = random_tree(1, (16, 3))

@@ -10,7 +10,7 @@ import optax_extras as ox
 from support import assert_close, cpu_mesh, place, random_tree
 from support.devices import BATCH, KEY, MODEL, MODEL_SPECS, model_loss, over_x
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compilation")]
+pytestmark = [pytest.mark.slow, pytest.mark.by_version]
 
 
 @pytest.mark.parametrize("check_vma", [True, False])

@@ -9,7 +9,7 @@ from optax_extras._demo import cli, tasks
 from optax_extras._demo.settings import OPTIMIZERS
 from support import run_python
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 
 def accuracies(output):

@@ -19,6 +19,7 @@ from support import (
     finish,
     first_update,
     mixed_precision,
+    pairwise,
     place,
     random_tree,
     run_python,
@@ -30,7 +31,7 @@ from support import (
 from support.catalogue import CATALOGUE, MATRIX_METHODS, OPTIMIZERS, accepted, takes
 from support.devices import BATCH, KEY, MODEL, MODEL_SPECS, model_loss, over_x
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compilation")]
+pytestmark = [pytest.mark.slow, pytest.mark.by_version]
 
 # "wide" is large enough for its norms to be summed in blocks.
 SHAPES = {"wide": (256, 128), "layers": (4, 4, 8), "bias": (8,), "gain": ()}
@@ -59,9 +60,7 @@ def on_one_device(name):
     return train(optimizer(name), PARAMS, GRADIENTS)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("mode", ["Auto", "Explicit", "shard_map", "shard_map unchecked"])
+@pairwise(name=OPTIMIZERS, layout=LAYOUTS, mode=["Auto", "Explicit", "shard_map", "shard_map unchecked"])
 def test_split_parameters(name, layout, mode):
     specs, mesh = LAYOUTS[layout], cpu_mesh((2, 2), ("x", "y"), "Explicit" if mode == "Explicit" else "Auto")
     params, *gradients = (place(tree, mesh, specs) for tree in (PARAMS, *GRADIENTS))
@@ -107,9 +106,7 @@ def trained_on_one_device(name):
     return jax.jit(training(plain(name)))(MODEL, BATCH)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.parametrize("layout", MODEL_SPECS)
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pairwise(name=OPTIMIZERS, layout=MODEL_SPECS, kind=["Auto", "Explicit"])
 def test_training_under_jit(name, layout, kind):
     mesh, tx = cpu_mesh((2, 2), ("x", "y"), kind), plain(name)
     params, batch = place(MODEL, mesh, MODEL_SPECS[layout]), place(BATCH, mesh, P("x"))

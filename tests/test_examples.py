@@ -5,6 +5,8 @@ import pytest
 
 from support import ROOT
 
+pytestmark = pytest.mark.optimized
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from examples import finetune_gpt2 as example
 from support import assert_identical, finish, random_tree, start_python
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 WORDS = "one two three four five six seven eight".split()  # noqa: SIM905
 

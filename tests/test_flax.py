@@ -12,6 +12,8 @@ from optax_extras._demo import settings, tasks, training
 from optax_extras.flax import TrainState, nnx_value_grad_and_hessian_diag, value_and_sparse_grad
 from support import assert_close, cpu_mesh, place, random_tree, types
 
+pytestmark = pytest.mark.by_version
+
 KEY = jax.random.key(0)
 IDS = jnp.array([[1, 4], [1, -1]])
 

@@ -19,8 +19,6 @@ from support import (
 )
 from support.catalogue import CATALOGUE, OPTIMIZERS, build
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 SHAPES = {"base": {"kernel": (8, 128)}, "top": {"kernel": (4, 8), "bias": (8,)}}
 PARAMS, *GRADIENTS = (random_tree(seed, SHAPES) for seed in range(4))
 BASE = ox.by_path({"base/*": True})

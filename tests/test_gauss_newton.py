@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 import optax_extras as ox
 from optax_extras.flax import nnx_value_grad_and_gauss_newton_diag
-from support import assert_close, assert_identical, cpu_mesh, place, random_tree
+from support import assert_close, assert_identical, cpu_mesh, pairwise, place, random_tree
 
 KEY, DRAWS = jax.random.key(0), 4000
 PARAMS = random_tree(0, {"first": (3, 4), "second": (4, 5)})
@@ -61,9 +61,12 @@ def test_the_estimate_is_unbiased(likelihood, weights):
 
 
 @pytest.mark.slow
-@LIKELIHOODS
-@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "padded"])
-@pytest.mark.parametrize("mode", ["Auto", "Explicit", "shard_map", "unchecked", "pmap"])
+@pytest.mark.by_version
+@pairwise(
+    likelihood=["softmax", "gaussian"],
+    weights=[None, WEIGHTS],
+    mode=["Auto", "Explicit", "shard_map", "unchecked", "pmap"],
+)
 def test_four_devices_make_the_draw_of_one(likelihood, weights, mode):
     def run(params, inputs, weights, axis_name=None):
         derivatives = ox.value_grad_and_gauss_newton_diag(loss, likelihood=likelihood, axis_name=axis_name)

@@ -22,6 +22,8 @@ from support import (
 )
 from support.catalogue import CATALOGUE, OPTIMIZERS
 
+pytestmark = pytest.mark.optimized
+
 WRAPPERS = {
     "skip": ox.skip_nonfinite,
     "scale": functools.partial(ox.with_dynamic_loss_scale, initial_scale=64.0),

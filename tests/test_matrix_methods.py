@@ -26,8 +26,6 @@ from support import (
     train,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 METHODS = {
     "muon": lambda **options: ox.muon(0.1, **options),
     "normuon": lambda **options: ox.muon(0.1, neuron_b2=0.9, **options),

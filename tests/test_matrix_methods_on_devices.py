@@ -13,6 +13,7 @@ import optax_extras as ox
 from support import (
     assert_close,
     cpu_mesh,
+    pairwise,
     place,
     random_tree,
     seven_bytes,
@@ -22,7 +23,7 @@ from support import (
     types,
 )
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compilation")]
+pytestmark = [pytest.mark.slow, pytest.mark.by_version]
 
 
 class Whitened(ox.Rule):
@@ -63,9 +64,7 @@ def shard_shapes(tree):
     return jax.tree.map(lambda leaf: leaf.sharding.shard_shape(leaf.shape), tree)
 
 
-@pytest.mark.parametrize("name", ["muon", "soap"])
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pairwise(name=["muon", "soap"], layout=LAYOUTS, kind=["Auto", "Explicit"])
 def test_under_jit_everything_stays_where_it_was(name, layout, kind):
     mesh, tx = cpu_mesh((2, 2), BOTH, kind), ox.accumulate(METHODS[name](**STACKED), 1)
     params, *gradients = (place(tree, mesh, LAYOUTS[layout]) for tree in (PARAMS, *GRADIENTS))
@@ -91,9 +90,7 @@ def test_soaps_bases_are_born_split(kind, spec):
         assert [leaf.addressable_shards[0].data.size for leaf in squares] == [16, 256] * 2
 
 
-@pytest.mark.parametrize("name", METHODS)
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("check_vma", [True, False])
+@pairwise(name=METHODS, layout=LAYOUTS, check_vma=[True, False])
 def test_inside_shard_map(name, layout, check_vma):
     mesh, specs = cpu_mesh((2, 2), BOTH), LAYOUTS[layout]
     tx = ox.accumulate(METHODS[name](**STACKED, shard_axes=specs), 1)
@@ -134,9 +131,9 @@ def test_an_ensemble_keeps_its_members_apart(name, check_vma):
     assert_close(found, [leaf.reshape(16, 4) for leaf in expected], atol=2e-4)
 
 
-@pytest.mark.parametrize("name", ["muon", "soap"])
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("spec", [P(), P("x"), P(None, "x"), P(None, None, "x")])
+@pairwise(
+    name=["muon", "soap"], kind=["Auto", "Explicit"], spec=[P(), P("x"), P(None, "x"), P(None, None, "x")]
+)
 def test_no_two_devices_repeat_a_layers_work(name, kind, spec):
     tx, params = METHODS[name](stacked=1), jnp.ones((8, 128, 128))
 
@@ -194,9 +191,7 @@ def test_grad_and_vmap_on_a_mesh(name, kind):
     assert_close(found, slopes(sizes, *trees), 1e-2)
 
 
-@pytest.mark.parametrize("name", ["muon", "soap"])
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("spec", [P(BOTH), P("x", "y")])
+@pairwise(name=["muon", "soap"], kind=["Auto", "Explicit"], spec=[P(BOTH), P("x", "y")])
 def test_an_ensemble_whose_vmap_owns_mesh_axes(name, kind, spec):
     if name == "soap" and jax.__version_info__ < (0, 11):
         pytest.skip("JAX 0.10 cannot map a branch over a split axis.")

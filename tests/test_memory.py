@@ -10,9 +10,11 @@ import optax_extras as ox
 from optax_extras.flax import value_and_sparse_grad
 from support import assert_close, random_tree, seven_bytes, six_bytes, train
 
-pytestmark = pytest.mark.skipif(
-    jax.default_backend() != "cpu", reason="Steps are tuned for the default device."
-)
+pytestmark = [
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="Steps are tuned for the default device."),
+    pytest.mark.optimized,
+    pytest.mark.by_version,
+]
 
 OLD_JAX = jax.__version_info__ < (0, 11)
 DECAY = {"learning_rate": 1e-3, "weight_decay": 0.01}

@@ -10,8 +10,6 @@ from support import assert_close, assert_identical, distance, seven_bytes, stepp
 from support.fixtures import SAVED, path_of
 from support.switching import AFTER, BEFORE, GRADIENTS, PARAMS, RATE, as_dicts, drift, moves, stopped
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 ADAMW = ox.adamw(RATE, weight_decay=0.1)
 HALVES = optax.tree.cast(PARAMS, jnp.bfloat16)
 HEAD = ox.by_path({"head/*": True}, default=False)

@@ -12,7 +12,7 @@ import optax_extras as ox
 from support import assert_close, assert_identical, distance, random_tree, seven_bytes, train
 from support.switching import AFTER, BEFORE, PARAMS, RATE, as_dicts, drift, from_orbax, moves, stopped
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = pytest.mark.by_version
 
 # With b2=0.999, optax's own bias correction is 1e-5 off in its first steps, which a window prolongs.
 ADAMW = tuple(library.adamw(RATE, b2=0.99, weight_decay=0.1) for library in (optax, ox))

@@ -7,7 +7,7 @@ from jax import P
 import optax_extras as ox
 from support import assert_identical, cpu_mesh, place, random_tree, seven_bytes, train
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = pytest.mark.by_version
 
 SHAPES = {"rows": (16, 64), "columns": (16, 64), "bias": (8,)}
 SPECS = {"rows": P("x"), "columns": P(None, "x"), "bias": P()}

@@ -8,8 +8,6 @@ import optax_extras as ox
 from support import assert_identical, train
 from support.switching import AFTER, BEFORE, PARAMS, RATE, as_dicts, drift
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 ADAMW, SCHEDULE, guarded = ox.adamw(RATE), optax.scale_by_schedule(RATE), ox.skip_nonfinite
 HEAD = ox.by_path({"head/*": True}, default=False)
 WITH_SKIPS = [*BEFORE[:4], *[optax.tree.scale(np.nan, PARAMS)] * 3]

@@ -10,10 +10,6 @@ from support.catalogue import CATALOGUE, OPTIMIZERS, wraps
 from support.following import assert_follows_its_model
 from support.nestings import LAYERS
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
-SEEDS = [seed if seed < 15 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(120)]
-
 
 def test_every_wrapper_has_a_model():
     exported = {name for name in ox.__all__ if name in CATALOGUE}
@@ -32,8 +28,14 @@ def draw_layers(generator):
     ]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_nesting_follows_its_model(seed):
+def case(seed):
     generator = np.random.default_rng(seed)
     name, layers = OPTIMIZERS[seed % len(OPTIMIZERS)], draw_layers(generator)
-    assert_follows_its_model(name, layers, generator.choice(["float32", "bfloat16", "float16"]), generator)
+    dtype = str(generator.choice(["float32", "bfloat16", "float16"]))
+    marks = () if seed < 9 else pytest.mark.slow
+    return pytest.param(name, layers, dtype, seed, id=",".join([*layers, name, dtype]), marks=marks)
+
+
+@pytest.mark.parametrize(("name", "layers", "dtype", "seed"), list(map(case, range(120))))
+def test_a_nesting_follows_its_model(name, layers, dtype, seed):
+    assert_follows_its_model(name, layers, dtype, np.random.default_rng([seed, 1]))

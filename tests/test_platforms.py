@@ -29,6 +29,8 @@ from support import (
 from support.catalogue import CATALOGUE, MATRIX_METHODS, OPTIMIZERS, build
 from support.formats import assert_same_run
 
+pytestmark = [pytest.mark.optimized, pytest.mark.by_version]
+
 LEAVES = [jnp.ones((48, 1024)), jnp.ones((48, 1024)), jnp.ones(8), jnp.ones(8)]
 
 

@@ -19,6 +19,8 @@ from support import (
 )
 from support.catalogue import CATALOGUE, OPTIMIZERS
 
+pytestmark = pytest.mark.optimized
+
 
 @pytest.mark.parametrize(
     ("dtype", "size"), [("float16", 100.0), ("bfloat16", 1e30), ("float32", 1e19), ("float32", 1e35)]

@@ -13,8 +13,6 @@ import optax_extras as ox
 from support import assert_close, cpu_mesh, first_update, place, random_tree, six_bytes, train, types
 from support.catalogue import CATALOGUE, accepted, takes
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 SHAPES = {"embed": (4, 4), "h": [{"kernel": (4, 4), "bias": (4,)}] * 3, "head": (4, 4)}
 PARAMS, *GRADIENTS = (random_tree(seed, SHAPES) for seed in range(4))
 ONES = optax.tree.ones_like(PARAMS)

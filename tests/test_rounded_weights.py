@@ -22,6 +22,8 @@ from support import (
 )
 from support.catalogue import CATALOGUE, OPTIMIZERS
 
+pytestmark = pytest.mark.optimized
+
 with_24_bits = functools.partial(ox.with_master_weights, bits=24)
 FORMATS = pytest.mark.parametrize("wrap", [with_24_bits, ox.with_stochastic_rounding], ids=["24", "16"])
 HALVES = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])

@@ -19,6 +19,7 @@ from support import (
     bytes_each,
     cpu_mesh,
     distance,
+    pairwise,
     place,
     random_tree,
     seven_bytes,
@@ -29,7 +30,7 @@ from support import (
 )
 from support.formats import assert_same_run
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compilation")]
+pytestmark = [pytest.mark.slow, pytest.mark.by_version]
 
 SHAPES = {"wide": (8, 256), "layers": (4, 8, 32), "odd": (4, 263), "bias": (8,)}
 PARAMS, *GRADIENTS = (random_tree(seed, SHAPES, jnp.bfloat16) for seed in range(4))
@@ -59,9 +60,11 @@ def on_mesh(tx, mode, specs, params=PARAMS, gradients=GRADIENTS):
     return (params, state), first, compiled.as_text()
 
 
-@RECIPES
-@pytest.mark.parametrize("layout", WHOLE_BLOCKS)
-@pytest.mark.parametrize("mode", ["Auto", "Explicit", "shard_map", "shard_map unchecked"])
+@pairwise(
+    recipe=[seven_bytes, six_bytes],
+    layout=WHOLE_BLOCKS,
+    mode=["Auto", "Explicit", "shard_map", "shard_map unchecked"],
+)
 def test_whole_blocks_give_one_devices_codes_with_no_collective(recipe, layout, mode):
     specs = WHOLE_BLOCKS[layout]
     tx = recipe(ox.adan(0.01, weight_decay=0.1, shard_axes=specs if "map" in mode else None))

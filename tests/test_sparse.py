@@ -10,6 +10,8 @@ import optax_extras as ox
 from support import assert_close, assert_identical, cpu_mesh, first_update, place, random_tree, train
 from support.catalogue import CATALOGUE, build
 
+pytestmark = pytest.mark.by_version
+
 TABLE = random_tree(0, (8, 4))
 TAKES_ROWS = ("freeze", "skip_spikes", "with_weight_average", "sparse_adan", "clip_by_global_norm")
 

@@ -7,8 +7,6 @@ import pytest
 import optax_extras as ox
 from support import assert_close, assert_identical, cpu_mesh, six_bytes, train
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 SGD = optax.sgd(1.0)
 CALM = [1.0, 1.1, 0.9, 1.0]
 

@@ -12,6 +12,8 @@ from jax.flatten_util import ravel_pytree
 import optax_extras as ox
 from support import DATA
 
+pytestmark = pytest.mark.optimized
+
 NAMES = sorted(path.stem for path in (DATA / "trajectories").glob("*.json"))
 # These two originals put an epsilon elsewhere: in the clipping, and in the denominator.
 TOLERANCES = {"adan_authors_clip": 1e-4, "radam_torch": 1e-4}

@@ -15,6 +15,8 @@ from support import DATA, assert_close, assert_identical, first_update, random_t
 from support.catalogue import CATALOGUE, build
 from support.fixtures import PUBLIC, RELEASED, reference_to, wave
 
+pytestmark = pytest.mark.by_version
+
 PARAMS = random_tree(0)
 
 

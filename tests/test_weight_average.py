@@ -8,9 +8,7 @@ import pytest
 
 import optax_extras as ox
 from support import assert_close, assert_identical, random_tree, stepper, train
-from support.nestings import LAYERS
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+from support.nestings import WRAPPERS
 
 DECAY = 0.75
 averaged = functools.partial(ox.with_weight_average, decay=DECAY)
@@ -22,10 +20,10 @@ def average_of(history):
 
 
 @pytest.mark.parametrize("inside", [False, True], ids=["around", "inside"])
-@pytest.mark.parametrize("layer", [name for name in LAYERS if name != "with_weight_average"])
+@pytest.mark.parametrize("layer", [name for name in WRAPPERS if name != "with_weight_average"])
 def test_with_every_wrapper(layer, inside):
     """The first step has a rate of 0 and still counts. A guard gets a bad gradient, which does not."""
-    kind, wrap = layer.removeprefix("optax.").split("-")[0], LAYERS[layer][0]
+    kind, wrap = layer.removeprefix("optax.").split("-")[0], WRAPPERS[layer]
     shapes, inner = {"kernel": (2, 3), "frozen": (1,)}, ox.adamw(optax.linear_schedule(0.0, 0.1, 1))
     params = random_tree(0, shapes, jnp.bfloat16 if kind == "with_master_weights" else jnp.float32)
     tx, guards = wrap(averaged(inner)) if inside else averaged(wrap(inner)), ("skip", "with_dyn", "apply_if")

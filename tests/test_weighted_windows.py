@@ -10,9 +10,7 @@ import pytest
 
 import optax_extras as ox
 from support import assert_close, assert_identical, cpu_mesh, distance, random_tree, types
-from support.nestings import LAYERS
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+from support.nestings import WRAPPERS
 
 SGD = optax.sgd(1.0)
 BOTH_WAYS = pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit"])
@@ -131,14 +129,14 @@ def test_a_schedule_counts_steps_and_not_calls(outer):
 
 @pytest.mark.parametrize("inside", [False, True])
 @pytest.mark.parametrize(
-    "layer", [name for name in LAYERS if name.split("-")[0] not in ("accumulate", "optax.MultiSteps")]
+    "layer", [name for name in WRAPPERS if name.split("-")[0] not in ("accumulate", "optax.MultiSteps")]
 )
 def test_with_every_wrapper(layer, inside):
     """A weighted window equals a plain one in which each micro-batch is repeated."""
     params, a, b = (random_tree(seed, {"kernel": (2, 3), "frozen": (1,)}) for seed in range(3))
 
     def make(steps, **options):
-        window, wrap = functools.partial(ox.accumulate, steps=steps, **options), LAYERS[layer][0]
+        window, wrap = functools.partial(ox.accumulate, steps=steps, **options), WRAPPERS[layer]
         inner = ox.adamw(1.0, eps=1.0, max_grad_norm=1.0)
         return wrap(window(inner)) if inside else window(wrap(inner))
 

@@ -1,5 +1,7 @@
 """Small helpers that the tests share."""
 
+import collections
+import itertools
 import os
 import subprocess
 import sys
@@ -10,11 +12,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import optax_extras as ox
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
+
+
+def pairwise(**options):
+    """Parametrizes a test with cases in which every two values of different options meet, but not all."""
+    cases = list(itertools.product(*(range(len(values)) for values in options.values())))
+    pairs = {case: set(itertools.combinations(enumerate(case), 2)) for case in cases}
+    unmet, chosen = set().union(*pairs.values()), []
+    while unmet:
+        # Among equals, the one whose values have been used least.
+        used = collections.Counter(value for case in chosen for value in enumerate(case))
+        chosen.append(max(cases, key=lambda c: (len(pairs[c] & unmet), -sum(used[v] for v in enumerate(c)))))
+        unmet -= pairs[chosen[-1]]
+    values = [list(each) for each in options.values()]
+    return pytest.mark.parametrize(
+        list(options), [list(map(list.__getitem__, values, c)) for c in sorted(chosen)]
+    )
 
 
 def random_tree(seed, shapes=None, dtype=jnp.float32):

@@ -190,3 +190,7 @@ LAYERS = {
     "optax.MultiSteps": (_multi_steps, functools.partial(Window, steps=2, averages_curvature=False)),
     "jit": (lambda tx: optax.GradientTransformationExtraArgs(tx.init, jax.jit(tx.update)), Transparent),
 }
+
+
+# For runs that are not about spikes: they are shorter than half the default window.
+WRAPPERS = {name: wrap for name, (wrap, _) in LAYERS.items()} | {"skip_spikes": ox.skip_spikes}

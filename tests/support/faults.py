@@ -1,0 +1,61 @@
+"""Breaks the core of each wrapper and format on purpose, to see that the shared tests notice.
+
+`make faults` tries them all. As a pytest plugin, this applies the one that `--fault` names.
+"""
+
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import pytest
+
+SUITES = ("tests/test_contract.py", "tests/test_nestings.py")
+# The catalogue's entry, what to replace in the package, and a stand-in that runs but is wrong.
+FAULTS = {
+    "skip_nonfinite": ("_engine.context.Context.rejecting", lambda context, bad: context),
+    "with_dynamic_loss_scale": (
+        "_wrappers.loss_scale.DynamicLossScale._adapt",
+        lambda _, state, ok: state[:2],
+    ),
+    "skip_spikes": ("_wrappers.spikes.is_spike", lambda *_: jnp.asarray(False)),
+    "accumulate": (
+        "_wrappers.tally.Tally.plus",
+        lambda old, step, terms, *_: type(old)(terms, old.total * 0 + 1),
+    ),
+    "with_weight_average": ("_wrappers.weight_average.bias_correction", lambda decay, t: jnp.ones_like(t)),
+    "freeze": ("_wrappers.freeze.Freeze.frozen", lambda *_: set()),
+    "with_master_weights": ("_formats.master_weights.current_master", lambda master, weight, dtype: weight),
+    "with_master_weights-24": ("_numerics.rounding.joined", lambda weight, low_byte, dtype: weight),
+    "with_stochastic_rounding": (
+        "_numerics.rounding._whole_at_random",
+        lambda value, noise: jnp.round(value),
+    ),
+    "with_bfloat16_state": (
+        "_formats.bfloat16_state.Rounded.load",
+        lambda slot: 2.0 * slot.array.astype("float32"),
+    ),
+    "with_8bit_state": ("_formats.eight_bits.codes.Code._magnitude", lambda code, c: jnp.abs(c) / code.top),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fault", choices=FAULTS)
+
+
+@pytest.fixture(autouse=True)
+def _fault(request, monkeypatch):
+    where, stand_in = FAULTS[request.config.getoption("fault")]
+    monkeypatch.setattr(f"optax_extras.{where}", stand_in)
+
+
+def is_noticed(fault, suite):
+    options = "-p", "support.faults", "--fault", fault, "-k", fault, "-x", "-q", "--tb=no"
+    result = subprocess.run([sys.executable, "-m", "pytest", suite, *options], capture_output=True, text=True)
+    failures = [line for line in result.stdout.splitlines() if line.startswith("FAILED")]
+    print(f"{fault}: {failures[0] if failures else f'UNNOTICED by {suite}'}", flush=True)
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    noticed = [is_noticed(fault, suite) for fault in sys.argv[1:] or FAULTS for suite in SUITES]
+    sys.exit(not all(noticed))
