@@ -2,21 +2,32 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 STUDIES := mnist1d transformer fewer_steps large_batch pinn rectification precision finetune
+# These need no Flax: the recorded runs, each wrapper, and what uses JAX's internals.
+CORE_TESTS := $(addprefix tests/test_, architecture.py conformance.py::test_import_loads_no_extra_and_starts_no_device \
+	trajectories.py::test_float32_replay contract.py::test_a_wrapper_does_what_its_model_does \
+	contract.py::test_shard_map sparse.py::test_guards_skip_bad_rows curvature_on_devices.py \
+	matrix_methods_on_devices.py::test_under_jit_everything_stays_where_it_was)
 # Workers share the cores, and a GPU if there is one, so none may spin on the former or reserve the latter.
-PYTEST := OPENBLAS_NUM_THREADS=1 XLA_PYTHON_CLIENT_PREALLOCATE=false \
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+pytest_in = OPENBLAS_NUM_THREADS=1 XLA_PYTHON_CLIENT_PREALLOCATE=false \
+	$(1)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all faults lint format plan bench studies docs notebooks
+.PHONY: demo test test-all test-core faults lint format plan bench studies docs notebooks
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m optax_extras $(ARGS)
 	$(BIN)/python -m optax_extras --task digits $(ARGS)
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(call pytest_in,$(VENV)) -m "not slow" $(ARGS)
 
 test-all: $(VENV)/.dev
-	$(PYTEST) $(ARGS)
+	$(call pytest_in,$(VENV)) $(ARGS)
+
+# In an environment of its own, like that of a plain install: Flax would hold JAX back.
+test-core:
+	$(MAKE) VENV="$(VENV)-core" "$(VENV)-core/.test"
+	$(VENV)-core/bin/python -c 'import importlib.util as i, jax; print(jax.__version__); assert not i.find_spec("flax")'
+	$(call pytest_in,$(VENV)-core) $(CORE_TESTS) $(ARGS)
 
 faults: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m support.faults $(ARGS)
