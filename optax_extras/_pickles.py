@@ -4,7 +4,7 @@ import sys
 
 # Where each module has gone. The package itself stands in for one of which only public names were pickled.
 _MOVED = {
-    **dict.fromkeys(["_core", "_core.rows", "_core.rules", "_diagnostics", "_sparse", "_engine.apply"], ""),
+    **dict.fromkeys(["_core", "_core.rows", "_diagnostics", "_sparse", "_engine.apply"], ""),
     **dict.fromkeys(["_optimizers", "_transforms", "_wrappers.inner", "_wrappers.skip_nonfinite"], ""),
     **{f"_optimizers.{name}": "" for name in ("adahessian", "adamw", "adan", "lamb", "ralars")},
     **{f"_transforms.{name}": "" for name in ("adam", "adan", "clipping", "hutchinson", "momentum")},
@@ -13,6 +13,10 @@ _MOVED = {
     **{f"_wrappers.{n}": f"._formats.{n}" for n in ("bfloat16_state", "master_weights", "rounded_weights")},
     "_wrappers.eight_bit_state": "._formats.eight_bits.wrapper",
     "_base.errors": "._base.checks",
+    "_core.rules": "._tree.rules",
+    "_curvature.labels": "._curvature.probes",
+    "_sharding.replicas": "._sharding.splits",
+    "_engine.noise": "._sharding.noise",
     "_engine.arguments": "._engine.kinds",
     "_engine.composition": "._wrappers.composition",
     "_engine.opaque": "._interop.opaque",
@@ -20,6 +24,7 @@ _MOVED = {
 }
 # A pickled transformation names these private ones too.
 _RENAMED = {"_engine.rule.Moments": "Elementwise", "_sharding.splits.read_layout": "read_shard_spec"}
+_RENAMED["_core.rules.Rule"] = "LeafRule"
 
 
 def keep_old_names() -> None:

@@ -75,3 +75,23 @@ def test_a_checkpoint_can_tell_the_states_apart():
         if spec.role:
             meanings[frozenset(kind._fields)].add((spec.role, spec.name))
     assert not {fields: found for fields, found in meanings.items() if len(found) > 1}
+
+
+USE_THE_WRAPPER = """
+import jax.numpy as jnp, optax_extras as ox
+params, tx = {"w": jnp.ones(4)}, with_smoothing(ox.adamw(0.1), 0.5)
+_, state = tx.update(params, tx.init(params), params)
+table = repr(ox.describe(tx, params))
+assert "from the outside in: with_smoothing." in table and " 48 B" in table
+for source in (state, state._asdict()):
+    moved = ox.migrate(source, ox.skip_nonfinite(tx), params)
+    assert moved.inner_state.smooth["w"].tolist() == [0.5] * 4
+    assert ox.diagnostics(moved)["smoothed_steps"] == 1
+assert not ox.migrate(state.inner_state, tx, params).smooth["w"].any()
+"""
+
+
+@pytest.mark.slow
+def test_the_wrapper_in_the_guide_needs_nothing_but_its_file():
+    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/contributing.md").read_text("utf-8"), re.DOTALL)
+    run_python("-c", code + USE_THE_WRAPPER)

@@ -13,13 +13,22 @@ import pytest
 from flax import linen, nnx
 
 import optax_extras as ox
-from support import assert_close, assert_identical, first_update, random_tree, repeat, stepper, train, types
+from support import (
+    assert_close,
+    assert_identical,
+    first_update,
+    nestings,
+    random_tree,
+    repeat,
+    stepper,
+    train,
+    types,
+)
 from support.catalogue import CATALOGUE
-from support.nestings import LAYERS
 
 pytestmark = pytest.mark.by_version
 
-WRAPPERS = {name: wrap for name, (wrap, _) in LAYERS.items() if name in CATALOGUE}
+WRAPPERS = {name: wrap for name, wrap in nestings.WRAPPERS.items() if name in CATALOGUE}
 del WRAPPERS["chain"], WRAPPERS["partition"], WRAPPERS["freeze"], WRAPPERS["accumulate-scheduled"]
 SHAPES = {"body": {"kernel": (4, 2), "bias": (2,)}, "head": {"kernel": (2, 2)}}
 PARTS = {"a": ox.lamb(0.1, max_grad_norm=1.0), "b": optax.adam(0.1)}
@@ -209,7 +218,9 @@ def test_a_clip_survives_squares_that_overflow_after_a_fixed_scale():
 @pytest.mark.parametrize("fault", [np.nan, 1e19])
 def test_a_hidden_scale_backs_off(between, window, fault):
     scaled = ox.with_dynamic_loss_scale(optax.sgd(1.0), 1024.0)
-    tx = ox.skip_nonfinite(LAYERS[between][0](ox.accumulate(scaled, window) if window > 1 else scaled))
+    tx = ox.skip_nonfinite(
+        nestings.WRAPPERS[between](ox.accumulate(scaled, window) if window > 1 else scaled)
+    )
     params, state = train(tx, jnp.zeros(()), jnp.array([fault] * 3 + [256.0] * window))
     assert (params, ox.get_loss_scale(state), ox.diagnostics(state)["skipped_steps"]) == (-2, 128, 3)
 

@@ -10,9 +10,9 @@ from flax import linen as nn
 from flax import nnx
 
 import optax_extras as ox
-from optax_extras._base.traces import equations
 from optax_extras._engine import batches
 from optax_extras._tree import paths
+from optax_extras._xla.jaxprs import equations
 from support import (
     assert_close,
     assert_identical,

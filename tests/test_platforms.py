@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import optax_extras as ox
-from optax_extras._base.traces import is_traced
+from optax_extras._base.types import is_traced
 from optax_extras._xla.fusion import cast_after_select
 from optax_extras.flax import nnx_value_grad_and_hessian_diag
 from support import (

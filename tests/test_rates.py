@@ -229,6 +229,7 @@ def test_weights_only_leaves_out_a_flat_key_whose_layer_is_a_bias_or_a_scale(joi
         "block 0 SelfAttention relative_attention_bias embedding",
         "position_bias_table weight",
         "rel_bias 0 weight",
+        "rel_bias embedding weight",
         "layer_scale_1 weight",
         "biases 0",
         "query bias value",

@@ -9,6 +9,7 @@ import pytest
 import optax_extras as ox
 from support import assert_close, assert_identical, cpu_mesh, first_update, place, random_tree, train
 from support.catalogue import CATALOGUE, build
+from support.devices import over_x
 
 pytestmark = pytest.mark.by_version
 
@@ -273,3 +274,20 @@ def test_rows_of_shapes_and_of_axes_describe_real_ones():
     compiled, batch = jax.jit(ox.apply_updates).lower(TABLE, shapes).compile(), rows([[1, 2], [3, 3]])
     moved = jax.vmap(ox.apply_updates, (None, ox.SparseRows(0, 0)))(TABLE, batch)
     assert_close(compiled(TABLE, jax.tree.map(lambda leaf: leaf[1], batch)), moved[1])
+
+
+def test_batching_on_the_host_loses_no_index_and_no_write():
+    hashed, small = (ox.SparseRows(np.array([n, 1]), np.ones(2)) for n in (2**40 + 1, 3))
+    hashed, small = jax.tree.map(lambda leaf: np.concatenate([leaf, leaf]), (hashed, small))
+    assert hashed.indices.tolist() == [2**40 + 1, 1] * 2 and small.indices.tolist() == [3, 1] * 2
+    with pytest.raises(ValueError, match="read-only"):
+        small.indices[0] = -1
+
+
+def test_known_indices_stay_known_and_on_their_device():
+    indices, values = jnp.array([2, 2, 0]), jnp.ones(3)
+    with jax.transfer_guard("disallow"):
+        made = ox.SparseRows(indices, values)
+    assert jax.jit(lambda w: w[np.unique(made.indices)])(jnp.arange(3)).tolist() == [0, 2]
+    moved = over_x(lambda w: ox.apply_updates(w, ox.SparseRows(*made)), jnp.zeros(12))
+    assert moved.tolist() == [1, 0, 2] * 4

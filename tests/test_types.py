@@ -7,6 +7,7 @@ import re
 import cloudpickle
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import optax_extras as ox
@@ -27,6 +28,14 @@ def test_a_transformation_and_its_state_can_be_pickled(name):
     assert ox.get_config(copy) == ox.get_config(tx)
     assert_identical(state, tx.init(PARAMS))
     assert_identical(*(first_update(each, PARAMS, PARAMS, hessian_diag=PARAMS) for each in (copy, tx)))
+
+
+def test_a_copy_has_the_arguments_that_the_original_was_given_and_repeats_no_warning():
+    rate = np.array(0.1)
+    with pytest.warns(UserWarning, match="the paper's"):
+        tx = ox.adan(rate, 0.02, 0.08, 0.01)
+    rate *= 5
+    assert_identical(*(first_update(each, PARAMS, PARAMS) for each in (pickle.loads(pickle.dumps(tx)), tx)))
 
 
 def test_derivatives_and_train_states_can_be_pickled():

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import inspect
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeAlias
 
 import jax
+import numpy as np
 import optax
 
 from optax_extras._base.checks import errors_from
@@ -19,6 +21,7 @@ from optax_extras._tree.paths import Entry
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 P = ParamSpec("P")
+_MUTABLE = (list, dict, np.ndarray)
 # Everything that a config can name, and those of the names that users have registered.
 FACTORIES: dict[str, Callable[..., Transformation]] = {}
 REGISTERED: set[str] = set()
@@ -91,7 +94,8 @@ class Described(Node):
         if fields["name"] in FACTORIES.keys() - REGISTERED:
             factory = FACTORIES[fields["name"]]
             call = inspect.BoundArguments(inspect.signature(factory), OrderedDict(fields["arguments"]))
-            fields = vars(seen_node(factory(*call.args, **call.kwargs)))
+            with warnings.catch_warnings(action="ignore"):  # The first call gave them.
+                fields = vars(seen_node(factory(*call.args, **call.kwargs)))
         vars(self).update(fields)
 
     def children(self, params: PyTree, context: Context) -> list[tuple[Node, PyTree]]:
@@ -132,8 +136,8 @@ def public(factory: Callable[P, Transformation]) -> Callable[P, Transformation]:
         with errors_from(name):
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            # Lists and dicts are copied, since the caller may change them later.
-            given = {k: v.copy() if type(v) in (list, dict) else v for k, v in bound.arguments.items()}
+            # What the caller could change later is copied.
+            given = {k: v.copy() if type(v) in _MUTABLE else v for k, v in bound.arguments.items()}
             for key, value in given.items():
                 for read in getattr(signature.parameters[key].annotation, "__metadata__", ()):
                     bound.arguments[key] = read(key, value)

@@ -82,9 +82,8 @@ def step_layers(
 
     def stored(tree: PyTree, old: Sequence[Any], new: Sequence[jax.Array]) -> PyTree:
         gate = step.context.gate if only_if is None else both(step.context.gate, only_if)
-        return step.put(
-            tree, [unslotted(slot_of(a).store(b, gate), a) for a, b in zip(old, new, strict=True)]
-        )
+        pairs = zip(old, new, strict=True)
+        return step.put(tree, [unslotted(slot_of(was).store(value, gate), was) for was, value in pairs])
 
     def refiled(number: int, table: Any) -> Any:
         new = {step.names[i]: results[i].beside[number] for i, plan in enumerate(plans) if plan.shapes}

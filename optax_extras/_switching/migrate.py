@@ -62,7 +62,7 @@ def _carry(source: Pieces, target: Pieces, views: list[Leaves], earlier: Outline
     for piece in target.of(Role.LOSS_SCALE):  # Before the windows, whose sums may be scaled.
         records.carry_loss_scale(piece, source, target)
     for piece in target.all:
-        if piece.spec.role in (Role.SEED, Role.INJECTION, Role.WEIGHTS, Role.WINDOW) and piece.has("count"):
+        if piece.spec.role in (Role.SEED, Role.INJECTION, Role.WEIGHTS) and piece.has("count"):
             clock.set_count(piece)
         match piece.spec.role:
             case Role.SCHEDULE:

@@ -41,6 +41,8 @@ class WindowCarrier:
                 )
 
     def carry(self, window: Piece) -> None:
+        if window.has("count"):
+            self._clock.set_count(window)
         found = {leaf: self._donor(window, leaf) for leaf in sorted(window.leaves)}
         donors = {leaf: donor for leaf, donor in found.items() if donor is not None}
         calls = agreed("mini_step", [(leaf, self._calls[donor]) for leaf, donor in donors.items()], 0)

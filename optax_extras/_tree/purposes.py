@@ -74,9 +74,9 @@ def purpose_of(entry: Entry) -> Purpose | None:
 
 def is_flat_key_of_a_bias(entry: Entry) -> bool:
     """Whether a flat key calls its layer a bias or a scale, as `relative_attention_bias.weight` does."""
-    layers = [level for level in _levels("".join(entry.path[-1:]))[:-1] if not level.isdigit()]
-    words = [word for word in re.findall("[a-z]+", "".join(layers[-1:]).lower()) if word not in _HOLDERS]
-    return _WORDS.get("".join(words[-1:])) in ("bias", "scale") and purpose_of(as_nested(entry)) != "kernel"
+    layers = " ".join(_levels("".join(entry.path[-1:]))[:-1]).lower()
+    *_, last = ["", *(word for word in re.findall("[a-z]+", layers) if word not in _HOLDERS)]
+    return _WORDS.get(last) in ("bias", "scale") and purpose_of(as_nested(entry)) != "kernel"
 
 
 def names_a_parameter(entry: Entry) -> bool:

@@ -1,5 +1,6 @@
 """The row-sparse leaf, and its normal form."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
@@ -49,9 +50,7 @@ class SparseRows(_Fields):
         held: Any = super().indices
         if getattr(held, "dtype", None) != np.bool_ or held.shape[-1:] != (_BITS,):
             return held
-        return _on_any_array(
-            lambda bits, xp: xp.where(bits, _place_values(bits.ndim), 0).sum(-1, np.int32), held
-        )
+        return _converted(_from_bits, held)
 
     def __repr__(self) -> str:
         return f"SparseRows(indices={self.indices!r}, values={self.values!r})"
@@ -67,12 +66,22 @@ def _place_values(rank: int) -> np.ndarray:
     return (1 << np.arange(_BITS)).astype(np.int32).reshape(*[1] * (rank - 1), _BITS)
 
 
-def _on_any_array(change: Callable[[Any, Any], Any], array: Any) -> Any:
-    """`change(array, its namespace)`, so that a NumPy array stays on the host, and a shape stays a shape."""
+def _to_bits(indices: Any) -> Any:
+    return indices[..., None] & _place_values(indices.ndim + 1) != 0
+
+
+def _from_bits(bits: Any) -> Any:
+    return (bits.astype(np.int32) * _place_values(bits.ndim)).sum(-1, np.int32)
+
+
+def _converted(convert: Callable[[Any], Any], array: Any) -> Any:
+    """A NumPy array stays on the host, a shape stays a shape, and a known array stays known under `jit`."""
+    if isinstance(array, np.ndarray):
+        return np.broadcast_to(new := convert(array), new.shape)  # Read-only, since a write would be lost.
     if isinstance(array, jax.ShapeDtypeStruct):
-        shape = jax.eval_shape(lambda array: change(array, jnp), array)
-        return array.update(shape=shape.shape, dtype=shape.dtype)
-    return change(array, array.__array_namespace__())
+        return array.update(shape=(new := jax.eval_shape(convert, array)).shape, dtype=new.dtype)
+    with contextlib.nullcontext() if is_traced(array) else jax.ensure_compile_time_eval():
+        return jax.jit(convert)(array)
 
 
 def _as_bits(indices: Any) -> Any:
@@ -82,12 +91,12 @@ def _as_bits(indices: Any) -> Any:
     unchanged, as from a schedule, or change their dtype, which is noticed. Users' rows are held as ours are,
     so that `lax.cond` can choose between the two. What is no such array, as a `PartitionSpec`, passes.
     """
-    if (
-        not isinstance(indices, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
-        or dtype_of(indices) != np.int32
-    ):
-        return indices
-    return _on_any_array(lambda i, _: i[..., None] & _place_values(i.ndim + 1) != 0, _narrowed(indices))
+    fits = (
+        isinstance(indices, jax.Array | np.ndarray | jax.ShapeDtypeStruct) and dtype_of(indices) == np.int32
+    )
+    if fits and isinstance(indices, np.ndarray):  # JAX takes int64 for int32, but no value may be lost here.
+        fits = np.array_equal(indices.astype(np.int32), indices)
+    return _converted(_to_bits, indices) if fits else indices
 
 
 def _flatten(rows: SparseRows) -> tuple[Any, None]:
@@ -104,15 +113,15 @@ jax.tree_util.register_pytree_with_keys(
 
 # The index of padding: past the end of every table, so scatters drop it.
 PADDING = 2**31 - 1
-_TAMPERED = "If one of optax's stages came between, it has changed the indices: keep rows away from it."
+_TAMPERED = "If a stage of optax's or a `tree.map` came between, it has changed the indices: keep rows away."
 
 
-def _narrowed(indices: Any) -> Any:
+def _as_indices(indices: Any) -> jax.Array:
     if isinstance(indices, np.ndarray | np.generic) and indices.dtype in (np.int64, np.uint64):
         # JAX would keep the low 32 bits, and a huge index would wrap into the table.
         wide: Any = indices
-        indices = np.where((wide > -PADDING) & (wide < PADDING), wide, PADDING).astype(np.int32)
-    return indices
+        indices = np.where((wide >= 0) & (wide < PADDING), wide, PADDING).astype(np.int32)
+    return jnp.asarray(indices)
 
 
 def at_least_int32(indices: Any) -> jax.Array:
@@ -133,7 +142,7 @@ def _whole_along(leading_axes: int, array: jax.Array) -> jax.Array:
 
 def flatten_rows(rows: SparseRows, shape: tuple[int, ...] | None, name: str) -> tuple[jax.Array, jax.Array]:
     """Checks `rows` against its parameter's shape; gives 1-D indices, with padding marked."""
-    indices, values = jnp.asarray(_narrowed(rows.indices)), jnp.asarray(rows.values)
+    indices, values = _as_indices(rows.indices), jnp.asarray(rows.values)
     if not jnp.issubdtype(dtype_of(indices), jnp.integer):
         raise TypeError(f"SparseRows at '{name}' needs integer indices, got {indices.dtype}. {_TAMPERED}")
     row_shape = values.shape[indices.ndim :] if shape is None else shape[1:]

@@ -27,7 +27,7 @@ _LARGEST_NORM = 1e18
 
 
 def _report(state: Any, inside: Mapping[str, jax.Array]) -> dict[str, Any]:
-    own = {name: unboxed(getattr(state, name)) for name in state._fields if name != "inner_state"}
+    own = {name: unboxed(getattr(state, name)) for name in ("grad_norm", *state._fields[:2])}
     # Nested guards never count a step twice, and a stage further in has seen the gradient unscaled.
     return own | {k: v if k == "grad_norm" else v + own[k] for k, v in inside.items() if k in own}
 

@@ -68,11 +68,8 @@ class Wrapper(Stage):
         """Its `own` `shard_axes`, or else those of the transformations inside, where a spec says most."""
         if own.given is not None:
             return _by_path(own, leaves.tree)
-        found = [
-            pair
-            for pair in shard_specs_of(self.inner.descendants(leaves.tree, context))
-            if pair[1] is not None
-        ]
+        inside = shard_specs_of(self.inner.descendants(leaves.tree, context))
+        found = [pair for pair in inside if pair[1] is not None]
         return dict(sorted(found, key=lambda pair: not isinstance(pair[1], tuple)))
 
 
@@ -84,13 +81,12 @@ def _inside(context: Context, leaves: Leaves) -> Context:
 
 def _adopt(step: Step, updates: PyTree, repeats: Repeats) -> None:
     """Replaces the step's updates by those that the inner transformation returned."""
+    leaves = step.leaves_of(updates, "inner transformation's updates")
     found = [
         flatten_rows(leaf, None if step.given_params is None else np.shape(entry.value), entry.name)
         if isinstance(leaf, SparseRows)
         else (None, jnp.asarray(leaf))
-        for leaf, entry in zip(
-            step.leaves_of(updates, "inner transformation's updates"), step.entries, strict=True
-        )
+        for leaf, entry in zip(leaves, step.entries, strict=True)
     ]
     step.rows = [rows for rows, _ in found]
 

@@ -3,6 +3,7 @@
 `make faults` tries them all. As a pytest plugin, this applies the one that `--fault` names.
 """
 
+import re
 import subprocess
 import sys
 
@@ -42,18 +43,27 @@ def pytest_addoption(parser):
     parser.addoption("--fault", choices=FAULTS)
 
 
-@pytest.fixture(autouse=True)
-def _fault(request, monkeypatch):
+@pytest.fixture(autouse=True, scope="session")
+def _fault(request):
+    """For the whole run, as a real fault is: the tests' own expectations must suffer from it too."""
     where, stand_in = FAULTS[request.config.getoption("fault")]
-    monkeypatch.setattr(f"optax_extras.{where}", stand_in)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(f"optax_extras.{where}", stand_in)
+        yield
+
+
+def _pytest(*arguments):
+    command = sys.executable, "-m", "pytest", "-x", "-q", "--tb=no", *arguments
+    return subprocess.run(command, capture_output=True, text=True)
 
 
 def is_noticed(fault, suite):
-    options = "-p", "support.faults", "--fault", fault, "-k", fault, "-x", "-q", "--tb=no"
-    result = subprocess.run([sys.executable, "-m", "pytest", suite, *options], capture_output=True, text=True)
-    failures = [line for line in result.stdout.splitlines() if line.startswith("FAILED")]
-    print(f"{fault}: {failures[0] if failures else f'UNNOTICED by {suite}'}", flush=True)
-    return bool(failures)
+    """Whether a test fails with the fault, and passes without it."""
+    output = _pytest(suite, "-p", "support.faults", "--fault", fault, "-k", fault).stdout
+    failed = re.search(r"^FAILED (\S+)", output, re.MULTILINE)
+    noticed = failed is not None and _pytest(failed[1]).returncode == 0
+    print(f"{fault}: {f'fails {failed[1]}' if noticed else f'UNNOTICED by {suite}'}", flush=True)
+    return noticed
 
 
 if __name__ == "__main__":

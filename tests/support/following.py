@@ -103,8 +103,14 @@ def assert_follows_its_model(name, layers, dtype, generator):
     shapes |= {"frozen": (1,)} if any("partition" in layer or layer == "freeze" for layer in layers) else {}
     params = first = _cast({key: generator.uniform(-1, 1, shape) for key, shape in shapes.items()}, dtype)
     guarded = list(itertools.dropwhile(lambda layer: layer not in GUARDS, layers))
-    if _precedes(guarded, ["optax.MultiSteps"], ["with_dynamic_loss_scale"]):
-        with pytest.raises(ValueError, match="never back off"):
+    refusals = [
+        layer
+        for layer, model in zip(layers, models[::-1], strict=False)
+        if _precedes(layers, [layer], model.refuses)
+    ]
+    refusals += ["never back off"] * _precedes(guarded, ["optax.MultiSteps"], ["with_dynamic_loss_scale"])
+    if refusals:
+        with pytest.raises(ValueError, match="|".join(refusals)):
             tx.init(params)
         return []
 

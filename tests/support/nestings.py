@@ -45,6 +45,11 @@ class Optimizer:
 
 
 class Transparent:
+    # True for a wrapper whose steps are not those of its optimizer, even on good gradients.
+    changes_steps = False
+    # The layers that its `init` refuses to hold.
+    refuses = ()
+
     def __init__(self, inner):
         self.inner = inner
 
@@ -192,5 +197,8 @@ LAYERS = {
 }
 
 
-# For runs that are not about spikes: they are shorter than half the default window.
-WRAPPERS = {name: wrap for name, (wrap, _) in LAYERS.items()} | {"skip_spikes": ox.skip_spikes}
+# For tests that expect the optimizer's own steps. Their runs are shorter than half the default spike window.
+WRAPPERS = {
+    name: wrap for name, (wrap, model) in LAYERS.items() if not getattr(model, "changes_steps", False)
+}
+WRAPPERS["skip_spikes"] = ox.skip_spikes
