@@ -1,4 +1,7 @@
+import collections
+import gc
 import os
+import zlib
 from pathlib import Path
 
 import jax
@@ -24,6 +27,21 @@ for name, value in {
 
 settings.register_profile("seeded", derandomize=True, max_examples=12, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test's cases, `make test` runs every fifth. Each test starts at a case of its own."""
+    tests = collections.defaultdict(list)
+    for item in items:
+        if not (item.get_closest_marker("slow") or item.get_closest_marker("cheap")):
+            tests[item.nodeid.split("[")[0]].append(item)
+    for name, cases in tests.items():
+        first = zlib.crc32(name.encode()) % min(len(cases), 5)
+        for index, case in enumerate(cases):
+            if index % 5 != first:
+                case.add_marker(pytest.mark.slow)
+    gc.freeze()  # Every full collection would go through all that has been imported.
 
 
 @pytest.fixture(autouse=True)

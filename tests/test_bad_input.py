@@ -10,6 +10,8 @@ import optax_extras as ox
 from support import first_update
 from support.catalogue import CATALOGUE, OPTIMIZERS, build
 
+pytestmark = pytest.mark.cheap
+
 NEVER_A_NUMBER = [float("nan"), -0.1, "1e-3", (0.9, 0.999), True, 1j, np.ones(2)]
 BAD = {
     **{name: [1, 1.5, None, *NEVER_A_NUMBER] for name in ("b1", "b2", "b3", "adam_b1", "adam_b2")},

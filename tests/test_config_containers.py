@@ -12,6 +12,8 @@ from omegaconf import OmegaConf
 
 import optax_extras as ox
 
+pytestmark = pytest.mark.cheap
+
 CONTAINERS = [ConfigDict, FrozenConfigDict, OmegaConf.create]
 INNER = {
     "name": "adamw",

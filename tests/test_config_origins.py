@@ -10,6 +10,8 @@ import optax_extras as ox
 from optax_extras._engine.node import FACTORIES
 from support import assert_close, random_tree, train
 
+pytestmark = pytest.mark.cheap
+
 KERAS = (
     "learning_rate: 0.5, beta_1: 0.9, beta_2: 0.999, epsilon: 1e-7, clipnorm: null, clipvalue: null,"
     " use_ema: false, ema_momentum: 0.99, ema_overwrite_frequency: null"
@@ -199,7 +201,7 @@ def test_a_users_own_names_win(monkeypatch):
             return g
 
     monkeypatch.setitem(FACTORIES, "adam", None)
-    monkeypatch.setattr("optax_extras._algorithms.registration._REGISTERED", {"adam"})
+    monkeypatch.setattr("optax_extras._algorithms.registration.REGISTERED", {"adam"})
     mine = ox.register("adam", Mine)
     own = "lr: 1, weight_decay: 1, momentum: 0.5, params: 0, fused: true, clip_grad: 2"
     for text, words in (("name: Adam, type: auto, opt: x", ("auto", "x")), ("type: adam", ("a", "b"))):

@@ -11,6 +11,8 @@ import optax_extras as ox
 from support import seven_bytes
 from support.catalogue import CATALOGUE, build
 
+pytestmark = pytest.mark.cheap
+
 
 def shape(*sizes):
     return jax.ShapeDtypeStruct(sizes, jnp.bfloat16)

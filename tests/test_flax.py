@@ -168,7 +168,7 @@ def test_a_slice_of_columns_is_no_lookup():
 def test_a_table_of_one_row():
     model, ids = linen.Embed(1, 2), jnp.zeros(3, int)
     grads = value_and_sparse_grad(lambda params: model.apply(params, ids).sum())(model.init(KEY, ids))[1]
-    assert_close(grads["params"]["embedding"], ox.SparseRows(np.zeros(1), np.full((1, 2), 3)))
+    assert_close(grads["params"]["embedding"], ox.SparseRows(np.zeros(1, int), np.full((1, 2), 3)))
 
 
 @pytest.mark.parametrize("check_vma", [True, False])

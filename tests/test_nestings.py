@@ -32,7 +32,7 @@ def case(seed):
     generator = np.random.default_rng(seed)
     name, layers = OPTIMIZERS[seed % len(OPTIMIZERS)], draw_layers(generator)
     dtype = str(generator.choice(["float32", "bfloat16", "float16"]))
-    marks = () if seed < 9 else pytest.mark.slow
+    marks = () if seed < 25 else pytest.mark.slow
     return pytest.param(name, layers, dtype, seed, id=",".join([*layers, name, dtype]), marks=marks)
 
 

@@ -9,6 +9,8 @@ from flax.core import freeze
 import optax_extras as ox
 from support import random_tree
 
+pytestmark = pytest.mark.cheap
+
 PARAMS = {"body": {"kernel": jnp.ones((2, 2)), "bias": jnp.ones(2)}, "head": {"kernel": jnp.ones((2, 2))}}
 KEY = jax.random.key(0)
 

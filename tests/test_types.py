@@ -16,8 +16,6 @@ from support import DATA, assert_close, assert_identical, first_update, random_t
 from support.catalogue import CATALOGUE, build
 from support.fixtures import PUBLIC, RELEASED, reference_to, wave
 
-pytestmark = pytest.mark.by_version
-
 PARAMS = random_tree(0)
 
 
@@ -61,6 +59,7 @@ def test_a_pickle_opens_before_the_package_is_imported(name):
     run_python("-c", f"import pickle; pickle.load(open({str(DATA / name)!r}, 'rb'))")
 
 
+@pytest.mark.cheap
 @pytest.mark.parametrize("path", sorted(DATA.glob("names_*.pickle")), ids=lambda path: path.stem)
 def test_what_a_release_pickled_by_name_is_the_same_today(path):
     """Each file has public functions and classes under the modules that they had when it was written."""
@@ -74,6 +73,7 @@ def test_every_name_is_on_record_under_its_present_module():
     assert not [name for name, value in PUBLIC.items() if reference_to(value) not in recorded]
 
 
+@pytest.mark.slow
 def test_a_train_state_that_an_earlier_release_pickled_goes_on():
     """It holds its optimizer, whose private classes may have moved or changed."""
     stored = pickle.loads((DATA / "train_states_v1.pickle").read_bytes())
@@ -111,4 +111,4 @@ def test_a_type_checker_takes_numpy_scalars(tmp_path):
         "ox.adamw('fast')  # type: ignore[arg-type]\n"
     )
     (tmp_path / "program.py").write_text(program)
-    run_python("-m", "mypy", "--follow-imports=silent", "--cache-dir", tmp_path, tmp_path / "program.py")
+    run_python("-m", "mypy", "--follow-imports=silent", tmp_path / "program.py")

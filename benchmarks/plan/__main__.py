@@ -147,6 +147,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plan", description=__doc__)
     parser.add_argument("--cards", nargs="+", type=int, choices=[1, 8], default=[1, 8])
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), metavar="STEP")
+    parser.add_argument(
+        "--no-peers", action="store_true", help="leave out optax's steps, which have no limits"
+    )
     parser.add_argument("--largest", action="store_true", help=f"instead: {largest.__doc__}")
     options, failures = parser.parse_args(), []
     print(f"A compiled plan, not a timing. JAX {jax.__version__}, optax {optax.__version__}; ours / optax's.")
@@ -157,10 +160,8 @@ def main() -> None:
         rows = []
         for name in options.only:
             case = CASES[name]
-            ours, peer = (
-                count(case.ours, cards, case.dtype, name.startswith(CURVED)),
-                count_peer(case.peer, cards),
-            )
+            ours = count(case.ours, cards, case.dtype, name.startswith(CURVED))
+            peer = "-" * len(ours) if options.no_peers else count_peer(case.peer, cards)
             rows.append([name, *(f"{a} / {b}" for a, b in zip(ours, peer, strict=True))])
             failures += [f"{name}, on {cards} H100: {miss}" for miss in misses(case, ours, cards)]
         header = [

@@ -52,10 +52,8 @@ class TrustRatio(Stage):
         )
         for index, (name, axes, shard_spec) in enumerate(options):
             leaf = leaves.entries[index].value
-            layers = (
-                Layers(index, name, axes, np.ndim(leaf), leaves.split(index, shard_spec)) if axes else None
-            )
-            ratios[name] = leaves.scalar(1) if layers is None else layers.ones(leaf)
+            layers = axes and Layers(index, name, axes, np.ndim(leaf), leaves.split(index, shard_spec))
+            ratios[name] = layers.ones(leaf) if layers else leaves.scalar(1)
         return TrustRatioState(ratios)
 
     def advance(self, step: Step, state: TrustRatioState) -> TrustRatioState:
@@ -75,9 +73,8 @@ class TrustRatio(Stage):
         ]
         squares = [(layers.weight_squares(step), measure(layers)) for layers in selected]
         stored, factors = dict(state.trust_ratios), {}
-        for layers, ratio in zip(
-            selected, reductions.for_each_leaf(self.formula, squares, *self.bounds), strict=True
-        ):
+        ratios = reductions.for_each_leaf(self.formula, squares, *self.bounds)
+        for layers, ratio in zip(selected, ratios, strict=True):
             name = layers.name
             if name not in stored:
                 raise ValueError(

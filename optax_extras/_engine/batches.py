@@ -26,7 +26,7 @@ class Arrays(NamedTuple):
     """Arrays of a leaf's shape, and others with its leading axes, which a `shard_map` holds whole."""
 
     like_leaf: tuple[jax.Array, ...]
-    beside: PyTree = None
+    beside: PyTree = ()
 
 
 class Stack(NamedTuple):

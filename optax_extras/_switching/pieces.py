@@ -50,10 +50,10 @@ def _inner_fields() -> set[str]:
 
 
 def _by_fields(fields: Set[str]) -> StateSpec | None:
-    """The smallest declared state that has these fields, and needs no other."""
+    """The smallest declared state that has these fields, and needs no other; among equals, optax's."""
     inner = _inner_fields()
     fitting = [
-        (len(kind._fields), spec)
+        ((len(kind._fields), spec.ours), spec)
         for kind, spec in SPECS.items()
         if spec.role and set(kind._fields) - {*inner, *spec.optional} <= fields <= set(kind._fields)
     ]
@@ -105,10 +105,7 @@ class Pieces:
             self.all.append(piece)
             own = {*piece.trees, *(path[0] for path in piece.arrays)}
             names = self._inner if piece.is_known else inside.keys() - own
-            inside, around = (
-                {name: child for name, child in inside.items() if name in names},
-                (*around, piece),
-            )
+            inside, around = {k: child for k, child in inside.items() if k in names}, (*around, piece)
         waiting = [piece] if piece is not None and not piece.trees else []
         for name, child in sorted(inside.items(), key=_canonical):
             is_partition = name == "inner_states" and isinstance(child, Branch)
@@ -171,9 +168,8 @@ class Pieces:
             if spec.packing and isinstance(node, Branch) and node.fields.keys() == set(kind._fields):
                 codes, scales = (by_path(node.fields[name], self._leaves) for name in kind._fields)
                 coded = {leaf: Stored(cell, scales.get(leaf), spec.packing) for leaf, cell in codes.items()}
-                if codes.keys() == scales.keys() and all(
-                    s.dtype in spec.packing.dtypes for s in coded.values()
-                ):
+                are_codes = (stored.dtype in spec.packing.dtypes for stored in coded.values())
+                if codes.keys() == scales.keys() and all(are_codes):
                     return coded
         return {leaf: Stored(cell) for leaf, cell in by_path(node, self._leaves).items()}
 

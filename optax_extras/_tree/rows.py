@@ -91,9 +91,8 @@ def _as_bits(indices: Any) -> Any:
     unchanged, as from a schedule, or change their dtype, which is noticed. Users' rows are held as ours are,
     so that `lax.cond` can choose between the two. What is no such array, as a `PartitionSpec`, passes.
     """
-    fits = (
-        isinstance(indices, jax.Array | np.ndarray | jax.ShapeDtypeStruct) and dtype_of(indices) == np.int32
-    )
+    is_array = isinstance(indices, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+    fits = is_array and dtype_of(indices) == np.int32
     if fits and isinstance(indices, np.ndarray):  # JAX takes int64 for int32, but no value may be lost here.
         fits = np.array_equal(indices.astype(np.int32), indices)
     return _converted(_to_bits, indices) if fits else indices
@@ -106,10 +105,7 @@ def _flatten(rows: SparseRows) -> tuple[Any, None]:
     return zip(map(jax.tree_util.GetAttrKey, rows._fields), leaves, strict=True), None
 
 
-jax.tree_util.register_pytree_with_keys(
-    SparseRows, _flatten, lambda _, leaves: tuple.__new__(SparseRows, leaves)
-)
-
+jax.tree_util.register_pytree_with_keys(SparseRows, _flatten, lambda _, two: tuple.__new__(SparseRows, two))
 
 # The index of padding: past the end of every table, so scatters drop it.
 PADDING = 2**31 - 1

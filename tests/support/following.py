@@ -52,6 +52,9 @@ def _calls(name, layers, shapes, dtype, generator):
     dtype = jnp.float32 if branching or generator.random() < 0.5 else dtype
     guards = [index for index, layer in enumerate(layers) if layer in GUARDS]
     bad = generator.choice(CALLS - 2, 3) if guards and "optax.MultiSteps" not in layers[: guards[0]] else ()
+    # Calls with and without curvature are two programs, which only an optimizer that reads it is worth.
+    is_curved = name in ("adahessian", "sophia")
+    with_curvature = 0.7 if is_curved else generator.integers(2)
     for call in range(CALLS):
         size = 8 if "skip_spikes" in layers and call == CALLS - 2 else 1
         # The models do not see the frozen leaf, so it must add next to nothing to a guard's norm.
@@ -59,10 +62,12 @@ def _calls(name, layers, shapes, dtype, generator):
             k: generator.uniform(-size, size, s) * (1e-3 if k == "frozen" else 1) for k, s in shapes.items()
         }
         diag = (
-            {k: generator.uniform(1, 3, s) for k, s in shapes.items()} if generator.random() < 0.7 else None
+            {k: generator.uniform(1, 3, s) for k, s in shapes.items()}
+            if generator.random() < with_curvature
+            else None
         )
         if call in bad:
-            in_curvature = diag is not None and name in ("adahessian", "sophia") and generator.random() < 0.5
+            in_curvature = diag is not None and is_curved and generator.random() < 0.5
             (diag if in_curvature else grads)["kernel"][0, 0] = generator.choice([np.nan, np.inf])
         yield _cast(grads, dtype), _cast(diag, np.float32)
 
@@ -122,7 +127,7 @@ def assert_follows_its_model(name, layers, dtype, generator):
         params = optax.apply_updates(params, updates)
         return params, state, ox.get_master_weights(state, params)
 
-    state, label = jax.jit(tx.init)(params), f"{name} in {layers}, {dtype}"
+    state, label = tx.init(params), f"{name} in {layers}, {dtype}"
     for grads, diag in _calls(name, layers, shapes, dtype, generator):
         for model in models if dtype == np.float32 else ():
             model.weights = None  # A float32 parameter is its own master.
