@@ -168,6 +168,7 @@ def test_neighbours_of_a_large_gradient_still_learn(tx):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [SHAPE, (128, 16)], ids=["whole blocks", "shared blocks"])
 @pytest.mark.parametrize("recipe", [seven_bytes, six_bytes])
 def test_rows_without_a_gradient_never_move(shape, recipe):
@@ -177,6 +178,7 @@ def test_rows_without_a_gradient_never_move(shape, recipe):
     assert (moved[1::2] != params[1::2]).mean() > 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx", [ox.scale_by_adam(), optax.with_extra_args_support(optax.scale_by_adam())], ids=["ours", "optax"]
 )
@@ -224,6 +226,7 @@ def test_a_nan_without_a_guard_shows_in_the_steps():
     assert np.isnan(updates[:, 0, 3]).all() and np.isfinite(updates[:, 1:]).all()
 
 
+@pytest.mark.slow
 def test_small_complex_and_frozen_leaves_keep_their_precision():
     params = {
         "small": NOISY[0, :7],

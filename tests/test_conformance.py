@@ -61,6 +61,7 @@ def test_multi_steps_waits_in_half_precision(name):
     assert updates.dtype == jnp.bfloat16 and not updates.any()
 
 
+@pytest.mark.slow
 def test_import_loads_no_extra_and_starts_no_device():
     run_python(
         "-c",

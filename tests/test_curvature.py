@@ -44,6 +44,7 @@ def test_one_run_gives_value_aux_gradient_and_signed_curvature(mode):
     assert len(runs) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("many_keys", [False, True])
 def test_agrees_with_the_exact_diagonal_within_its_standard_error(many_keys):
     flat, unravel = ravel_pytree(PARAMS)
@@ -70,6 +71,7 @@ def test_signs_are_uncorrelated_within_and_between_leaves():
     assert squared_sums.mean() == pytest.approx(1, abs=4 * np.sqrt(2 / 2000))
 
 
+@pytest.mark.slow
 def test_the_key_alone_decides_the_probe():
     forward = estimate(network_loss, PARAMS)
     assert_close(estimate(network_loss, PARAMS, mode="reverse"), forward)
@@ -213,6 +215,7 @@ def test_each_output_channel_of_a_flax_convolution_keeps_its_curvature():
     assert_close(averaged("kernel", diag), diag)
 
 
+@pytest.mark.slow
 def test_blocks():
     assert_close(averaged("w", jnp.array([[1.0, 3, 5, 7]]), block_size=2), np.array([[2, 2, 6, 6]]))
     across_rows = jnp.array([[1.0, 3, 5], [7, 9, 11]])

@@ -39,6 +39,7 @@ def test_train_state_overwrites_float8_scales_as_flax_does():
     assert state.params == {"params": {"w": 0.5}, "_overwrite_with_gradient": {"scale": 7.0}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "guard",
     [
@@ -74,6 +75,7 @@ class Noisy(nnx.Module):
         return self.dropout(self.norm(self.linear(x)), rngs=rngs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outer", [pytest.param(lambda f: f, marks=pytest.mark.slow), nnx.jit])
 @pytest.mark.parametrize("own_rngs", [True, False])
 def test_nnx_has_one_mask_and_one_statistics_update(outer, own_rngs):
@@ -126,6 +128,7 @@ def _table(params):
     return params["params"]["table"]["embedding"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss",
     [
@@ -188,6 +191,7 @@ def test_each_device_gets_the_rows_of_its_own_batch(check_vma):
     assert_close(rows, ox.SparseRows(ids, weights))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_gathered_rows_give_the_mean_gradient_even_where_devices_share_ids(check_vma):
     def loss(params, ids):
@@ -211,6 +215,7 @@ def test_gathered_rows_give_the_mean_gradient_even_where_devices_share_ids(check
     assert_close(jax.jit(mapped)(params, ids), jax.grad(loss)(params, ids))
 
 
+@pytest.mark.slow
 def test_a_batch_split_over_an_explicit_mesh():
     def loss(model, ids):
         return jnp.sum(model(ids, out_sharding=jax.P("x", None)) ** 2)
@@ -228,6 +233,7 @@ def test_a_gradient_that_is_not_caught_as_rows_is_an_error(model):
         jax.jit(value_and_sparse_grad(model.apply))(model.init(KEY, IDS), IDS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outer", [pytest.param(lambda f: f, marks=pytest.mark.slow), nnx.jit])
 def test_nnx_lookups_before_layers_with_state_and_custom_derivatives(outer):
     ours, theirs = (nnx.Sequential(nnx.Embed(6, 4, rngs=nnx.Rngs(0)), Noisy(), nnx.relu) for _ in range(2))
@@ -244,6 +250,7 @@ def test_nnx_lookups_before_layers_with_state_and_custom_derivatives(outer):
     assert_close(nnx.state(ours, nnx.BatchStat), nnx.state(theirs, nnx.BatchStat))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrt", [nnx.PathContains(0), nnx.Not(nnx.PathContains(0)), lambda path, _: path[1] == 1]
 )
@@ -275,6 +282,7 @@ def test_partition_of_adahessian_and_adamw_learns_digits():
     )
 
 
+@pytest.mark.slow
 def test_our_train_state_can_be_asked_for_diagnostics():
     tx, params = ox.with_dynamic_loss_scale(ox.lamb(0.1), 2.0), {"w": jnp.array([6.0, 8.0])}
     state = TrainState.create(apply_fn=None, params=params, tx=tx).apply_gradients(grads=params)

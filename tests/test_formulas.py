@@ -84,6 +84,7 @@ def test_radam_rectifies_from_the_right_step(how):
     assert found[5] == pytest.approx(0.008165, rel=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("b2", [0.5, 0.7, 0.9, 0.999, 0.99999, 0.9999999])
 def test_rectification_is_accurate_at_every_age(b2):
     tx = ox.scale_by_rectified_adam(b1=0.0, b2=b2, eps=0.0)

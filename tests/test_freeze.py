@@ -73,12 +73,14 @@ def test_everything_frozen_and_gradients_that_are_left_out():
         assert tx.update(PARAMS | {"base": None}, tx.init(PARAMS))[0]["base"] is None
 
 
+@pytest.mark.slow
 def test_frozen_rows():
     tables, rows = [jnp.ones((3, 1))] * 2, [ox.SparseRows(jnp.array([1]), jnp.ones((1, 1)))] * 2
     updates = first_update(ox.freeze(ox.sparse_adan(1.0), [True, False]), tables, rows)
     assert_close(ox.apply_updates(tables, updates), [np.ones((3, 1)), np.array([[1], [0], [1]])])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_on_a_mesh(kind):
     tx, mesh = ox.freeze(recipe(CATALOGUE["lamb"].factory(0.1)), BASE), cpu_mesh(kind=kind)
@@ -99,6 +101,7 @@ def test_an_equinox_filter_as_the_mask():
     assert not updates.layers[0].weight.any() and updates.layers[0].bias.all()
 
 
+@pytest.mark.slow
 def test_lora_adapters_train_on_a_frozen_base():
     model = nnx.LoRALinear(64, 32, lora_rank=2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     x, base = random_tree(1, (32, 64)), jax.device_get(model.kernel[...])

@@ -48,6 +48,7 @@ def assert_unbiased(estimate, expected):
     assert (errors < 0.05 * expected).all() and np.abs(scores).max() < 4 and np.mean(scores**2) < 2.5
 
 
+@pytest.mark.slow
 @LIKELIHOODS
 @pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "padded"])
 def test_the_estimate_is_unbiased(likelihood, weights):
@@ -128,6 +129,7 @@ def test_it_costs_less_than_two_gradients():
     )
 
 
+@pytest.mark.slow
 def test_a_loss_scale_multiplies_both_once_and_a_dynamic_one_removes_it():
     derivatives = jax.jit(ox.value_grad_and_gauss_newton_diag(loss))
     plain, scaled = (derivatives(PARAMS, INPUTS, key=KEY, loss_scale=scale) for scale in (1.0, 1024.0))
@@ -149,6 +151,7 @@ def test_a_loss_scale_saves_a_half_precision_estimate():
     assert_close(diag / 2**15, derivatives(full, key=KEY)[2], 0.03, 0)
 
 
+@pytest.mark.slow
 def test_masked_classes_and_a_batch_of_padding():
     def masked(w):
         logits = jnp.where(jnp.array([True, True, False]), w, -jnp.inf)
@@ -159,6 +162,7 @@ def test_masked_classes_and_a_batch_of_padding():
     assert_close(derivatives(w, key=KEY, example_weights=[False])[2], np.zeros((1, 3)))
 
 
+@pytest.mark.slow
 def test_aux_with_integer_and_complex_leaves():
     def loss(params):
         parts = jnp.stack([2 * params["z"].real, 4 * params["z"].imag])
@@ -189,6 +193,7 @@ def test_bad_input(function, arguments, message):
         jax.jit(lambda w: derivatives(w, key=KEY, **arguments))(jnp.ones((2, 2, 3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_aux", [False, True])
 def test_the_nnx_form_runs_the_model_once(has_aux):
     def build():

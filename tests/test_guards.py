@@ -221,6 +221,7 @@ def test_a_guard_widens_the_parameters_along_with_the_gradients():
         assert first_update(tx, ones, ones).item() == 1.5
 
 
+@pytest.mark.slow
 def test_a_line_search_after_one_of_our_stages():
     tx, params = optax.chain(ox.clip_by_global_norm(1.0), optax.lbfgs()), jnp.ones(2)
     extra = {"value": 2.0, "grad": 2 * params, "value_fn": lambda w: jnp.sum(w**2)}

@@ -152,6 +152,7 @@ def test_iterating_in_bfloat16():
     assert half.dtype == jnp.float32 and 1e-3 < distance(half, full) < 0.05
 
 
+@pytest.mark.slow
 @EACH
 @pytest.mark.parametrize("layers", [(3,), (2, 2)])
 def test_stacked_leaves_behave_as_their_layers_apart(make, layers):
@@ -181,6 +182,7 @@ def test_leaves_of_one_shape_share_their_products(make):
     assert 0 < len(products(make(), [jnp.ones((3, 4))] * 6)) == len(products(make(), jnp.ones((3, 4))))
 
 
+@pytest.mark.slow
 @EACH
 def test_large_batches_take_turns(make, monkeypatch):
     shapes = {"stack": (5, 3, 3), "apart": [(3, 3)] * 5}
@@ -231,6 +233,7 @@ def test_soap_decomposes_only_when_due():
     assert changed == [0, 3, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [ox.with_bfloat16_state, seven_bytes])
 def test_soaps_bases_are_never_rounded(wrap):
     params, *gradients = (random_tree(seed, (32, 32), jnp.bfloat16) for seed in range(4))
@@ -297,6 +300,7 @@ def test_soap_trains_a_leaf_that_misses_its_first_calls():
         assert call <= 1 or 0.02 < np.abs(updates["late"]).max() < 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [ox.with_bfloat16_state, ox.with_8bit_state])
 def test_soap_does_not_magnify_the_rounding_of_its_moments(wrap):
     """Real gradients all but miss some directions, so an error there would be divided by almost 0."""

@@ -102,6 +102,7 @@ def test_adahessian_averages_its_curvature_in_place(wrap):
     assert temporaries(wrap(ox.adahessian(**DECAY)), params, params, curvature=True) <= 0.15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -119,6 +120,7 @@ def test_a_sparse_step_copies_no_table(wrap):
     assert temporaries(tx, params, ids, lambda params, ids: derivatives(params, ids)[1]) < 0.1
 
 
+@pytest.mark.slow
 def test_adans_large_leaves_take_turns():
     """The last leaf's moments wait for the first's, and so the compiled program reads that gradient."""
 

@@ -128,6 +128,7 @@ WINDOWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("old", WINDOWS)
 def test_a_half_filled_window_and_the_loss_scale_come_along(old):
     params, state = scaled_run(WINDOWS[old], PARAMS, WINDOWS[old].init(PARAMS), BEFORE)
@@ -204,6 +205,7 @@ def test_freeze_can_move_inside_a_half_filled_window():
     assert drift(old, new, params, state, ox.migrate(state, new, params)) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_sum_that_is_not_finite_never_passes_the_guard():
     inside, outside = ox.accumulate(ox.skip_nonfinite(ADAMW), 4), ox.skip_nonfinite(ox.accumulate(ADAMW, 4))
     calls = [optax.tree.scale(np.nan, PARAMS), *BEFORE[:3]]
@@ -277,6 +279,7 @@ def test_a_late_table_takes_a_constant_rate_but_no_schedule():
         ox.migrate(state, ox.partition({False: ADAMW, True: ox.sparse_adan(RATE)}, HEAD), params)
 
 
+@pytest.mark.slow
 def test_noise_goes_on_from_its_key():
     old, new = (ox.chain(optax.add_noise(1.0, 0.5, seed), ADAMW) for seed in (0, 1))
     params, state = stopped(old)
@@ -294,6 +297,7 @@ def test_shapes_serve_as_parameters():
     assert_identical(ox.migrate(state, ADAMW, jax.eval_shape(lambda: params)), state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_host", [False, True])
 def test_the_result_can_be_donated_and_the_source_stays_whole(on_host):
     old = ox.with_dynamic_loss_scale(ox.accumulate(ox.with_master_weights(ADAMW), 2), 1.0)

@@ -142,6 +142,7 @@ def test_any_tree_of_parameters(params):
     assert_close(moves(new, params, migrated, gradients), moves(old, params, state, gradients))
 
 
+@pytest.mark.slow
 def test_a_train_state_gives_its_float32_weights_to_the_masters():
     old = TrainState.create(apply_fn=None, params=PARAMS, tx=ADAMW[0])
     for grads in BEFORE:
@@ -156,6 +157,7 @@ def test_a_train_state_gives_its_float32_weights_to_the_masters():
     assert distance(*(optax.tree.sub(end, start) for end in ends)) < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["optimizer", "opt_state", "checkpoint"])
 def test_an_nnx_optimizer(way, tmp_path):
     @nnx.jit

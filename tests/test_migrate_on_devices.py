@@ -24,6 +24,7 @@ def shard_shapes(tree):
     return [leaf.sharding.shard_shape(leaf.shape) for leaf in jax.tree.leaves(tree)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize(("old", "new"), MOVES)
 def test_the_state_lands_where_init_puts_it(old, new, kind):

@@ -156,6 +156,7 @@ def test_long_arrays_of_an_unknown_stage_must_agree_everywhere_to_merge():
         ox.migrate(state, remembering(0), PARAMS)
 
 
+@pytest.mark.slow
 def test_rows_that_were_never_seen_cannot_become_dense():
     tx, table = ox.sparse_adan(0.1), {"table": jnp.ones((3, 2))}
     _, state = tx.update({"table": ox.SparseRows(jnp.array([1]), jnp.ones((1, 2)))}, tx.init(table), table)

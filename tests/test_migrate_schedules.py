@@ -54,6 +54,7 @@ def test_a_late_group_without_a_schedule_gets_one_at_the_runs_step(part):
     assert schedules(migrated) == [9] * 5 and migrated[0].inner_states[True].inner_state[2].count == 2
 
 
+@pytest.mark.slow
 def test_schedules_on_both_sides_of_a_guard_keep_their_own_counts():
     old = ox.chain(guarded(ADAMW), SCHEDULE)
     params, state = train(old, PARAMS, WITH_SKIPS)

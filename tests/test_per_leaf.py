@@ -122,6 +122,7 @@ class Net(eqx.Module):
         return x
 
 
+@pytest.mark.slow
 def test_equinox():
     layers = [eqx.nn.LayerNorm((2, 2)), jax.nn.relu, eqx.nn.Embedding(3, 2, key=KEY)]
     model = Net(eqx.nn.Conv2d(1, 2, 3, key=KEY), layers, jnp.ones(2))

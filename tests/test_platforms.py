@@ -105,6 +105,7 @@ def test_skips_and_waits_in_bfloat16_compile_for_avx2(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_wrappers_way_to_bfloat16_rounds_as_a_cast_does():
     ties = 1 + np.arange(8) * 2.0**-8
     values = np.float32([*ties, *random_tree(0, (999,)), 3.4e38, -np.inf, -0.0, 1e-37])
@@ -120,6 +121,7 @@ def test_tracers_are_told_from_arrays():
         assert seen == [True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx",
     [
@@ -142,6 +144,7 @@ def test_nnx_variables_that_hold_refs(tx):
         assert_close(trained(), expected)
 
 
+@pytest.mark.slow
 def test_curvature_of_an_nnx_model_that_holds_refs():
     def derivatives():
         model, function = (

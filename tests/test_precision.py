@@ -34,6 +34,7 @@ def test_clipping_survives_squares_that_overflow(dtype, size):
     )
 
 
+@pytest.mark.slow
 def test_norm_of_many_bfloat16_leaves():
     tx, grads = ox.clip_by_global_norm(1.0), [jnp.ones(1, jnp.bfloat16)] * 1000
     assert ox.diagnostics(tx.update(grads, tx.init(grads))[1])["grad_norm"] == pytest.approx(31.62, abs=0.01)

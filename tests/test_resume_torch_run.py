@@ -3,12 +3,15 @@
 import json
 import runpy
 
+import pytest
+
 from support import DATA, ROOT
 
 RECORD = DATA / "torch_adamw_run.json"
 EXAMPLE = runpy.run_path(str(ROOT / "examples" / "resume_torch_run.py"))
 
 
+@pytest.mark.slow
 def test_a_recorded_torch_run_ends_in_flax_as_it_did_in_torch():
     record = json.loads(RECORD.read_text())
     optimizer = record["checkpoint"]["optimizer"]

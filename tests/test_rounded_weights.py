@@ -42,6 +42,7 @@ def awkward_weights(dtype):
     return jnp.concatenate([jnp.tile(jnp.concatenate(edges), 200), rest.astype(dtype)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [with_24_bits, ox.with_stochastic_rounding, seven_bytes, six_bytes])
 def test_steps_near_the_last_bytes_spacing_add_up(recipe):
     ones = jnp.ones((16, 128), jnp.bfloat16)
@@ -98,6 +99,7 @@ def test_noise_differs_between_leaves_and_steps(wrap):
         assert abs(np.corrcoef(first, other)[0, 1]) < 0.06
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx",
     [

@@ -95,6 +95,7 @@ def test_clipping_measures_the_summed_rows():
     assert_close(clipped, {"table": np.array([[0], [0.6]]), "bias": 0.8})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "guard",
     [
@@ -146,6 +147,7 @@ def test_partition(labels):
     assert_close(params, {"table": run(ox.sparse_adan(0.1), [rows([3])])[0], "bias": 0.9})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_a_table_split_by_rows(kind):
     tx, mesh, gradients = (
@@ -173,6 +175,7 @@ def test_duplicates_may_sum_beyond_float16(wrap):
     assert run(wrap(ox.sparse_adan(0.5)), [grads], jnp.ones(3, jnp.float16))[0].tolist() == [1, 0.5, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_rows_split_by_batch(kind):
     tx, grads, mesh = ox.sparse_adan(0.1), rows([5, 2, 5, -1]), cpu_mesh(kind=kind)
@@ -268,6 +271,7 @@ def test_a_numpy_buffer_may_be_filled_after_the_rows_are_made():
     assert jax.jit(ox.apply_updates)(jnp.zeros(3), made).tolist() == [0, 0, 1]
 
 
+@pytest.mark.slow
 def test_rows_of_shapes_and_of_axes_describe_real_ones():
     shapes = ox.SparseRows(jax.ShapeDtypeStruct((2,), "int32"), jax.ShapeDtypeStruct((2, 4), "float32"))
     assert (shapes.indices.shape, shapes.indices.dtype) == ((2,), np.int32)

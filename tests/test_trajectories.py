@@ -121,6 +121,7 @@ def test_float32_replay(name):
     assert replay(name, jnp.float32)[0] <= TOLERANCES.get(name, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("adahessian")])
 def test_replay_with_computed_products(name):
     with jax.enable_x64():

@@ -72,6 +72,7 @@ def test_a_part_that_steps_while_another_waits():
     assert_close(ox.get_weight_average(state, params), average_of([[-1, 0], [-2, -1]]))
 
 
+@pytest.mark.slow
 def test_sparse_rows():
     tx, table = averaged(ox.sparse_adan(1.0)), jnp.ones((3, 1))
     _, state = tx.update(ox.SparseRows(jnp.array([1, -1]), jnp.ones((2, 1))), tx.init(table), table)

@@ -257,6 +257,7 @@ def test_a_call_without_weight_flushes_what_a_skip_left():
     assert_close(found, [0, 0, -3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guard", [ox.skip_nonfinite, ox.skip_spikes, ox.with_dynamic_loss_scale])
 def test_the_members_of_a_vmap_that_share_a_window_skip_together(guard):
     tx = guard(ox.accumulate(SGD, 2, weighted=True, axis_name="i"))
