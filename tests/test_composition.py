@@ -183,8 +183,8 @@ class AroundAStageOfTheUsers(chex.TestCase):
         self.variant(lambda: first_update(tx, params, 2 * params, **extra))()
         assert seen == [set(extra)]
 
-    @pytest.mark.slow
     @chex.variants(with_jit=True, without_jit=True)
+    @pytest.mark.slow
     def test_a_state_restored_with_lists(self):
         def with_lists(node):
             if type(node) is tuple:
