@@ -61,7 +61,9 @@ notebooks: $(VENV)/.docs
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# One stamp for each extra that has been installed. Compiling every module would double the time.
+# One stamp for each extra that has been installed. Compiling every module would double the time, so
+# Python compiles those that are imported. Unless it may save them, every new process does that again.
+unexport PYTHONDONTWRITEBYTECODE
 $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
