@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The marks of the tests that `make test` runs.
+SELECTED := not slow
 STUDIES := mnist1d transformer fewer_steps large_batch pinn rectification precision finetune
 # These need no Flax: the recorded runs, each wrapper, and what uses JAX's internals.
 CORE_TESTS := $(addprefix tests/test_, architecture.py conformance.py::test_import_loads_no_extra_and_starts_no_device \
@@ -18,7 +20,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python -m optax_extras --task digits $(ARGS)
 
 test: $(VENV)/.dev
-	$(call pytest_in,$(VENV)) -m "not slow" $(ARGS)
+	$(call pytest_in,$(VENV)) -m "$(SELECTED)" $(ARGS)
 
 test-all: $(VENV)/.dev
 	$(call pytest_in,$(VENV)) $(ARGS)
