@@ -2,29 +2,38 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from optax_extras._algorithms import newton_schulz
 from optax_extras._algorithms.adamw import Adam
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend
 from optax_extras._algorithms.input_axes import InputAxes, input_axes_of
 from optax_extras._algorithms.momentum import PlainMomentum
+from optax_extras._base.types import Scalar
 from optax_extras._engine import Leaves, Stage, Step, Transformation, kinds, layer_state, pipeline, public
-from optax_extras._engine.batches import Arrays
+from optax_extras._engine.batches import LayerRule
 from optax_extras._engine.elementwise import Elementwise
-from optax_extras._engine.whole_layers import LayerPlan, LayerRule, step_layers
+from optax_extras._engine.spreading import Arrays, Stack
+from optax_extras._engine.whole_layers import LayerPlan, step_layers
 from optax_extras._numerics.averages import average, root, safe_sqrt
-from optax_extras._numerics.dtypes import abs_squared, cast, dtype_of, real_dtype
+from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, dtype_of, real_dtype
+from optax_extras._sharding.dealing import cutting_axes
 from optax_extras._state import Role, state_type
 from optax_extras._tree.options import Option
 from optax_extras._tree.paths import Entry
+from optax_extras._xla.fusion import written_out
 
-# As a NumPy integer, which `optax.inject_hyperparams` leaves alone.
-_FIVE = np.int32(5)
+# As NumPy scalars, which `optax.inject_hyperparams` leaves alone.
+_FIVE, _EPS = np.int32(5), np.float32(1e-7)
+# What float32 matrices are iterated in. A GPU takes float16, in which the cheaper Gram form is stable.
+_DTYPES = {"cpu": np.float32, "tpu": jnp.bfloat16, "default": np.float16}
 
 
 @state_type(Role.STATISTICS, "NorMuon", filed=("mean_squares",))
@@ -38,46 +47,49 @@ def _norm(x: jax.Array) -> jax.Array:
     return safe_sqrt(jnp.sum(abs_squared(x)))
 
 
-def newton_schulz(x: jax.Array, steps: int, dtype: np.dtype | None) -> jax.Array:
-    """Takes every singular value of a wide matrix to about 1."""
-    wide, narrow = x.dtype, x.dtype if dtype is None or jnp.iscomplexobj(x) else dtype
-    x = cast(x / (_norm(x) + 1e-7), narrow)
-    for _ in range(steps):
-        a = x @ x.conj().T
-        # Summed in the wide dtype, since bfloat16 would round the coefficients.
-        factor = 3.4445 * jnp.eye(len(a), dtype=wide) - 4.775 * cast(a, wide) + 2.0315 * cast(a @ a, wide)
-        x = cast(factor, narrow) @ x
-    return cast(x, wide)
-
-
 class Orthogonalize(LayerRule):
-    ns_steps: Any
+    """Gets each layer with the axes of its shorter side first."""
+
+    table: newton_schulz.Table
+    eps: Scalar
     ns_dtype: Any
-    scale: str
     neuron_b2: Any
 
     statistics = "averages"
 
-    def on_matrix(self, x: jax.Array, s: Any = None) -> tuple[jax.Array, Any]:
-        """`x` has a row for each output, and `s` is NorMuon's average for each."""
-        outputs, inputs = x.shape
-        if outputs > inputs:
-            x = newton_schulz(x.T, self.ns_steps, self.ns_dtype).T
-        else:
-            x = newton_schulz(x, self.ns_steps, self.ns_dtype)
-        if self.neuron_b2 is not None:
-            s = average(self.neuron_b2, s, jnp.mean(abs_squared(x), 1))
-            y = x / (root(s)[:, None] + 1e-10)
-            x = cast(y * (_norm(x) / (_norm(y) + 1e-10)), x.dtype)
-        if self.scale == "adamw":
-            return 0.2 * math.sqrt(max(outputs, inputs)) * x, s
-        return math.sqrt(max(1, outputs / inputs)) * x, s
+    def _narrowed(self, dtype: np.dtype, stack: Stack) -> Stack:
+        (x,), layer = stack.arrays.like_leaf, stack.shard.after(stack.layer_axes)
+        x = newton_schulz.normalized(x, self.eps, tuple(range(stack.layer_axes, x.ndim)), cutting_axes(layer))
+        return stack.holding([cast(x, dtype)], stack.arrays.beside)
 
-    def on_layer(self, t: None, input_axes: tuple[int, ...], layer: Arrays) -> Arrays:
-        last = tuple(range(-len(input_axes), 0))
-        x = jnp.moveaxis(layer.like_leaf[0], input_axes, last)
-        matrix, s = self.on_matrix(x.reshape(-1, math.prod(x.shape[last[0] :])), *layer.beside)
-        return Arrays((jnp.moveaxis(matrix.reshape(x.shape), last, input_axes),), () if s is None else (s,))
+    def on_batch(self, t: None, stacks: list[Stack]) -> list[Arrays]:
+        """Layers are normalized where they lie, so that they travel in the dtype of the iteration."""
+        wide = stacks[0].arrays.like_leaf[0].dtype
+
+        def results_in(dtype: Any) -> list[Arrays]:
+            results = LayerRule.on_batch(self, t, [self._narrowed(dtype, stack) for stack in stacks])
+            return [result._replace(like_leaf=(cast(result.like_leaf[0], wide),)) for result in results]
+
+        if self.ns_dtype is None and wide == np.float32:
+            return lax.platform_dependent(**{name: partial(results_in, d) for name, d in _DTYPES.items()})
+        return results_in(wide if self.ns_dtype is None or wide.kind == "c" else self.ns_dtype)
+
+    def on_layer(self, t: None, option: tuple[int, int | None], layer: Arrays) -> Arrays:
+        (height, inputs_axis), (g,) = option, layer.like_leaf
+        x = newton_schulz.orthogonalized(g.reshape(height, -1), self.table)
+        if self.neuron_b2 is None:
+            return Arrays((x.reshape(g.shape),))
+        x = cast(x, at_least_float32(x.dtype))
+        s = average(self.neuron_b2, layer.beside[0], jnp.mean(abs_squared(x), inputs_axis))
+        y = x / (jnp.expand_dims(root(s), inputs_axis or 0) + 1e-10)
+        return Arrays((cast(y * (_norm(x) / (_norm(y) + 1e-10)), g.dtype).reshape(g.shape),), (s,))
+
+
+class Matrix(NamedTuple):
+    """How a leaf is read, and the factor `c` of its step."""
+
+    plan: LayerPlan
+    factor: float
 
 
 class Muon(Stage):
@@ -86,30 +98,44 @@ class Muon(Stage):
     momentum: Elementwise
     rule: Orthogonalize
     adam: Elementwise
+    scale: str
     input_axes: Option[Any]
     stacked: Option[int]
     shard_axes: Option[Any]
     adams_name: str = "adamw"
 
-    def matrices(self, leaves: Leaves) -> tuple[dict[int, LayerPlan], list[int]]:
-        """The plans of the matrices by their place, and the places of the other leaves."""
-        wanted_axes, plans = leaves.option(self.input_axes), {}
+    def _matrix(self, leaf: Any, input_axes: tuple[int, ...], plan: LayerPlan) -> Matrix:
+        shape, layers = plan.shard.whole_shape(np.shape(leaf)), range(plan.layer_axes)
+        ins = [plan.layer_axes + axis for axis in input_axes]
+        outs = [axis for axis in range(plan.layer_axes, len(shape)) if axis not in ins]
+        inputs, outputs = (math.prod(shape[axis] for axis in axes) for axes in (ins, outs))
+        # A matrix and its transpose then share a batch. A square one keeps its order, which costs no copy.
+        inputs_first = (inputs, ins) < (outputs, outs)
+        plan = plan._replace(
+            order=(*layers, *ins, *outs) if inputs_first else (*layers, *outs, *ins),
+            option=(min(inputs, outputs), None if self.rule.neuron_b2 is None else int(not inputs_first)),
+            shapes=None if self.rule.neuron_b2 is None else (*shape[: plan.layer_axes], outputs),
+        )
+        if self.scale == "adamw":
+            return Matrix(plan, 0.2 * math.sqrt(max(outputs, inputs)))
+        return Matrix(plan, math.sqrt(max(1, outputs / inputs)))
+
+    def matrices(self, leaves: Leaves) -> tuple[dict[int, Matrix], list[int]]:
+        """The matrices by their place, and the places of the other leaves."""
+        wanted_axes, found = leaves.option(self.input_axes), {}
         options = wanted_axes, leaves.layer_axes(self.stacked), leaves.option(self.shard_axes)
-        for index, (wanted, layer_axes, shard_spec) in enumerate(zip(*options, strict=True)):
+        for index, (wanted, layer_axes, spec) in enumerate(zip(*options, strict=True)):
             if axes := input_axes_of(leaves.entries[index], wanted, layer_axes):
-                shard = leaves.shard(index, shard_spec, "a matrix step")
-                shape = shard.whole_shape(np.shape(leaves.entries[index].value))
-                outputs = math.prod(n for axis, n in enumerate(shape[layer_axes:]) if axis not in axes)
-                neurons = None if self.rule.neuron_b2 is None else (*shape[:layer_axes], outputs)
-                plans[index] = LayerPlan(layer_axes, shard, shapes=neurons, option=axes)
-        return plans, [index for index in range(len(leaves)) if index not in plans]
+                plan = LayerPlan(layer_axes, leaves.shard(index, spec, "a matrix step"), shard_spec=spec)
+                found[index] = self._matrix(leaves.entries[index].value, axes, plan)
+        return found, [index for index in range(len(leaves)) if index not in found]
 
     def facts(self, leaves: Leaves) -> Iterator[tuple[str, Entry, Any]]:
         return (("instead", leaves.entries[index], self.adams_name) for index in self.matrices(leaves)[1])
 
     def first_state(self, leaves: Leaves) -> tuple[Any, ...]:
         (matrices, others), neurons = self.matrices(leaves), {}
-        for index, plan in matrices.items() if self.rule.neuron_b2 is not None else ():
+        for index, (plan, _) in matrices.items() if self.rule.neuron_b2 is not None else ():
             leaf = leaves.entries[index].value
             dtype = real_dtype(dtype_of(leaf))
             neurons[leaves.names[index]] = layer_state.whole_zeros(leaf, plan.shard, plan.shapes, dtype)
@@ -123,7 +149,10 @@ class Muon(Stage):
         matrices, others = self.matrices(step)
         ours, adams = step.part(list(matrices)), step.part(others)
         momentum = self.momentum.advance(ours, state[0])
-        _, (neurons,) = step_layers(ours, self.rule, list(matrices.values()), tables=[state[1].mean_squares])
+        ours.map(lambda _, x: written_out(x))
+        plans, factors = [m.plan for m in matrices.values()], [m.factor for m in matrices.values()]
+        _, (neurons,) = step_layers(ours, self.rule, plans, tables=[state[1].mean_squares])
+        ours.map(lambda index, x: factors[index] * x)
         adam = self.adam.advance(adams, state[2])
         step.join(ours, adams)
         return momentum, NeuronState(neurons), adam
@@ -136,6 +165,8 @@ def scale_by_muon(
     nesterov: kinds.Flag = True,
     ns_steps: kinds.Count = _FIVE,
     ns_dtype: kinds.ProductDtype = None,
+    coefficients: kinds.Coefficients = "jordan",
+    eps: kinds.NonNegative = _EPS,
     scale: kinds.Scale = "adamw",
     neuron_b2: kinds.OptionalDecayRate = None,
     input_axes: InputAxes = "flax",
@@ -147,9 +178,9 @@ def scale_by_muon(
 ) -> Transformation:
     """Rescales each matrix's update to `c·X`, and every other leaf's to Adam's direction.
 
-    `X` starts as `b1·m + (1 - b1)·g` over its norm, with a row for each output. Then `ns_steps`
-    times, on its wide side, `A = XXᵀ` and `X ← 3.4445X + (-4.775A + 2.0315A²)X`. That takes its
-    singular values to about 1. The arguments are those of `muon`.
+    `X` starts as `b1·m + (1 - b1)·g`, divided by its norm plus `eps`. Then for each row `(a, b, c)`
+    of the coefficients, `R = XXᵀ` and `X ← (aI + bR + cR²)X`. That takes its singular values to
+    about 1. The arguments are those of `muon`.
 
     Examples:
         >>> tx = ox.scale_by_muon(scale="spectral")
@@ -158,8 +189,8 @@ def scale_by_muon(
         [0.7 0.7]
     """
     momentum, adam = PlainMomentum(b1, nesterov), Adam(adam_b1, adam_b2, adam_eps, 0.0, None)
-    rule = Orthogonalize(ns_steps, ns_dtype, scale, neuron_b2)
-    options = input_axes, stacked, shard_axes
+    rule = Orthogonalize(newton_schulz.table_of(coefficients, ns_steps), eps, ns_dtype, neuron_b2)
+    options = scale, input_axes, stacked, shard_axes
     return Muon(Elementwise(momentum), rule, Elementwise(adam), *options, "scale_by_adam").transformation()
 
 
@@ -171,6 +202,8 @@ def muon(
     nesterov: kinds.Flag = True,
     ns_steps: kinds.Count = _FIVE,
     ns_dtype: kinds.ProductDtype = None,
+    coefficients: kinds.Coefficients = "jordan",
+    eps: kinds.NonNegative = _EPS,
     scale: kinds.Scale = "adamw",
     neuron_b2: kinds.OptionalDecayRate = None,
     input_axes: InputAxes = "flax",
@@ -193,8 +226,11 @@ def muon(
         b1: Decay rate of a matrix's average gradient `m`, in [0, 1).
         nesterov: If false, `m` itself is orthogonalised.
         ns_steps: The number of Newton-Schulz iterations.
-        ns_dtype: The dtype in which real matrices are iterated; by default at least float32.
-            The originals use bfloat16.
+        ns_dtype: The dtype in which real matrices are iterated. By default that is float16 on a
+            GPU, bfloat16 on a TPU and float32 on a CPU, while float64 leaves keep their precision.
+        coefficients: `"jordan"` for the authors' `(3.4445, -4.775, 2.0315)` in every iteration,
+            `"polar_express"` for the five rows of Amsel et al., or a triple for each iteration.
+        eps: Added to a matrix's norm. With 0, the step does not depend on the gradient's scale.
         scale: `"adamw"` for `c = 0.2·√max(outputs, inputs)`, with which AdamW's rate and decay
             carry over, or `"spectral"` for the authors' `c = √max(1, outputs/inputs)`.
         neuron_b2: If given, NorMuon: each row of `X` is divided by the root of its running mean
@@ -209,7 +245,7 @@ def muon(
         weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
         mask: The leaves that decay; by default all.
         max_grad_norm: Clip the gradient to this global norm first.
-        shard_axes: How the parameters are split inside `shard_map`.
+        shard_axes: How the parameters are split, inside `shard_map` or on a mesh with Auto axes.
 
     Examples:
         >>> tx = ox.muon(0.1)
@@ -219,10 +255,10 @@ def muon(
         (-0.1, -0.007)
     """
     momentum, adam = PlainMomentum(b1, nesterov), Adam(adam_b1, adam_b2, adam_eps, 0.0, None)
-    rule = Orthogonalize(ns_steps, ns_dtype, scale, neuron_b2)
+    rule = Orthogonalize(newton_schulz.table_of(coefficients, ns_steps), eps, ns_dtype, neuron_b2)
     return pipeline(
         clipping(max_grad_norm, shard_axes),
-        Muon(Elementwise(momentum), rule, Elementwise(adam), input_axes, stacked, shard_axes),
+        Muon(Elementwise(momentum), rule, Elementwise(adam), scale, input_axes, stacked, shard_axes),
         Decay(weight_decay, mask, stacked),
         Descend(learning_rate),
     )

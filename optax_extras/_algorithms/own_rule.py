@@ -11,9 +11,10 @@ import optax
 
 from optax_extras._base.types import Frozen, PyTree
 from optax_extras._engine import Leaves, Stage, Step
-from optax_extras._engine.batches import Arrays
+from optax_extras._engine.batches import LayerRule
 from optax_extras._engine.elementwise import in_precision_of
-from optax_extras._engine.whole_layers import LayerPlan, LayerRule, step_layers
+from optax_extras._engine.spreading import Arrays
+from optax_extras._engine.whole_layers import LayerPlan, step_layers
 from optax_extras._numerics.dtypes import cast, real_dtype
 from optax_extras._sharding.dealing import cutting_axes
 from optax_extras._sharding.splits import WHOLE, ShardSpec

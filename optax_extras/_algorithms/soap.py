@@ -1,31 +1,37 @@
 """SOAP."""
 
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optax_extras._algorithms import rotations
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, DecayAfterStep
+from optax_extras._algorithms.rotations import ByAxis
 from optax_extras._base.types import PyTree, Scalar
 from optax_extras._engine import Leaves, Stage, Step, Transformation, kinds, layer_state, pipeline, public
-from optax_extras._engine.batches import Arrays
+from optax_extras._engine.batches import LayerRule
 from optax_extras._engine.elementwise import in_precision_of
-from optax_extras._engine.whole_layers import LayerPlan, LayerRule, step_layers
+from optax_extras._engine.slots import slot_of
+from optax_extras._engine.spreading import Arrays, Stack, spread
+from optax_extras._engine.whole_layers import LayerPlan, step_layers
 from optax_extras._numerics.averages import average, bias_correction, divide, root
-from optax_extras._numerics.bases import eigenvectors, near_one, orthonormalized, rayleigh_quotients
-from optax_extras._numerics.dtypes import abs_squared, at_least_float32, dtype_of, real_dtype
-from optax_extras._sharding.splits import WHOLE
+from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, dtype_of, like, real_dtype
+from optax_extras._sharding.slices import UNCUT, Cut
+from optax_extras._sharding.splits import WHOLE, mean_over_devices
 from optax_extras._state import Moment, Role, state_type
 from optax_extras._tree.options import Option
-from optax_extras._xla.tracing import kernel
+from optax_extras._xla.fusion import in_order
+from optax_extras._xla.tracing import kernel, same_unless
 
-# A square matrix for each axis that has one. The keys are text, as a checkpoint would make them.
-ByAxis: TypeAlias = dict[str, jax.Array]
 # As NumPy integers, which `optax.inject_hyperparams` leaves alone.
 _TEN, _TEN_THOUSAND = np.int32(10), np.int32(10_000)
+_LARGEST_RATIO = 10.0
 
 
 # `m` is kept rotated too. Unrotated, a small format's error would reach directions whose `v` is almost 0.
@@ -43,36 +49,10 @@ class ScaleBySoapState(NamedTuple):
     bases: Any
 
 
-def _rotated(x: jax.Array, bases: ByAxis, *, back: bool = False) -> jax.Array:
-    for axis, q in bases.items():
-        x = jnp.moveaxis(jnp.tensordot(x, q.T if back else q.conj(), (int(axis), 0)), -1, int(axis))
-    return x
-
-
-def _rounding_error(x: jax.Array, bases: ByAxis) -> jax.Array:
-    """The square of a rotation's error. Where a singular gradient leaves `v` at 0, `Rm` is still as large."""
-    errors = lax.stop_gradient(x) * float(jnp.finfo(x.dtype).eps)
-    return jnp.mean(abs_squared(errors), tuple(map(int, bases)), keepdims=True)
-
-
-def _gram(g: jax.Array, axis: int) -> jax.Array:
-    others = [other for other in range(g.ndim) if other != axis]
-    return jnp.tensordot(g, g.conj(), (others, others))
-
-
-def _first_bases(grams: ByAxis, _: ByAxis, m: jax.Array, v: jax.Array) -> tuple[ByAxis, jax.Array, jax.Array]:
-    return {axis: eigenvectors(near_one(gram)) for axis, gram in grams.items()}, m, v
-
-
-def _refreshed(
-    grams: ByAxis, bases: ByAxis, m: jax.Array, v: jax.Array
-) -> tuple[ByAxis, jax.Array, jax.Array]:
-    new = {}
-    for axis, q in bases.items():
-        gram = near_one(grams[axis])
-        order = jnp.argsort(-rayleigh_quotients(gram, q))
-        new[axis], v = orthonormalized(gram @ q[:, order]), jnp.take(v, order, int(axis), mode="clip")
-    return new, _rotated(_rotated(m, bases, back=True), new), v
+def _with_new_bases(t: jax.Array, _: float, layer: Arrays, cut: Cut = UNCUT) -> Arrays:
+    (m, v), (grams, bases) = layer
+    bases, m, v = rotations.refreshed(t == 0, grams, bases, m, v, cut)
+    return Arrays((m, v), (grams, bases))
 
 
 class RotatedAdam(LayerRule):
@@ -81,38 +61,64 @@ class RotatedAdam(LayerRule):
     eps: Scalar
     refresh_every: Any
 
-    statistics = "bases"
+    statistics, one_batch_at_a_time = "bases", True
 
-    def step(self, t: jax.Array, g: jax.Array, m: jax.Array, v: jax.Array, bases: ByAxis) -> Any:
-        """The direction, and the next `m` and `v`. Both are in the rotated axes."""
-        g, t = _rotated(g, bases), jnp.maximum(t, 1).astype(v.dtype)
-        m, v = average(self.b1, m, g), average(self.b2, v, abs_squared(g))
-        size = root(jnp.maximum(v, _rounding_error(m, bases)) if bases else v)
-        u = _rotated(divide(m, size, self.eps), bases, back=True)
-        return u * (bias_correction(self.b1, t) / jnp.sqrt(bias_correction(self.b2, t))), m, v
-
-    def learn(self, t: jax.Array, g: jax.Array, grams: ByAxis, *rotated: Any) -> Any:
-        """The next Gram matrices. Then the bases, `m` and `v`, which change only when that is due."""
-        grams = {axis: average(self.b2, gram, _gram(g, int(axis))) for axis, gram in grams.items()}
-        due = jnp.where(t == 0, 2, t % min(self.refresh_every, 2**31 - 1) == 0)
-        return grams, *lax.switch(due, [lambda _, *same: same, _refreshed, _first_bases], grams, *rotated)
-
-    def on_layer(self, t: jax.Array, option: None, layer: Arrays) -> Arrays:
+    def on_layer(self, t: jax.Array, rounding: float, layer: Arrays, cut: Cut = UNCUT) -> Arrays:
+        """From `g`, `m`, `v` and the bases, to the direction, the next `m` and `v`, and `g`'s Gram matrices."""
         g, m, v = layer.like_leaf
-        rule, (grams, bases) = in_precision_of(g, self), layer_state.matching(layer.beside, g, m, v, t, self)
-        u, m, v = rule.step(t, g, m, v, bases)
-        grams, bases, m, v = rule.learn(t, g, grams, bases, m, v)
-        return Arrays((u, m, v), (grams, bases))
+        bases = {
+            int(a): rotations.to_work_with(cast(q, g.dtype), int(a), cut)
+            for a, q in dict(layer.beside).items()
+        }
+        rule, t, x = in_precision_of(g, self), jnp.maximum(t, 1).astype(v.dtype), g
+        for axis, q in bases.items():
+            x = rotations.rotated(x, axis, q, cut)
+        m, v = average(rule.b1, m, x), average(rule.b2, v, abs_squared(x))
+        correction = bias_correction(rule.b1, t) / jnp.sqrt(bias_correction(rule.b2, t))
+        size = root(v)
+        if bases:
+            # A rotation spreads the rounding error of `m` to directions in which `v` may be 0, and a refresh
+            # turns `m` but only reorders `v`. Either could give a ratio far above any that Adam reaches.
+            errors = jnp.mean(abs_squared(lax.stop_gradient(m) * rounding), tuple(bases), keepdims=True)
+            errors = mean_over_devices(errors, cut.mesh_axes if cut.axis in bases else ())
+            most = _LARGEST_RATIO * jnp.maximum(1, (1 - rule.b1) / jnp.sqrt(1 - rule.b2))
+            size = jnp.maximum(root(jnp.maximum(v, errors)), jnp.abs(m) * (correction / most))
+        u = divide(m, size, rule.eps)
+        for axis, q in bases.items():
+            u = rotations.rotated_back(u, axis, q, cut)
+        u, g = in_order(u, g) if bases else (u, g)
+        return Arrays((u * correction, m, v), {str(axis): rotations.gram(g, axis, cut) for axis in bases})
 
-    def in_place(self, t: jax.Array, plan: LayerPlan, leaf: Arrays) -> Arrays:
-        return _without_bases(self, t, leaf)
+    def on_batch(self, t: jax.Array, stacks: list[Stack]) -> list[Arrays]:
+        """The running Gram matrices stay where they lie, and the bases come back only from a refresh."""
+        given = [stack.holding(stack.arrays.like_leaf, stack.arrays.beside[1]) for stack in stacks]
+        stepped = spread(RotatedAdam.on_layer, (self, t), given, takes_slices=True)
+        kept, blend = [], partial(average, like(self.b2, stepped[0].like_leaf[0]))
+        for stack, ((_, m, v), terms) in zip(stacks, stepped, strict=True):
+            grams, bases = jax.tree.map(partial(cast, dtype=m.dtype), stack.arrays.beside)
+            kept.append(stack.holding((m, v), (jax.tree.map(blend, grams, terms), bases)))
+
+        def moments_and_bases(leaves: Iterable[Arrays]) -> list[Any]:
+            return [(*leaf.like_leaf, leaf.beside[1]) for leaf in leaves]
+
+        news = same_unless(
+            t % min(self.refresh_every, 2**31 - 1) == 0,
+            lambda: moments_and_bases(spread(_with_new_bases, (t,), kept, takes_slices=True)),
+            moments_and_bases(stack.arrays for stack in kept),
+        )
+        return [
+            Arrays((result.like_leaf[0], m, v), (stack.arrays.beside[0], bases))
+            for result, stack, (m, v, bases) in zip(stepped, kept, news, strict=True)
+        ]
+
+    def in_place(self, t: jax.Array, stack: Stack) -> Arrays:
+        return _without_bases(self, t, stack.arrays)
 
 
 @kernel
 def _without_bases(rule: RotatedAdam, t: jax.Array, arrays: Arrays) -> Arrays:
     with jax.numpy_dtype_promotion("standard"):
-        g, m, v = arrays.like_leaf
-        return Arrays(in_precision_of(g, rule).step(t, g, m, v, {}))
+        return rule.on_layer(t, 0.0, arrays)
 
 
 class Soap(Stage):
@@ -130,7 +136,7 @@ class Soap(Stage):
             shape = shard.whole_shape(shape)
             sizes = {str(axis): n for axis, n in enumerate(shape[layer_axes:]) if n <= self.max_dim}
             squares = {axis: (*shape[:layer_axes], n, n) for axis, n in sizes.items()}
-            return LayerPlan(layer_axes, shard, batched=bool(squares), shapes=squares)
+            return LayerPlan(layer_axes, shard, batched=bool(squares), shapes=squares, shard_spec=shard_spec)
 
         return list(
             map(plan, range(len(leaves)), leaves.layer_axes(self.stacked), leaves.option(self.shard_axes))
@@ -155,7 +161,9 @@ class Soap(Stage):
         t, moments = jnp.asarray(state.count), [(getattr(state, name), m) for name, m in _MOMENTS.items()]
         started = t > 0  # The first call only finds the bases.
         tables = [state.grams, state.bases]
-        trees, tables = step_layers(step, self.rule, self._plans(step), t, moments, tables, started)
+        pairs = zip(self._plans(step), step.take(state.rotated_mu), strict=True)
+        plans = [plan._replace(option=slot_of(m).rounding) for plan, m in pairs]
+        trees, tables = step_layers(step, self.rule, plans, t, moments, tables, started)
         step.move_only_if(started)
         return ScaleBySoapState(step.counted(state.count), *trees, *tables)
 
@@ -218,7 +226,7 @@ def soap(
         weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
         mask: The leaves that decay; by default all.
         max_grad_norm: Clip the gradient to this global norm first.
-        shard_axes: How the parameters are split inside `shard_map`.
+        shard_axes: How the parameters are split, inside `shard_map` or on a mesh with Auto axes.
 
     Examples:
         >>> tx = ox.soap(0.1, weight_decay=1.0)

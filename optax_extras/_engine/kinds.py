@@ -58,6 +58,27 @@ def _product_dtype(name: str, given: Any) -> np.dtype | None:
     return dtype
 
 
+def _coefficients(name: str, given: Any) -> Any:
+    if isinstance(given, str):
+        return checks.choice(name, given, ("jordan", "polar_express"))
+    try:
+        table = np.array(given)
+    except (TypeError, ValueError):  # Rows of several lengths, or traced ones.
+        table = np.zeros(0)
+    if (
+        table.shape[1:] != (3,)
+        or not table.size
+        or table.dtype.kind not in "iuf"
+        or not np.isfinite(table).all()
+    ):
+        raise ValueError(
+            f"`{name}` must be 'jordan', 'polar_express', or a sequence with one constant triple (a, b, c) of"
+            f" finite numbers for each iteration, got {checks.brief(given)}."
+            " With `optax.inject_hyperparams`, give it as a list or a tuple, not as an array."
+        )
+    return tuple(map(tuple, table.astype(float).tolist()))
+
+
 def _count_or_schedule(name: str, given: Any) -> Any:
     return given if callable(given) else checks.positive_integer(name, given)
 
@@ -90,6 +111,7 @@ Text: TypeAlias = Annotated[str, checks.text]
 OptionalCount: TypeAlias = Annotated[int | np.integer | None, OrNone(checks.positive_integer)]
 Dtype: TypeAlias = Annotated[Any, _moment_dtype]
 ProductDtype: TypeAlias = Annotated[Any, _product_dtype]
+Coefficients: TypeAlias = Annotated[Any, _coefficients]
 Scale: TypeAlias = Annotated[str, one_of("adamw", "spectral")]
 Convention: TypeAlias = Annotated[str, one_of("paper", "mindspore")]
 Mask: TypeAlias = Annotated[PerLeaf, EachLeaf(read_flag)]

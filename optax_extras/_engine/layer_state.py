@@ -9,7 +9,6 @@ import numpy as np
 
 from optax_extras._base.types import PyTree
 from optax_extras._engine.leaves import Leaves
-from optax_extras._numerics.dtypes import cast
 from optax_extras._sharding import dealing, placement
 from optax_extras._sharding.splits import Shard
 from optax_extras._xla.tracing import kernel
@@ -56,9 +55,7 @@ def _split_squares(zeros: jax.Array, layer_axes: int, axis: int, shape: tuple[in
     return jnp.expand_dims(line(axis), -1) + jnp.expand_dims(columns, -2)
 
 
-def matching(arrays: PyTree, gradient: jax.Array, *others: PyTree) -> PyTree:
-    """`arrays` with the type of what is computed from these inputs, as the branches of a choice need."""
-    axes = {
-        axis: None for leaf in jax.tree.leaves((gradient, others)) for axis in placement.varying_axes(leaf)
-    }
-    return jax.tree.map(lambda array: placement.vary_over(cast(array, gradient.dtype), tuple(axes)), arrays)
+def matching(arrays: PyTree, *others: PyTree) -> PyTree:
+    """`arrays`, each varying over devices as a result of them all would. The branches of a choice need that."""
+    axes = {axis: None for leaf in jax.tree.leaves((arrays, others)) for axis in placement.varying_axes(leaf)}
+    return jax.tree.map(lambda array: placement.vary_over(array, tuple(axes)), arrays)

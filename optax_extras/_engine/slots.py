@@ -52,6 +52,11 @@ class Slot(FrozenTree):
     def shape(self) -> tuple[int, ...]:
         return np.shape(self.array)
 
+    @property
+    def rounding(self) -> float:
+        """About how far a stored value is off, as a share of its size."""
+        return float(jnp.finfo(dtype_of(self.array)).eps)
+
     def load(self) -> jax.Array:
         return jnp.asarray(self.array)
 

@@ -1,22 +1,23 @@
 """The loop for rules that need a whole layer at once: Muon, SOAP and users' own."""
 
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_extras._base.types import FrozenTree, PyTree
-from optax_extras._engine.batches import Arrays, Stack, in_batches
+from optax_extras._base.types import PyTree
+from optax_extras._engine.batches import LayerRule, in_batches
 from optax_extras._engine.context import both
 from optax_extras._engine.slots import slot_of, unslotted
+from optax_extras._engine.spreading import Arrays, Stack
 from optax_extras._engine.step import Step
 from optax_extras._numerics.dtypes import cast
+from optax_extras._sharding.dealing import likely_shard
 from optax_extras._sharding.placement import split_like
-from optax_extras._sharding.splits import Shard
+from optax_extras._sharding.splits import Shard, ShardSpec
 from optax_extras._state import Moment
 
 
@@ -31,26 +32,19 @@ class LayerPlan(NamedTuple):
     shapes: PyTree = None
     # A constant for the maths.
     option: Any = None
+    # Its value of `shard_axes`, which under `jit` tells how an Auto mesh splits it.
+    shard_spec: ShardSpec = None
+    # The order in which the maths gets its axes, if not their own.
+    order: tuple[int, ...] = ()
+
+    def stack(self, arrays: Arrays) -> Stack:
+        under_jit = likely_shard(arrays.like_leaf[0], self.layer_axes, self.shard_spec)
+        shards = self.shard.transposed(self.order), under_jit.transposed(self.order)
+        return Stack(_transposed(arrays, self.order), self.layer_axes, *shards, self.option)
 
 
-class LayerRule(FrozenTree):
-    """An algorithm's maths for one layer. Its fields are hyperparameters."""
-
-    # What its statistics are called in a message.
-    statistics: ClassVar[str] = "statistics"
-
-    def on_layer(self, t: Any, option: Any, layer: Arrays) -> Arrays:
-        """From the gradient, the moments and the statistics, to the direction and their next values."""
-        raise NotImplementedError
-
-    def in_place(self, t: Any, plan: LayerPlan, leaf: Arrays) -> Arrays:
-        """The same for all the layers of a leaf that is not `batched`."""
-        maths = functools.partial(self.on_layer, t, plan.option)
-        return functools.reduce(lambda inner, _: jax.vmap(inner), range(plan.layer_axes), maths)(leaf)
-
-
-def _on_layer(shared: tuple[LayerRule, Any], option: Any, layer: Arrays) -> Arrays:
-    return shared[0].on_layer(shared[1], option, layer)
+def _transposed(arrays: Arrays, order: Sequence[int]) -> Arrays:
+    return arrays._replace(like_leaf=tuple(a.transpose(order) for a in arrays.like_leaf)) if order else arrays
 
 
 def step_layers(
@@ -73,10 +67,11 @@ def step_layers(
         beside = [_looked_up(table, name, plan.shapes, rule.statistics) for table in tables if plan.shapes]
         arrays = Arrays((split_like(g, loaded[0]) if loaded else g, *loaded), tuple(beside))
         if plan.batched:
-            stacks[index] = Stack(arrays, plan.layer_axes, plan.shard, plan.option)
+            stacks[index] = plan.stack(arrays)
         else:
-            results[index] = rule.in_place(t, plan, arrays)
-    results |= in_batches(_on_layer, (rule, t), stacks, step)
+            results[index] = rule.in_place(t, plan.stack(arrays))
+    results |= in_batches(rule, t, stacks, step.context.gate if step.context.seldom else None)
+    results = {i: _transposed(arrays, np.argsort(plans[i].order).tolist()) for i, arrays in results.items()}
     directions, *news = ([results[i].like_leaf[n] for i in range(len(step))] for n in range(1 + len(olds)))
     step.replace(directions)
 

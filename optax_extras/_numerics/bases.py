@@ -1,53 +1,59 @@
 """Orthonormal bases of a Gram matrix. Where a basis is arbitrary, its derivative is taken to be 0."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 
-def near_one(gram: jax.Array) -> jax.Array:
-    """`gram` over its largest element, which changes no basis, and keeps their squares in range."""
-    largest = jax.lax.stop_gradient(jnp.max(jnp.abs(gram)))
-    return gram / jnp.where(largest > 0, largest, 1)
-
-
 def _distinct(sizes: jax.Array) -> jax.Array:
     return jnp.abs(sizes) > 16 * jnp.finfo(sizes.dtype).eps * jnp.max(jnp.abs(sizes))
+
+
+def _times(*matrices: jax.Array) -> jax.Array:
+    """A derivative is traced later than its function, so each of its products states its own precision."""
+    return functools.reduce(functools.partial(jnp.matmul, precision="highest"), matrices)
+
+
+def _basis(decompose: Callable[[jax.Array], jax.Array], matrix: jax.Array) -> jax.Array:
+    """Decomposes `matrix` over its largest element, which changes no basis and keeps the squares in range.
+
+    A matrix that is not finite gives NaN, without a decomposition: on a TPU, `eigh` would never return.
+    """
+    is_finite, largest = jnp.isfinite(matrix).all(), jnp.max(jnp.abs(matrix))
+    basis = decompose(jnp.where(is_finite, matrix / jnp.where(largest > 0, largest, 1), 0))
+    return jnp.where(is_finite, basis, jnp.nan)
 
 
 @jax.custom_jvp
 def eigenvectors(gram: jax.Array) -> jax.Array:
     """As columns, the largest eigenvalue's first."""
-    return jnp.linalg.eigh(gram)[1][:, ::-1]
+    return _basis(lambda matrix: jnp.linalg.eigh(matrix)[1][:, ::-1], gram)
 
 
 @eigenvectors.defjvp
 def _eigenvectors_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     q = eigenvectors(*primals)
-    values = rayleigh_quotients(primals[0], q)
+    values = jnp.sum(q.conj() * _times(primals[0], q), 0).real
     gaps = values[None, :] - values[:, None]
     inverse = jnp.where(_distinct(gaps), 1 / jnp.where(_distinct(gaps), gaps, 1), 0)
-    return q, q @ (inverse * (q.conj().T @ tangents[0] @ q))
+    return q, _times(q, inverse * _times(q.conj().T, tangents[0], q))
 
 
 @jax.custom_jvp
 def orthonormalized(columns: jax.Array) -> jax.Array:
     """The Q of a square matrix's QR decomposition."""
-    return jnp.linalg.qr(columns)[0]
+    return _basis(lambda matrix: jnp.linalg.qr(matrix)[0], columns)
 
 
 @orthonormalized.defjvp
 def _orthonormalized_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     q = orthonormalized(*primals)
-    r = jnp.triu(q.conj().T @ primals[0])
+    r = jnp.triu(_times(q.conj().T, primals[0]))
     decided = _distinct(jnp.diagonal(r))
     r += jnp.diag(jnp.where(decided, 0, 1))
-    turn = jax.lax.linalg.triangular_solve(r, q.conj().T @ tangents[0])
+    turn = jax.lax.linalg.triangular_solve(r, _times(q.conj().T, tangents[0]))
     below = jnp.tril(turn * decided[None, :], -1)
-    return q, q @ (below - below.conj().T)
-
-
-def rayleigh_quotients(gram: jax.Array, basis: jax.Array) -> jax.Array:
-    """diag(QᵀLQ): the eigenvalue that each column stands for."""
-    return jnp.sum(basis.conj() * (gram @ basis), 0).real
+    return q, _times(q, below - below.conj().T)

@@ -1,7 +1,7 @@
 """Deals a batch of layers out to the devices, so that each holds some of them whole, and takes it back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jax import lax
 
 from optax_extras._base.types import AxisNames
 from optax_extras._sharding.placement import manual_axes, vary_over, varying_axes
-from optax_extras._sharding.splits import Shard, tracks_variation
+from optax_extras._sharding.splits import WHOLE, Shard, ShardSpec, tracks_variation
 
 
 def _own_places(share: int, axes: AxisNames) -> jax.Array:
@@ -78,13 +78,22 @@ def named_axes(spec: Any) -> list[AxisNames]:
     return [() if part is None else part if isinstance(part, tuple) else (part,) for part in spec]
 
 
-def likely_shard(leaf: jax.Array, layer_axes: int) -> Shard:
-    """How `jit` splits a leaf. An Auto axis does not say, so it gets the layers, or else a free dimension."""
+def likely_shard(leaf: jax.Array, layer_axes: int, hint: ShardSpec) -> Shard:
+    """How `jit` splits a leaf. An Auto axis does not say, so it goes where a `hint` puts it.
+
+    Without one it gets the layers, or else a free dimension.
+    """
     sharding = jax.typeof(leaf).sharding
+    if manual_axes() or sharding.mesh.size <= 1:
+        return WHOLE
     parts, sizes = named_axes(sharding.spec), list(sharding.shard_shape(leaf.shape))
-    for axis in sharding.mesh.auto_axes:
+    places: dict[str, Iterable[int]] = dict.fromkeys(sharding.mesh.auto_axes, range(leaf.ndim))
+    if isinstance(hint, jax.P):
+        named = enumerate(named_axes(hint)[: leaf.ndim])
+        places = {axis: [d] for d, axes in named for axis in axes if axis in places}
+    for axis, dimensions in places.items():
         devices = sharding.mesh.shape[axis]
-        if fitting := [d for d, size in enumerate(sizes) if size % devices == 0]:
+        if fitting := [d for d in dimensions if sizes[d] % devices == 0]:
             chosen = min(fitting, key=lambda d: 0 if d < layer_axes else 1 + len(parts[d]))
             parts[chosen] += (axis,)
             sizes[chosen] //= devices

@@ -9,6 +9,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_extras._base.types import AxisNames, is_traced
+from optax_extras._numerics.dtypes import cast
 
 
 def manual_axes() -> AxisNames:
@@ -51,13 +52,19 @@ def zeros_of(kind: Any, dtype: np.dtype | None = None) -> jax.Array:
     return vary_over(zeros, tuple(axis for axis in manual_axes() if axis in kind.manual_axis_type.varying))
 
 
+def tied_to(model: jax.Array, array: jax.Array) -> jax.Array:
+    """`array`, made to depend on `model` until the partitioner has handed on its split over Auto axes."""
+    mesh, never = jax.typeof(model).sharding.mesh, jnp.zeros((), bool)
+    if mesh.auto_axes:  # A GPU's compiler would fold a plain false away before it partitions.
+        never = lax.with_sharding_constraint(never, NamedSharding(mesh, PartitionSpec()))
+    return jnp.where(never, cast(model, array.dtype), array)
+
+
 def zeros_like(leaf: Any, dtype: np.dtype) -> jax.Array:
     """Zeros with the shape and the sharding of `leaf`, in a buffer of their own."""
-    if is_traced(leaf):
-        # On an Auto mesh `jit` replicates plain zeros, which depend on nothing. This
-        # dependence hands on the sharding, and is then compiled away.
-        return jnp.where(False, jnp.real(leaf).astype(dtype), jnp.zeros_like(leaf, dtype))
-    return jnp.zeros_like(leaf, dtype)
+    zeros = jnp.zeros_like(leaf, dtype)
+    # On an Auto mesh `jit` replicates plain zeros, which depend on nothing.
+    return tied_to(jnp.real(leaf), zeros) if is_traced(leaf) else zeros
 
 
 def allocated(tree: Any) -> Any:

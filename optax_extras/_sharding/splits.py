@@ -74,6 +74,9 @@ class Shard:
         """The part of each layer."""
         return Shard(self.by_dimension[layer_axes:])
 
+    def transposed(self, order: Sequence[int]) -> "Shard":
+        return Shard(tuple(map(self.axes_of, order))) if order and self.by_dimension else self
+
     def whole_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return tuple(size * math.prod(map(lax.axis_size, self.axes_of(d))) for d, size in enumerate(shape))
 

@@ -10,10 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from optax_extras._numerics.dtypes import cast
-from optax_extras._sharding.placement import split_like
+from optax_extras._sharding.placement import split_like, tied_to
 
 _NEITHER_WAY = 0
 
@@ -47,5 +45,5 @@ def fenced(array: jax.Array) -> jax.Array:
 
 
 def placed_like(array: jax.Array, model: jax.Array) -> jax.Array:
-    """`array`, split as `model` is. The choice is compiled away once it has handed that on."""
-    return jnp.where(False, cast(model, array.dtype), split_like(fenced(array), model))
+    """`array`, split as `model` is."""
+    return tied_to(model, split_like(fenced(array), model))

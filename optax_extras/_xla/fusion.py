@@ -10,9 +10,10 @@ import numpy as np
 from jax import lax
 
 from optax_extras._numerics.dtypes import cast
-from optax_extras._sharding.placement import split_like
+from optax_extras._sharding.placement import split_like, varying_axes
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 class Never(NamedTuple):
@@ -50,6 +51,21 @@ def cast_once(new: jax.Array, old: jax.Array, never: jax.Array) -> jax.Array:
 def unfolded(constant: jax.Array) -> jax.Array:
     """`constant`, which XLA would otherwise reduce while it compiles, at two seconds for each million."""
     return constant + lax.optimization_barrier(jnp.zeros((), constant.dtype))
+
+
+def written_out(value: jax.Array) -> jax.Array:
+    """`value`, kept in memory. A GPU would fuse its sum with a moment's update, and then copy that moment."""
+    return lax.optimization_barrier(value)
+
+
+def in_order(earlier: T, later: U) -> tuple[T, U]:
+    """The same arrays, with nothing read from `later` until `earlier` is complete.
+
+    A GPU's scheduler starts independent work early, and would hold the scratch memory of both at once.
+    """
+    if len(set(map(varying_axes, jax.tree.leaves((earlier, later))))) > 1:
+        return earlier, later  # In JAX 0.10's `shard_map`, the barrier would make them all vary alike.
+    return lax.optimization_barrier((earlier, later))
 
 
 def after(value: jax.Array, readers: Sequence[jax.Array], never: jax.Array) -> jax.Array:

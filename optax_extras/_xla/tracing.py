@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from optax_extras._sharding.placement import zeros_of
+from optax_extras._sharding.placement import vary_over, zeros_of
 
 T = TypeVar("T")
 
@@ -72,3 +72,14 @@ def switch_or_idle(
 def zeros_unless(wanted: jax.Array, work: Callable[[], T]) -> T:
     """`work()`, or zeros at no cost. A `where` would compute, and communicate, in either case."""
     return switch_or_idle((~wanted).astype(np.int32), [work], functools.partial(jax.tree.map, zeros_of))
+
+
+def same_unless(wanted: jax.Array, work: Callable[[], T], same: T) -> T:
+    """`work()`, or at no cost `same`, which inside `shard_map` gets the types of its results."""
+
+    def retyped(kinds: Any) -> T:
+        return jax.tree.map(
+            lambda array, kind: vary_over(array, tuple(kind.manual_axis_type.varying)), same, kinds
+        )
+
+    return switch_or_idle((~wanted).astype(np.int32), [work], retyped)

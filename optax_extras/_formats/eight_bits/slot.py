@@ -31,6 +31,10 @@ class Coded(Slot):
     # A block's scale must be known before its codes are written.
     reads_twice = True
 
+    @property
+    def rounding(self) -> float:
+        return 2**self.code.roots / self.code.top
+
     def load(self) -> jax.Array:
         return self.code.decode(self.array, self.blocks.spread(self.scales, self.array))
 

@@ -1,0 +1,89 @@
+"""The Newton-Schulz iteration, which takes every singular value of a matrix to about 1."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_extras._base.types import AxisNames, Scalar
+from optax_extras._numerics.averages import safe_sqrt
+from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, like
+from optax_extras._sharding.splits import sum_over_devices
+from optax_extras._xla.products import product, stored_identity
+
+# One step, which maps a singular value x to ax + bx³ + cx⁵.
+Row: TypeAlias = tuple[float, float, float]
+
+JORDAN = (3.4445, -4.775, 2.0315)
+# Amsel et al., "The Polar Express", with a safety factor of 1.05.
+POLAR_EXPRESS = (
+    (7.892582874424408, -20.38301394587957, 13.555306149406924),
+    (3.911484868135431, -2.5464635929060884, 0.4268988319673074),
+    (3.760657955697423, -2.512819018216563, 0.4323647349070073),
+    (3.160399673686287, -2.149649518898498, 0.3996366907664389),
+    (2.1910971618617303, -1.441662010214663, 0.328146487623155),
+)
+# Squares leave float32's range from 2e19 up and from 1e-19 down. This factor brings them back.
+_RESCALE = 2.0**80
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Table:
+    rows: tuple[Row, ...]
+
+
+def table_of(coefficients: str | tuple[Row, ...], steps: int | np.integer) -> Table:
+    if coefficients == "jordan":
+        return Table((JORDAN,) * steps)
+    rows = POLAR_EXPRESS if isinstance(coefficients, str) else coefficients
+    if steps not in (len(rows), 5):
+        raise ValueError(
+            f"`ns_steps` is {steps}, but `coefficients` has {len(rows)} rows. Leave out `ns_steps`."
+        )
+    return Table(rows)
+
+
+def normalized(x: jax.Array, eps: Scalar, axes: tuple[int, ...], mesh_axes: AxisNames) -> jax.Array:
+    """`x / (‖x‖ + eps)` over `axes`, which `mesh_axes` may split, for an `x` of any size."""
+    eps_hides_underflow = isinstance(eps, float) and eps > 1e-9
+    scales = (1.0, 1 / _RESCALE) if eps_hides_underflow else (1.0, 1 / _RESCALE, _RESCALE)
+    sums = [jnp.sum(abs_squared(x * scale), axes, keepdims=True) for scale in scales]
+    plain, shrunk, *grown = sum_over_devices(jnp.stack(sums), mesh_axes)
+    huge, tiny = jnp.isinf(plain), plain < 1 / _RESCALE
+    squares, scale = jnp.where(huge, shrunk, plain), jnp.where(huge, 1 / _RESCALE, jnp.ones_like(plain))
+    if grown:
+        squares, scale = jnp.where(tiny, grown[0], squares), jnp.where(tiny, _RESCALE, scale)
+    norm = safe_sqrt(squares) + like(eps, scale) * scale
+    return x * cast(scale, x.dtype) * cast(1 / jnp.where(norm == 0, 1, norm), x.dtype)
+
+
+def _factors(x: jax.Array, rows: Sequence[Row], identity: Callable[[float], jax.Array]) -> list[jax.Array]:
+    """Each row's `Z = aI + bR + cR²`, where `R` is the Gram matrix of what the earlier ones make of `x`."""
+    factors: list[jax.Array] = []
+    scales = [b or 1.0 for _, b, _ in rows]  # `R` is held as `bR`, which a product's kernel can add.
+    r = product(x, x.conj().T, scales[0])
+    for index, (a, b, c) in enumerate(rows):
+        if factors:
+            r = product(product(factors[-1], r), factors[-1], scales[index] / scales[index - 1])
+        factors.append(product(r, r, c / scales[index] ** 2, plus=identity(a)) + (r if b else 0))
+    return factors
+
+
+def orthogonalized(x: jax.Array, table: Table) -> jax.Array:
+    """Iterates on a wide matrix whose norm is at most 1, in its own dtype.
+
+    Dao-AILab's Gram form takes several rows at once on the small square matrix. That is cheaper for an oblong
+    `x`, but rounding gives `R` negative eigenvalues that grow with each row, so it starts afresh after two.
+    """
+    height, width = x.shape
+    is_stable = table.rows in ((JORDAN,) * 5, POLAR_EXPRESS) and x.dtype != jnp.bfloat16
+    runs = [table.rows[:2], table.rows[2:]] if is_stable and width > 1.5 * height else list(zip(table.rows))
+    identity = functools.cache(functools.partial(stored_identity, height, at_least_float32(x.dtype)))
+    for rows in runs:
+        x = product(functools.reduce(product, reversed(_factors(x, rows, identity))), x)
+    return x

@@ -1,0 +1,236 @@
+"""Runs maths on the layers of one batch, so that each layer is whole, and on one device only."""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optax_extras._base.types import AxisNames, PyTree, is_traced
+from optax_extras._numerics.dtypes import is_half
+from optax_extras._sharding import dealing, slices
+from optax_extras._sharding.placement import explicit_sharding, manual_axes
+from optax_extras._sharding.slices import UNCUT, Cut
+from optax_extras._sharding.splits import WHOLE, Shard
+from optax_extras._xla.fence import fenced, placed_like
+from optax_extras._xla.tracing import unless_transformed
+
+# A device works on about this many elements at once: enough to fill a GPU, at a bounded cost in scratch.
+AT_ONCE = 2**25
+
+
+class Arrays(NamedTuple):
+    """Arrays of a leaf's shape, and others with its leading axes, which a `shard_map` holds whole."""
+
+    like_leaf: tuple[jax.Array, ...]
+    beside: PyTree = ()
+
+
+class Stack(NamedTuple):
+    """One leaf's work."""
+
+    arrays: Arrays
+    layer_axes: int
+    # The part that this device holds inside the user's `shard_map`, and how `jit` is thought to split it.
+    shard: Shard
+    under_jit: Shard
+    # A constant for the maths.
+    option: Any = None
+
+    def holding(self, like_leaf: Sequence[jax.Array], beside: PyTree = ()) -> "Stack":
+        return self._replace(arrays=Arrays(tuple(like_leaf), beside))
+
+    @property
+    def devices(self) -> int:
+        return max(1, jax.typeof(self.arrays.like_leaf[0]).sharding.mesh.size)
+
+
+def _each(change: Callable[..., Any], shards: tuple[Shard, PyTree], *trees: Arrays) -> Arrays:
+    """Maps over arrays, with the first of `shards` for those like the leaf, and the second beside them."""
+    like_leaf = jax.tree.map(functools.partial(change, shards[0]), *(tree.like_leaf for tree in trees))
+    beside = jax.tree.map(change, shards[1], *(tree.beside for tree in trees), is_leaf=_is_shard)
+    return Arrays(like_leaf, beside)
+
+
+def _is_shard(node: Any) -> bool:
+    return isinstance(node, Shard)
+
+
+def bulk(sizes: Sequence[int]) -> int:
+    """What arrays of these sizes count for against `AT_ONCE`, which allows for four of them."""
+    return max(*sizes, sum(sizes) // 4, 1)
+
+
+def _in_turns(layer: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
+    count = len(batch.like_leaf[0])
+    size = bulk([math.prod(array.shape[1:]) for array in jax.tree.leaves(batch)])
+    # Products in half precision are so quick that copying each turn in and out would add a fifth to them.
+    most = 8 * AT_ONCE if is_half(batch.like_leaf[0]) else AT_ONCE
+    if count == 1 or count * size <= most:
+        return jax.vmap(layer)(batch)
+    return lax.map(layer, batch, batch_size=max(1, AT_ONCE // size))
+
+
+def _exchanged(way: Callable[[jax.Array, Shard], jax.Array], shards: Arrays, arrays: Arrays) -> Arrays:
+    """Applies `way` to each array of a batch and its shard. Those that are alike share one collective."""
+    (flat, structure), groups = jax.tree.flatten(arrays), collections.defaultdict(list)
+    for index, shard in enumerate(jax.tree.leaves(shards, _is_shard)):
+        groups[jax.typeof(flat[index]), shard].append(index)
+    for (_, shard), indices in groups.items():
+        together = way(jnp.stack([flat[index] for index in indices], 1), Shard(((), *shard.by_dimension)))
+        for place, index in enumerate(indices):
+            flat[index] = together[:, place]
+    return structure.unflatten(flat)
+
+
+def _on_one_device(
+    maths: Callable[..., Arrays],
+    rank: int,
+    cut: Cut,
+    shards: tuple[Shard, PyTree],
+    shared: Any,
+    leaves: list[Arrays],
+) -> list[Arrays]:
+    """The work of one device, which holds `shards` of the leaves. `rank` axes index their layers."""
+    layers, layer = leaves[0].like_leaf[0].shape[:rank], functools.partial(maths, shared)
+    count, apart = len(leaves) * math.prod(layers), sum(shards[0].by_dimension[:rank], ())
+    batch = jax.tree.map(lambda *arrays: jnp.stack(arrays).reshape(count, *arrays[0].shape[rank:]), *leaves)
+
+    def exchanged(way: Callable[..., jax.Array], arrays: Arrays, **options: Any) -> Arrays:
+        parts = _each(
+            lambda shard, _: shard.after(rank), (shards[0], shards[1] if arrays.beside else ()), arrays
+        )
+        return _exchanged(functools.partial(way, **options), parts, arrays)
+
+    if cut.axis is not None:
+        sliced = exchanged(slices.recut, Arrays(batch.like_leaf), axis=cut.axis + 1)
+        results = jax.vmap(functools.partial(layer, cut=cut))(
+            sliced._replace(beside=batch.beside)
+        )
+        results = exchanged(slices.recut, Arrays(results.like_leaf), axis=cut.axis + 1, back=True)._replace(
+            beside=results.beside
+        )
+    elif axes := dealing.dealing_axes(shards[0].after(rank), count, (shared, leaves), apart):
+        results = _in_turns(layer, exchanged(dealing.deal, batch, axes=axes))
+        results = exchanged(dealing.take_back, results, axes=axes, count=count)
+    else:
+        results = _in_turns(layer, batch)
+    results = jax.tree.map(lambda array: array.reshape(len(leaves), *layers, *array.shape[1:]), results)
+    return [jax.tree.map(lambda array, index=index: array[index], results) for index in range(len(leaves))]
+
+
+def _by_hand(
+    run: Callable[..., list[Arrays]], first: Stack, shared: Any, leaves: list[Arrays]
+) -> list[Arrays]:
+    """Splits the work over no axes but those of the user's `shard_map`. Any others are the compiler's."""
+    split = [(d, axes) for d in range(first.layer_axes) if (axes := first.shard.axes_of(d))]
+
+    def own_layers(array: jax.Array) -> jax.Array:
+        for dimension, axes in split:
+            array = dealing.own_part(array, dimension, axes)
+        return array
+
+    def all_layers(array: jax.Array) -> jax.Array:
+        for dimension, axes in split:
+            array = dealing.all_parts(array, dimension, axes, array.shape[dimension] * lax.axis_size(axes))
+        return array
+
+    def work(shared: Any, leaves: list[Arrays]) -> list[Arrays]:
+        leaves = [leaf._replace(beside=jax.tree.map(own_layers, leaf.beside)) for leaf in leaves]
+        results = run(
+            UNCUT, (first.shard, jax.tree.map(lambda _: WHOLE, first.arrays.beside)), shared, leaves
+        )
+        return [leaf._replace(beside=jax.tree.map(all_layers, leaf.beside)) for leaf in results]
+
+    if not any(map(explicit_sharding, jax.tree.leaves(leaves))):
+        return work(shared, leaves)
+    placed = jax.tree.map(lambda array: jax.typeof(array).sharding, leaves)
+    placed = [leaf._replace(like_leaf=leaf.like_leaf[0]) for leaf in placed]
+    axes = placed[0].like_leaf.mesh.explicit_axes
+    return jax.sharding.auto_axes(work, axes=axes, out_sharding=placed)(shared, leaves)
+
+
+def _cut_of(stacks: list[Stack]) -> Cut:
+    """How to slice a few oblong layers. Dealt out, they would leave most devices with nothing but filling.
+
+    Slices send more for each layer, and repeat the work on the shorter axes, so others are dealt out.
+    """
+    first, leaf = stacks[0], stacks[0].arrays.like_leaf[0]
+    rank, sizes = first.layer_axes, jax.typeof(leaf).sharding.mesh.shape
+
+    def devices(axes: AxisNames) -> int:
+        return math.prod(sizes[axis] for axis in axes)
+
+    count = (
+        len(stacks) * math.prod(leaf.shape[:rank]) // devices(sum(first.under_jit.by_dimension[:rank], ()))
+    )
+    *_, second, longest = [0, *sorted(leaf.shape[rank:])]
+    cut = slices.cut_along(first.under_jit.after(rank), leaf.shape[rank:].index(longest))
+    lengths = [longest, *(array.shape[rank] for array in jax.tree.leaves(first.arrays.beside))]
+    fits = all(length % devices(cut.mesh_axes) == 0 for length in lengths)
+    return cut if fits and longest >= 2 * second and 2 * count <= min(8, devices(cut.mesh_axes)) else UNCUT
+
+
+def _on_mesh(
+    cut: Cut, run: Callable[..., list[Arrays]], first: Stack, shared: Any, leaves: list[Arrays]
+) -> list[Arrays]:
+    """Under `jit`. Left to itself, the partitioner would repeat the work or sum every product."""
+    leaf = leaves[0].like_leaf[0]
+    mesh, shard = jax.typeof(leaf).sharding.mesh, first.under_jit
+    rows = Shard((*shard.by_dimension[: first.layer_axes], cut.mesh_axes)) if cut.mesh_axes else shard
+    beside = functools.partial(dealing.shard_beside, rows, first.layer_axes, mesh=mesh)
+    shards = shard, jax.tree.map(lambda array: beside(array.shape), first.arrays.beside)
+
+    def placed(shard: Shard, array: jax.Array) -> jax.Array:
+        wanted = jax.NamedSharding(mesh, dealing.partition_spec(shard, mesh.explicit_axes))
+        return fenced(jax.sharding.reshard(array, wanted) if mesh.explicit_axes else array)
+
+    like_leaf, others = jax.tree.map(
+        lambda s: dealing.partition_spec(s, mesh.axis_names), shards, is_leaf=_is_shard
+    )
+    specs = [Arrays(like_leaf, others)] * len(leaves)
+    mapped = jax.shard_map(
+        functools.partial(run, cut, shards), mesh=mesh, in_specs=(jax.P(), specs), out_specs=specs
+    )
+    return list(map(_placed_like, mapped(shared, [_each(placed, shards, leaf) for leaf in leaves]), leaves))
+
+
+def _placed_like(results: Arrays, inputs: Arrays) -> Arrays:
+    like_leaf = tuple(placed_like(array, inputs.like_leaf[0]) for array in results.like_leaf)
+    return Arrays(like_leaf, jax.tree.map(placed_like, results.beside, inputs.beside))
+
+
+def _has_free_axes(stack: Stack) -> bool:
+    """JAX tells that a `vmap` has taken every axis of an Explicit mesh only by refusing a `shard_map`."""
+    mesh = jax.typeof(stack.arrays.like_leaf[0]).sharding.mesh
+    try:
+        jax.eval_shape(jax.shard_map(lambda: (), mesh=mesh, in_specs=(), out_specs=()))
+    except ValueError:
+        return False
+    return True
+
+
+def spread(
+    maths: Callable[..., Arrays], shared: tuple[Any, ...], stacks: list[Stack], *, takes_slices: bool = False
+) -> list[Arrays]:
+    """`maths(*shared, option, arrays)` for each layer of stacks that are all alike.
+
+    What is beside a leaf must keep its structure and shapes. Maths that `takes_slices` may also get a `cut`.
+    """
+    first, (flat, structure) = stacks[0], jax.tree.flatten(shared)
+
+    def layer(traced: list[Any], arrays: Arrays, **cut: Cut) -> Arrays:
+        values = [constant if value is None else value for constant, value in zip(flat, traced, strict=True)]
+        with jax.numpy_dtype_promotion("standard"):
+            return maths(*structure.unflatten(values), first.option, arrays, **cut)
+
+    run = functools.partial(_on_one_device, layer, first.layer_axes)
+    way: Callable[..., list[Arrays]] = functools.partial(_by_hand, run, first)
+    if not manual_axes() and first.devices > 1 and _has_free_axes(first):
+        cut = _cut_of(stacks) if takes_slices else UNCUT
+        way = unless_transformed(functools.partial(_on_mesh, cut, run, first), way)
+    return way([value if is_traced(value) else None for value in flat], [stack.arrays for stack in stacks])
