@@ -55,7 +55,14 @@ def _bytes(shape: str) -> int:
 
 
 def _rows(name: str, bodies: Bodies) -> list[Row]:
-    return [match.groups("") for match in map(_INSTRUCTION.match, bodies[name]) if match]
+    def synchronous(row: Row) -> Row:
+        """A fusion that runs beside others lists its operands among its results too."""
+        if row[2] != "fusion-start":
+            return row
+        root = _rows(next(word for word in _names(row[4]) if word in bodies), bodies)[-1]
+        return row[0], root[1], "fusion", *row[3:]
+
+    return [synchronous(match.groups("")) for match in map(_INSTRUCTION.match, bodies[name]) if match]
 
 
 def _names(text: str) -> list[str]:

@@ -50,9 +50,14 @@ class ScaleBySoapState(NamedTuple):
 
 
 def _with_new_bases(t: jax.Array, _: float, layer: Arrays, cut: Cut = UNCUT) -> Arrays:
-    (m, v), (grams, bases) = layer
-    bases, m, v = rotations.refreshed(t == 0, grams, bases, m, v, cut)
-    return Arrays((m, v), (grams, bases))
+    ((m, v), (grams, bases)), new = layer, {}
+    # The longest axis needs the most scratch memory, so it goes before any other's result is held.
+    for key in sorted(bases, key=lambda key: -bases[key].shape[1]):
+        axis = int(key)
+        gram, q = (rotations.to_work_with(squares[key], axis, cut) for squares in (grams, bases))
+        q, m, v = rotations.refreshed(t == 0, axis, cut, gram, q, m, v)
+        new[key] = rotations.to_store(q, axis, cut)
+    return Arrays((m, v), (grams, new))
 
 
 class RotatedAdam(LayerRule):

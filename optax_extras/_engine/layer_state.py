@@ -53,9 +53,3 @@ def _split_squares(zeros: jax.Array, layer_axes: int, axis: int, shape: tuple[in
 
     columns: Any = sum(line(other) for other in range(layer_axes, zeros.ndim) if other != axis)
     return jnp.expand_dims(line(axis), -1) + jnp.expand_dims(columns, -2)
-
-
-def matching(arrays: PyTree, *others: PyTree) -> PyTree:
-    """`arrays`, each varying over devices as a result of them all would. The branches of a choice need that."""
-    axes = {axis: None for leaf in jax.tree.leaves((arrays, others)) for axis in placement.varying_axes(leaf)}
-    return jax.tree.map(lambda array: placement.vary_over(array, tuple(axes)), arrays)
