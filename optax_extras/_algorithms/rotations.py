@@ -10,7 +10,6 @@ from jax import lax
 from optax_extras._numerics.bases import eigenvectors, orthonormalized
 from optax_extras._sharding.slices import Cut
 from optax_extras._sharding.splits import sum_over_devices
-from optax_extras._xla.fusion import in_order
 from optax_extras._xla.products import contract
 
 # A square matrix for each axis that has one. The keys are text, as a checkpoint would make them.
@@ -47,10 +46,9 @@ def refreshed(is_first: jax.Array, axis: int, cut: Cut, *arrays: jax.Array) -> t
     sorted by the eigenvalues that they stand for.
     """
     (gram, q, m, v), cut = arrays, cut.along(axis)
-    m, gram = in_order(rotated_back(m, axis, q, cut), gram)
+    m = rotated_back(m, axis, q, cut)
     columns = cut.times(lambda left, right: contract(left, right, 1), gram, q)
     order = jnp.argsort(-sum_over_devices(jnp.sum(q.conj() * columns, 0).real, cut.mesh_axes))
     ways = (partial(cut.on_whole, decompose) for decompose in (eigenvectors, orthonormalized))
     q = lax.cond(is_first, *ways, jnp.where(is_first, gram, columns[:, order]))
-    q, (m, v) = in_order(q, (m, v))
     return q, rotated(m, axis, q, cut), jnp.take(cut.joined(v, axis), cut.own(order, 0), axis, mode="clip")

@@ -26,7 +26,6 @@ from optax_extras._sharding.slices import UNCUT, Cut
 from optax_extras._sharding.splits import WHOLE, mean_over_devices
 from optax_extras._state import Moment, Role, state_type
 from optax_extras._tree.options import Option
-from optax_extras._xla.fusion import in_order
 from optax_extras._xla.tracing import kernel, same_unless
 
 # As NumPy integers, which `optax.inject_hyperparams` leaves alone.
@@ -91,7 +90,6 @@ class RotatedAdam(LayerRule):
         u = divide(m, size, rule.eps)
         for axis, q in bases.items():
             u = rotations.rotated_back(u, axis, q, cut)
-        u, g = in_order(u, g) if bases else (u, g)
         return Arrays((u * correction, m, v), {str(axis): rotations.gram(g, axis, cut) for axis in bases})
 
     def on_batch(self, t: jax.Array, stacks: list[Stack]) -> list[Arrays]:

@@ -106,10 +106,12 @@ OPTIMIZERS = {
     "deepspeed.ops.fusedadam": Origin("adamw", _ADAM | _RATE),
     "deepspeed.ops.deepspeedcpuadam": Origin("adamw", _ADAM | _RATE),
     "deepspeed.ops.adam": Origin("adamw"),  # Its `type: Adam`, which decays as AdamW does.
+    "deepspeed.ops.muon": Origin("muon", keys={"eps": Key("adam_eps")}),  # It belongs to its Adam.
     # Without a module, a name keeps our defaults.
     "adam": Origin("adamw", {Extra.OTHER_DECAY: _EITHER_DECAY}),
     "adamw": Origin("adamw", keys=ADDONS_KEYS),
     "adam_w": Origin("adamw"),
+    "muon": Origin("muon", keys={"opt_eps": lacking("Write `eps` for the norm, or `adam_eps`.", (None,))}),
     "adanw": Origin("adan", {"proximal": False}),
     "lambc": Origin("lamb", {"max_ratio": 1.0}),
 }

@@ -110,7 +110,9 @@ def _transformation(block: Block, settings: Settings, problems: Problems) -> Tra
     tables = [origin.keys, block.dialect.keys, SPELLINGS]
     if "learning_rate" in parameters:
         tables.append(OPTIMIZER_KEYS)
-    settings.read(origin.ours, block.fields, parameters, tables)
+    # An origin may use the name of one of our arguments for another.
+    shared = {name: parameter for name, parameter in parameters.items() if name not in origin.keys}
+    settings.read(origin.ours, block.fields, shared, tables)
     given = {**origin.defaults, **settings.values}
     if given.get(Extra.TORCH_ADAM) and not given.get(Extra.OTHER_DECAY):
         given.setdefault("weight_decay", TORCH_DECAY)

@@ -16,8 +16,8 @@ from optax_extras._base.checks import errors_from
 from optax_extras._base.types import Frozen, PyTree
 from optax_extras._engine.context import HELD, Context
 from optax_extras._engine.leaves import Leaves
-from optax_extras._sharding.placement import readable
-from optax_extras._tree.paths import Entry
+from optax_extras._sharding.placement import readable, with_scalars_beside
+from optax_extras._tree.paths import Entry, without_empty_refs
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 P = ParamSpec("P")
@@ -54,7 +54,8 @@ class Node(Frozen):
             yield from child.descendants(seen, context)
 
     def init(self, params: PyTree) -> PyTree:
-        return self.start(jax.tree.map(readable, params), Context({}, HELD.value))
+        params = jax.tree.map(readable, params)
+        return with_scalars_beside(params, without_empty_refs(self.start(params, Context({}, HELD.value))))
 
     def update(
         self, /, updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any

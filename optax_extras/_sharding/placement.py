@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_extras._base.types import AxisNames, is_traced
 from optax_extras._numerics.dtypes import cast
+from optax_extras._tree.paths import is_box
 
 
 def manual_axes() -> AxisNames:
@@ -76,7 +77,7 @@ def replicated(value: Any, dtype: Any, beside: Any) -> jax.Array:
     """A scalar on every device of `beside`, where a step would put it: so step two does not retrace."""
     if isinstance(value, jax.Array):
         return value.astype(dtype) + replicated(0, dtype, beside)
-    if not isinstance(beside, jax.Array) or is_traced(beside) or not beside.committed:
+    if not (_is_concrete(beside) and beside.committed):
         return jnp.full((), value, dtype)
     sharding = beside.sharding
     if isinstance(sharding, NamedSharding):
@@ -84,9 +85,29 @@ def replicated(value: Any, dtype: Any, beside: Any) -> jax.Array:
     return jnp.full((), value, dtype, device=sharding if len(sharding.device_set) == 1 else None)
 
 
+def with_scalars_beside(params: Any, state: Any) -> Any:
+    """`state` with its loose scalars on the mesh of `params`. A part that has no leaves cannot put them there.
+
+    A step would move them, but a checkpoint is restored to where `init` put them, on one device.
+    """
+    split = (x for x in jax.tree.leaves(params) if _is_concrete(x) and len(x.sharding.device_set) > 1)
+    if (beside := next(split, None)) is None:
+        return state
+
+    def placed(leaf: Any) -> Any:
+        is_loose = _is_concrete(leaf) and not leaf.committed and leaf.ndim == 0
+        return replicated(leaf, leaf.dtype, beside) if is_loose and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
+
+    return jax.tree.map(placed, state)
+
+
+def _is_concrete(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not is_traced(leaf)
+
+
 def readable(leaf: Any) -> Any:
     """A parameter as an array to compute with: out of a `Ref`, and out of the host's memory."""
-    if isinstance(leaf, jax.Ref):
+    if isinstance(leaf, jax.Ref) or is_box(leaf):  # With `hijax=True`, a variable of NNX is a leaf.
         leaf = leaf[...]
     if is_traced(leaf) and jax.typeof(leaf).memory_space == jax.memory.Space.Host:
         return jax.device_put(leaf, jax.memory.Space.Device)

@@ -65,6 +65,16 @@ def is_box(node: Any) -> bool:
     return bool((nnx and isinstance(node, nnx.Variable)) or (meta and isinstance(node, meta.AxisMetadata)))
 
 
+def without_empty_refs(state: PyTree) -> PyTree:
+    """`state` with no variable of NNX around a hole if it has `ref=True`, since a `Ref` must hold an array."""
+
+    def opened(node: Any) -> Any:
+        is_empty_ref = is_box(node) and getattr(node, "ref", False) and not jax.tree.leaves(node)
+        return node.get_raw_value() if is_empty_ref else node
+
+    return jax.tree.map(opened, state, is_leaf=is_box)
+
+
 def entries(tree: PyTree, is_leaf: Any = is_entry) -> list[Entry]:
     """The entries of `tree`, in the order of `jax.tree.leaves(tree, is_leaf)`."""
 

@@ -156,6 +156,7 @@ def describe(tx: optax.GradientTransformation, params: PyTree) -> Description:
         State: 2,124 bytes (2.1 kB), or 8.05 for each parameter.
     """
     node = node_of(tx)
+    params = jax.tree.map(lambda leaf: readable(leaf) if paths.is_box(leaf) else leaf, params)
     Leaves(jax.tree.map(lambda leaf: 0.0 if isinstance(leaf, jax.Ref) else leaf, params))  # Names a bad leaf.
     shapes = jax.eval_shape(lambda params: jax.tree.map(readable, params), params)
     state, survey = jax.eval_shape(tx.init, shapes), _Survey(node, shapes)
