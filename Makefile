@@ -13,7 +13,7 @@ CORE_TESTS := $(addprefix tests/test_, architecture.py conformance.py::test_impo
 pytest_in = OPENBLAS_NUM_THREADS=1 XLA_PYTHON_CLIENT_PREALLOCATE=false \
 	$(1)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all test-core faults lint format plan bench studies docs notebooks
+.PHONY: demo test test-all test-core faults lint format plan report bench studies docs notebooks
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m optax_extras $(ARGS)
@@ -47,6 +47,10 @@ format: $(VENV)/.dev
 plan:
 	$(MAKE) VENV="$(VENV)-plan" "$(VENV)-plan/.plan"
 	JAX_PLATFORMS=cpu $(VENV)-plan/bin/python -m benchmarks.plan $(ARGS)
+
+# Installs nothing, so that it works without a network. `$(PYTHON)` needs optax, and JAX for your device.
+report:
+	$(PYTHON) -m benchmarks.report $(ARGS)
 
 bench: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.speed $(ARGS)

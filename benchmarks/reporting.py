@@ -30,10 +30,14 @@ def spread(values: Iterable[float], style: str) -> str:
     return f"{np.mean(values):{style}} ± {np.std(values, ddof=1):{style}}"
 
 
+def table_row(cells: Sequence[Any]) -> str:
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     print(f"\n{title}\n")
     for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
+        print(table_row(row))
     print(flush=True)
 
 

@@ -5,7 +5,8 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 
-from support import assert_close, assert_identical, cpu_mesh, place, train, types
+import optax_extras as ox
+from support import assert_close, assert_identical, cpu_mesh, place, random_tree, train, types
 from support.fixtures import SAVED, SMALL, path_of, wave
 
 
@@ -73,3 +74,16 @@ def test_a_saved_state_opens_whole_and_takes_its_known_step(name):
     moved = optax.tree.max(jax.tree.map(lambda a, b: abs(a - b), stored["next"], stored["params"]))
     allowed = 1.5 * 2**-7 * moved if name in ("with_bfloat16_state", "all_wrappers") else 1e-6
     assert_close(found, stored["next"], atol=allowed)
+
+
+@pytest.mark.parametrize("partition", [ox.partition, optax.partition])
+def test_a_part_without_leaves_starts_on_the_mesh_and_resumes(partition, tmp_path):
+    unused = {"none": optax.adam(0.1)} if partition is ox.partition else {}
+    tx = partition(
+        {"kernel": ox.muon(0.1), "bias": ox.adamw(0.1)} | unused, {"kernel": "kernel", "bias": "bias"}
+    )
+    params = place(random_tree(0, {"kernel": (4, 4), "bias": (4,)}), cpu_mesh(), jax.P("x"))
+    assert all(len(leaf.devices()) == 4 for leaf in jax.tree.leaves(tx.init(params)))
+    moved, state = train(tx, params, [params])
+    restored = through_orbax(state, tx.init(params), tmp_path)
+    assert_close(train(tx, moved, [params], restored), train(tx, moved, [params], state))

@@ -228,3 +228,14 @@ def test_adan_warns_of_the_papers_betas(name):
 def test_a_common_optimizer_that_we_lack_gets_advice(name, advice):
     with pytest.raises(ValueError, match=advice):
         ox.from_config({"_component_": name, "lr": 1e-3})
+
+
+def test_only_our_eps_for_muon_belongs_to_the_norm():
+    def both(config):
+        arguments = ox.get_config(ox.from_config(config))
+        return pytest.approx([arguments["eps"], arguments["adam_eps"]], 1e-6)
+
+    assert both({"name": "muon", "lr": 0.02, "eps": "1e-3"}) == [1e-3, 1e-8]
+    assert both({"type": "Muon", "params": {"lr": 0.02, "eps": 1e-3}}) == [1e-7, 1e-3]
+    with pytest.raises(ValueError, match="adam_eps"):
+        ox.from_config({"opt": "muon", "lr": 0.02, "opt_eps": 1e-3})

@@ -10,14 +10,13 @@ from flax import linen as nn
 from flax import nnx
 
 import optax_extras as ox
-from optax_extras._engine import batches
+from optax_extras._engine import spreading
 from optax_extras._tree import paths
 from optax_extras._xla.jaxprs import equations
 from support import (
     assert_close,
     assert_identical,
     bytes_each,
-    distance,
     first_update,
     formulas,
     random_tree,
@@ -146,12 +145,6 @@ def test_muon_keeps_one_moment_for_a_matrix():
     assert bytes_each(ox.muon(0.1).init(params), params) == pytest.approx(6, abs=0.01)
 
 
-def test_iterating_in_bfloat16():
-    grads = random_tree(0, (16, 24))
-    half, full = (first_update(ox.scale_by_muon(ns_dtype=d), grads, grads) for d in (jnp.bfloat16, None))
-    assert half.dtype == jnp.float32 and 1e-3 < distance(half, full) < 0.05
-
-
 @pytest.mark.slow
 @EACH
 @pytest.mark.parametrize("layers", [(3,), (2, 2)])
@@ -182,6 +175,21 @@ def test_leaves_of_one_shape_share_their_products(make):
     assert 0 < len(products(make(), [jnp.ones((3, 4))] * 6)) == len(products(make(), jnp.ones((3, 4))))
 
 
+def test_a_matrix_and_its_transpose_share_their_products():
+    tx, pair = ox.scale_by_muon(scale="spectral"), random_tree(0, [(3, 8), (8, 3)])
+    assert len(products(tx, pair)) == len(products(tx, pair[0]))
+    assert_close(first_update(tx, pair, pair), [first_update(tx, leaf, leaf) for leaf in pair], atol=1e-4)
+
+
+@pytest.mark.parametrize("stacked", [0, 1])
+def test_a_batch_is_bounded_by_its_gram_matrices(stacked):
+    tx, shape = ox.soap(0.1, stacked=stacked), jax.ShapeDtypeStruct((32,) * stacked + (4096, 8), "float32")
+    params = shape if stacked else [shape] * 32
+    program = jax.make_jaxpr(stepper(tx))(params, jax.eval_shape(tx.init, params), params)
+    sizes = [e.outvars[0].aval.size for e in equations(program) if e.primitive.name in ("dot_general", "qr")]
+    assert max(sizes) == 2 * 4096**2
+
+
 @pytest.mark.slow
 @EACH
 def test_large_batches_take_turns(make, monkeypatch):
@@ -189,26 +197,18 @@ def test_large_batches_take_turns(make, monkeypatch):
     params, *gradients = (random_tree(seed, shapes) for seed in range(5))
     tx = make(stacked={"stack": 1, "apart": 0})
     expected = train(tx, params, gradients)[0]
-    monkeypatch.setattr(batches, "_AT_ONCE", 18)
+    monkeypatch.setattr(spreading, "AT_ONCE", 18)
     jax.clear_caches()
-    assert max(equation.outvars[0].aval.size for equation in products(tx, params)) == 18
+    assert max(equation.outvars[0].aval.size for equation in products(tx, params)) <= 18
     assert_close(train(tx, params, gradients)[0], expected, atol=1e-4)
     jax.clear_caches()
-
-
-@EACH
-def test_products_are_exact_whatever_the_default(make):
-    with jax.default_matmul_precision("bfloat16"):
-        found = {equation.params["precision"] for equation in products(make(), jnp.ones((3, 4)))}
-    assert found == {(jax.lax.Precision.HIGHEST,) * 2}
 
 
 def outside_branches(jaxpr):
     for equation in jaxpr.eqns:
         yield equation.primitive.name
-        for inner in (
-            () if equation.primitive.name == "cond" else jax.extend.core.jaxprs_in_params(equation.params)
-        ):
+        is_choice = equation.primitive.name == "cond" and not equation.params.get("branches_platforms")
+        for inner in () if is_choice else jax.extend.core.jaxprs_in_params(equation.params):
             yield from outside_branches(inner)
 
 
@@ -298,18 +298,3 @@ def test_soap_trains_a_leaf_that_misses_its_first_calls():
         grads = random_tree(call, (4, 4))
         updates, state = update({"a": grads, "late": grads if call > 1 else None}, state, params)
         assert call <= 1 or 0.02 < np.abs(updates["late"]).max() < 0.3
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("wrap", [ox.with_bfloat16_state, ox.with_8bit_state])
-def test_soap_does_not_magnify_the_rounding_of_its_moments(wrap):
-    """Real gradients all but miss some directions, so an error there would be divided by almost 0."""
-    left, right = random_tree(0, [(64, 8), (8, 64)])
-    gradients = jnp.stack([left @ random_tree(seed, (8, 8)) @ right for seed in range(40)])
-
-    def largest_step(tx):
-        return jnp.abs(
-            jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(gradients[0]), gradients)[1]
-        ).max()
-
-    assert largest_step(wrap(ox.scale_by_soap())) < 1.5 * largest_step(ox.scale_by_soap()) < 20

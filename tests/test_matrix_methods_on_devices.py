@@ -10,6 +10,7 @@ import pytest
 from jax import P
 
 import optax_extras as ox
+from optax_extras._xla.jaxprs import equations
 from support import (
     assert_close,
     cpu_mesh,
@@ -38,6 +39,11 @@ METHODS = {
     "muon": functools.partial(ox.muon, 0.1, neuron_b2=0.9),
     "soap": functools.partial(ox.soap, 0.1, eps=0.01, refresh_every=2),
     "own": functools.partial(ox.register("whitened", Whitened), 0.1),
+}
+SLICED = {
+    "muon": functools.partial(ox.muon, 0.1),
+    "soap": functools.partial(ox.soap, 0.1, eps=0.01, refresh_every=2),
+    "table": functools.partial(ox.soap, 0.1, eps=0.01, refresh_every=2, max_dim=8),
 }
 # No Gram matrix is singular, and three leaves leave one device without any.
 SHAPES = {"layers": (4, 8, 8), "same": [(8, 8)] * 3, "cube": (4, 4, 8), "bias": (8,)}
@@ -220,3 +226,45 @@ def test_a_traced_hyperparameter_of_a_users_rule_does_not_leak():
     mapped = jax.shard_map(run, mesh=cpu_mesh(), in_specs=(P(), P("x")), out_specs=P("x"))
     with jax.checking_leaks():
         assert_close(jax.jit(mapped)(6.0, jnp.ones(4)), np.full(4, -3))
+
+
+@pytest.mark.parametrize("make", [SLICED["muon"], METHODS["soap"]], ids=["muon", "soap"])
+def test_shard_axes_tell_an_auto_mesh_how_a_leaf_is_split(make):
+    mesh, spec = cpu_mesh((2, 2), BOTH), P(None, "y", "x")
+    told, guessing, misled = (make(stacked=1, shard_axes=given) for given in (spec, None, P("x", "z", "y")))
+    params, *gradients = place([random_tree(seed, (4, 8, 8)) for seed in range(4)], mesh, spec)
+
+    def gathers(tx):
+        return "all-gather" in jax.jit(stepper(tx)).lower(params, tx.init(params), params).compile().as_text()
+
+    assert gathers(guessing) and not gathers(told)
+    expected = train(told, *jax.device_get((params, gradients)))[0]
+    for tx in (told, misled):
+        assert_close(train(tx, params, gradients)[0], expected, atol=2e-4)
+
+
+def test_muon_exchanges_layers_in_the_dtype_of_its_iteration():
+    tx = ox.muon(0.1, ns_dtype=jnp.float16, stacked=1, shard_axes=P(None, "x"))
+    params = place(jnp.ones((4, 8, 8)), cpu_mesh(), P(None, "x"))
+    program = jax.make_jaxpr(stepper(tx))(params, tx.init(params), params)
+    sent = [e.outvars[0].aval.dtype for e in equations(program) if e.primitive.name == "all_to_all"]
+    assert sent == [jnp.float16] * 2
+
+
+@pairwise(name=SLICED, kind=["Auto", "Explicit"], spec=[P(BOTH), P(None, BOTH), P("x", "y"), P("y", "x")])
+def test_a_few_oblong_layers_stay_split(name, kind, spec):
+    mesh, tx = cpu_mesh((2, 2), BOTH, kind), SLICED[name](shard_axes=spec)
+    params, *gradients = (random_tree(seed, [(16, 8), (16, 8)]) for seed in range(9))
+    # A basis of the longer axis is arbitrary until several gradients have filled its Gram matrix.
+    params, state = train(tx, params, gradients[:5])
+    expected = train(tx, params, gradients[5:], state)
+    params, state, gradients = jax.tree.map(
+        lambda x: place(x, mesh, spec if x.ndim else P()), (params, state, gradients[5:])
+    )
+    with jax.set_mesh(mesh):
+        program = jax.make_jaxpr(stepper(tx))(params, state, params)
+        found = train(tx, params, gradients, state)
+    assert {"psum", "psum_invariant", "reduce_scatter"} & {e.primitive.name for e in equations(program)}
+    assert_close(found[0], expected[0], atol=2e-4)
+    assert_close(*(jax.tree.map(jnp.abs, outcome[1]) for outcome in (found, expected)), atol=2e-3)
+    assert shard_shapes(found) == shard_shapes((params, state))

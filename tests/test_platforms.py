@@ -129,18 +129,21 @@ def test_tracers_are_told_from_arrays():
         mixed_precision(ox.adan(0.1)),
         ox.skip_nonfinite(optax.adam(0.1)),
         seven_bytes(ox.adamw(0.1)),
+        ox.muon(0.1),
+        ox.freeze(ox.adamw(0.1), ox.by_path({"bias": True})),
     ],
 )
-def test_nnx_variables_that_hold_refs(tx):
+@pytest.mark.parametrize("kind", ["ref", "hijax"])
+def test_nnx_variables_that_hold_refs_or_are_leaves(tx, kind):
     def trained():
         model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
         for _ in range(2):
             optimizer.update(model, jax.tree.map(lambda leaf: jnp.ones(leaf.shape), nnx.state(model)))
-        return model.kernel[...], ox.diagnostics(optimizer)
+        return model.kernel[...], ox.diagnostics(optimizer), len(repr(ox.describe(tx, nnx.state(model))))
 
     expected = trained()
-    with nnx.var_defaults(ref=True):
+    with nnx.var_defaults(**{kind: True}):
         assert_close(trained(), expected)
 
 

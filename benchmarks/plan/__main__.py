@@ -12,7 +12,7 @@ import optax
 
 import optax_extras as ox
 from benchmarks import reporting
-from benchmarks.plan import h100, largest
+from benchmarks.plan import h100, large_muon, largest
 from benchmarks.speed import matrices
 from benchmarks.speed.optimizers import CURVED, MATCHES, OPTIONS, SMALL
 from benchmarks.speed.trees import TREES
@@ -30,6 +30,9 @@ class Case(NamedTuple):
     most_all_reduces: int = 2
     dtype: str = "float32"
     most_other_collectives: int = 0
+    # On one card, and on eight.
+    most_milliseconds: tuple[float, float] = (math.inf, math.inf)
+    most_scratch_on_one: float = math.inf
 
 
 _CLIPPED = ox.adamw(**OPTIONS, max_grad_norm=5.0)
@@ -67,15 +70,27 @@ CASES = {
     "ralars": _matched("ralars", 40),
     "adahessian": _matched("adahessian", 32),
     "sophia": _matched("sophia", 32),
-    "muon": Case(matrices.MUON, matrices.PEER, 130, most_scratch=17, most_other_collectives=6),
+    "muon": Case(
+        matrices.MUON, matrices.PEER, 70, most_scratch=7.5, most_all_reduces=5, most_other_collectives=4
+    ),
     "muon, bfloat16 products": Case(
         ox.muon(**OPTIONS, ns_dtype="bfloat16"),
         matrices.PEER,
-        80,
-        most_scratch=13,
-        most_other_collectives=6,
+        72,
+        most_scratch=8.5,
+        most_all_reduces=11,
+        most_other_collectives=4,
     ),
-    "soap": Case(matrices.SOAP, MATCHES["adamw"].peer, 445, most_scratch=82, most_other_collectives=102),
+    "soap": Case(
+        matrices.SOAP,
+        MATCHES["adamw"].peer,
+        760,
+        most_scratch=40.5,
+        most_all_reduces=4,
+        most_other_collectives=44,
+        most_milliseconds=(70, 25),
+        most_scratch_on_one=10.9,
+    ),
     "adamw, clipped": Case(_CLIPPED, _PEER_CLIPPED, 32, 81),
     "adamw, clipped and guarded": _matched("guarded adamw", 32),
     "adamw, accumulated": Case(
@@ -110,30 +125,29 @@ class Counts(NamedTuple):
     kernels: int
     all_reduces: int
     other_collectives: int
+    sent: float
+    roofline: float  # In milliseconds.
 
 
 def count(tx: Any, cards: int, dtype: str = "float32", curvature: bool = False) -> Counts:
-    def step(params: Any, state: Any, grads: Any, diag: Any) -> Any:
-        updates, state = tx.update(grads, state, params, **({"hessian_diag": diag} if curvature else {}))
-        return optax.apply_updates(params, updates), state
-
     params = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in TREES["168M-wide"].items()}
-    state = jax.eval_shape(tx.init, params)
-    inputs = h100.placed((params, state, params, params), h100.mesh(cards))
-    plan = h100.plan(step, *inputs, donate_argnums=(0, 1))
-    held = sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in inputs[0].values())
+    params, state = h100.placed((params, jax.eval_shape(tx.init, params)), h100.mesh(cards))
+    plan, held = h100.plan_step(tx, params, state, curvature), h100.held(params)
     reduces = plan.collectives["all-reduce"]
     others = plan.collectives.total() - reduces
     kept = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)) / optax.tree.size(params)
-    moved, scratch = round(plan.traffic / held, 1), round(plan.temporaries / held, 1)
-    return Counts(round(kept, 2), moved, scratch, plan.kernels, reduces, others)
+    moved, scratch, sent = (round(total / held, 1) for total in (plan.traffic, plan.temporaries, plan.sent))
+    roofline = round(1e3 * plan.roofline, 2)
+    return Counts(round(kept, 2), moved, scratch, plan.kernels, reduces, others, sent, roofline)
 
 
 def misses(case: Case, counts: Counts, cards: int) -> Iterator[str]:
-    limits = Counts(case.most_state, case.most_bytes, case.most_scratch, case.most_kernels, 0, 0)
+    scratch, roofline = min(case.most_scratch, case.most_scratch_on_one), case.most_milliseconds[cards > 1]
+    limits = Counts(case.most_state, case.most_bytes, scratch, case.most_kernels, 0, 0, math.inf, roofline)
     if cards > 1:
         limits = limits._replace(
             moved=math.inf,
+            scratch=case.most_scratch,
             kernels=math.inf,
             all_reduces=case.most_all_reduces,
             other_collectives=case.most_other_collectives,
@@ -144,9 +158,10 @@ def misses(case: Case, counts: Counts, cards: int) -> Iterator[str]:
 
 
 def main() -> None:
+    steps = [*CASES, "large"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plan", description=__doc__)
     parser.add_argument("--cards", nargs="+", type=int, choices=[1, 8], default=[1, 8])
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), metavar="STEP")
+    parser.add_argument("--only", nargs="+", choices=steps, default=steps, metavar="STEP")
     parser.add_argument(
         "--no-peers", action="store_true", help="leave out optax's steps, which have no limits"
     )
@@ -158,7 +173,7 @@ def main() -> None:
     count_peer = functools.cache(count)
     for cards in options.cards:
         rows = []
-        for name in options.only:
+        for name in filter(CASES.__contains__, options.only):
             case = CASES[name]
             ours = count(case.ours, cards, case.dtype, name.startswith(CURVED))
             peer = "-" * len(ours) if options.no_peers else count_peer(case.peer, cards)
@@ -172,8 +187,13 @@ def main() -> None:
             "Kernels",
             "All-reduces",
             "Other collectives",
+            "Bytes sent",
+            "Roofline, ms",
         ]
-        reporting.print_table(f"{cards} H100, for each parameter of 168M-wide", header, rows)
+        if rows:
+            reporting.print_table(f"{cards} H100, for each parameter of 168M-wide", header, rows)
+    if "large" in options.only:
+        failures += large_muon.main(with_peer=not options.no_peers)
     sys.exit("\n".join(failures) or None)
 
 

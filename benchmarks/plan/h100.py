@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from jax.experimental import topologies
 
 from benchmarks.plan import costs
@@ -49,3 +50,18 @@ def placed(tree: Any, mesh: jax.sharding.Mesh, layer_axes: int = 0) -> Any:
 
 def plan(function: Callable[..., Any], *args: Any, **jit_options: Any) -> costs.Plan:
     return costs.of(jax.jit(function, **jit_options).lower(*args).compile())
+
+
+def plan_step(tx: Any, params: Any, state: Any, curvature: bool = False) -> costs.Plan:
+    """`update` and `apply_updates` on placed shapes, with the parameters and the state donated."""
+
+    def step(params: Any, state: Any, grads: Any, diag: Any) -> Any:
+        updates, state = tx.update(grads, state, params, **({"hessian_diag": diag} if curvature else {}))
+        return optax.apply_updates(params, updates), state
+
+    return plan(step, params, state, params, params, donate_argnums=(0, 1))
+
+
+def held(params: Any) -> int:
+    """The parameters on each device."""
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in jax.tree.leaves(params))

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchmarks import reporting
+from benchmarks import language_model, reporting
 from benchmarks.plan import h100
 from benchmarks.speed.optimizers import MATCHES, SMALL
 
 CARD = 80e9
-WIDTH, HEADS, VOCABULARY, CONTEXT = 4096, 32, 32_768, 2048
+WIDTH, VOCABULARY, CONTEXT = 4096, 32_768, 2048
 RECIPES = {
     "optax.adamw, float32 weights": (MATCHES["adamw"].peer, "float32"),
     "adamw, 7 bytes": (SMALL["adamw, 7 bytes"].ours, "bfloat16"),
@@ -22,33 +22,12 @@ RECIPES = {
 
 
 def shapes(layers: int, dtype: str) -> dict[str, Any]:
-    each = dict.fromkeys(("query", "key", "value", "out"), (WIDTH, WIDTH))
-    each |= {"up": (WIDTH, 4 * WIDTH), "down": (4 * WIDTH, WIDTH), "scales": (2, WIDTH)}
-    stacked = {name: jax.ShapeDtypeStruct((layers, *shape), dtype) for name, shape in each.items()}
-    return {"embedding": jax.ShapeDtypeStruct((VOCABULARY, WIDTH), dtype), "layers": stacked}
-
-
-@jax.checkpoint
-def layer(x: jax.Array, weights: dict[str, jax.Array]) -> tuple[jax.Array, None]:
-    weights = optax.tree.cast(weights, x.dtype)
-    normed = jax.nn.standardize(x) * weights["scales"][0]
-    heads = [(normed @ weights[name]).reshape(CONTEXT, HEADS, -1) for name in ("query", "key", "value")]
-    x += jax.nn.dot_product_attention(*heads, is_causal=True).reshape(x.shape) @ weights["out"]
-    normed = jax.nn.standardize(x) * weights["scales"][1]
-    return x + jax.nn.gelu(normed @ weights["up"]) @ weights["down"], None
-
-
-def loss(params: dict[str, Any], tokens: jax.Array) -> jax.Array:
-    """All recipes compute in bfloat16, and recompute each layer in the backward pass."""
-    embedding = params["embedding"].astype(jnp.bfloat16)
-    x, _ = jax.lax.scan(layer, embedding[tokens[:-1]], params["layers"])
-    logits = (jax.nn.standardize(x) @ embedding.T).astype(jnp.float32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1:]).mean()
+    return language_model.shapes(layers, WIDTH, VOCABULARY, dtype)
 
 
 def memory(tx: optax.GradientTransformation, dtype: str, layers: int) -> int:
     def step(params: Any, state: Any, tokens: jax.Array) -> Any:
-        updates, state = tx.update(jax.grad(loss)(params, tokens), state, params)
+        updates, state = tx.update(jax.grad(language_model.loss)(params, tokens), state, params)
         return optax.apply_updates(params, updates), state
 
     params, tokens = shapes(layers, dtype), jax.ShapeDtypeStruct((CONTEXT + 1,), jnp.int32)

@@ -1,8 +1,10 @@
 """Muon's step against optax's, and SOAP's against Muon's."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -14,22 +16,23 @@ from benchmarks.speed.trees import TREES, filled, transformer
 _REFRESH_EVERY = 10
 
 
-def _matrices(params: dict[str, Any]) -> dict[str, Any]:
-    matrix = optax.contrib.MuonDimensionNumbers()
-    return {
-        name: matrix if jnp.ndim(leaf) == 2 and name != "embedding" else None for name, leaf in params.items()
-    }
+def peer(stacked: int = 0) -> optax.GradientTransformation:
+    """optax's Muon with our settings, and the same leaves as matrices."""
+
+    def numbers(path: Any, leaf: Any) -> Any:
+        is_matrix = jnp.ndim(leaf) == 2 + stacked and path[-1].key not in ("embedding", "scales")
+        return optax.contrib.MuonDimensionNumbers(stacked, stacked + 1) if is_matrix else None
+
+    return optax.contrib.muon(
+        **OPTIONS,
+        adam_b2=0.95,
+        adam_weight_decay=OPTIONS["weight_decay"],
+        consistent_rms=0.2,
+        muon_weight_dimension_numbers=lambda params: jax.tree.map_with_path(numbers, params),
+    )
 
 
-MUON, SOAP = ox.muon(**OPTIONS), ox.soap(**OPTIONS, refresh_every=_REFRESH_EVERY)
-# With our settings, and the same leaves as matrices.
-PEER = optax.contrib.muon(
-    **OPTIONS,
-    adam_b2=0.95,
-    adam_weight_decay=OPTIONS["weight_decay"],
-    consistent_rms=0.2,
-    muon_weight_dimension_numbers=_matrices,
-)
+MUON, SOAP, PEER = ox.muon(**OPTIONS), ox.soap(**OPTIONS, refresh_every=_REFRESH_EVERY), peer()
 
 
 def _row(name: str, ours: Timed, peer_name: str, peer: Timed, size: int, repeats: int) -> Row:
@@ -41,10 +44,8 @@ def _row(name: str, ours: Timed, peer_name: str, peer: Timed, size: int, repeats
     }
 
 
-def _ten_steps(timed: Timed) -> Timed:
-    return Timed(
-        lambda rounds: timed.run(_REFRESH_EVERY * rounds), timed.compile_seconds, timed.temporary_bytes
-    )
+def ten_steps(timed: Timed) -> Timed:
+    return dataclasses.replace(timed, run=lambda rounds: timed.run(_REFRESH_EVERY * rounds))
 
 
 def measure(repeats: int) -> Iterator[Row]:
@@ -56,5 +57,5 @@ def measure(repeats: int) -> Iterator[Row]:
             f"muon, {tree}", muon, "optax.contrib.muon", timed_step(PEER, params, grads), size, repeats
         )
         if tree != "21M":  # That would take a CPU a quarter of an hour.
-            soap = _ten_steps(timed_step(SOAP, params, grads))
-            yield _row(f"soap, {tree}, 10 steps", soap, "muon", _ten_steps(muon), size, max(3, repeats // 5))
+            soap = ten_steps(timed_step(SOAP, params, grads))
+            yield _row(f"soap, {tree}, 10 steps", soap, "muon", ten_steps(muon), size, max(3, repeats // 5))

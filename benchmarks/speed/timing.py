@@ -20,6 +20,7 @@ class Timed:
     run: Callable[[int], object]
     compile_seconds: float | None = None
     temporary_bytes: int | None = None
+    compiled: Any = None
 
 
 def compile_step(step: Callable[..., Any], carry: Any, *inputs: Any) -> Timed:
@@ -34,7 +35,7 @@ def compile_step(step: Callable[..., Any], carry: Any, *inputs: Any) -> Timed:
             carry = compiled(carry, *inputs)
         jax.block_until_ready(carry)
 
-    return Timed(run, seconds, compiled.memory_analysis().temp_size_in_bytes)
+    return Timed(run, seconds, compiled.memory_analysis().temp_size_in_bytes, compiled)
 
 
 def _seconds(timed: Timed, steps: int) -> float:

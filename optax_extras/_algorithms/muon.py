@@ -20,11 +20,12 @@ from optax_extras._base.types import Scalar
 from optax_extras._engine import Leaves, Stage, Step, Transformation, kinds, layer_state, pipeline, public
 from optax_extras._engine.batches import LayerRule
 from optax_extras._engine.elementwise import Elementwise
-from optax_extras._engine.spreading import Arrays, Stack
+from optax_extras._engine.spreading import Arrays, Stack, spread
 from optax_extras._engine.whole_layers import LayerPlan, step_layers
 from optax_extras._numerics.averages import average, root, safe_sqrt
 from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, dtype_of, real_dtype
 from optax_extras._sharding.dealing import cutting_axes
+from optax_extras._sharding.slices import UNCUT, Cut
 from optax_extras._state import Role, state_type
 from optax_extras._tree.options import Option
 from optax_extras._tree.paths import Entry
@@ -64,19 +65,22 @@ class Orthogonalize(LayerRule):
 
     def on_batch(self, t: None, stacks: list[Stack]) -> list[Arrays]:
         """Layers are normalized where they lie, so that they travel in the dtype of the iteration."""
-        wide = stacks[0].arrays.like_leaf[0].dtype
+        (first,), layer_axes = stacks[0].arrays.like_leaf, stacks[0].layer_axes
+        # Every device repeats the work on the Gram matrices of sliced layers, which pays for two at most.
+        wide, most_sliced = first.dtype, 2 if first.ndim - layer_axes == 2 and self.neuron_b2 is None else 0
 
         def results_in(dtype: Any) -> list[Arrays]:
-            results = LayerRule.on_batch(self, t, [self._narrowed(dtype, stack) for stack in stacks])
+            narrow = [self._narrowed(dtype, stack) for stack in stacks]
+            results = spread(Orthogonalize.on_layer, (self, t), narrow, most_sliced=most_sliced)
             return [result._replace(like_leaf=(cast(result.like_leaf[0], wide),)) for result in results]
 
         if self.ns_dtype is None and wide == np.float32:
             return lax.platform_dependent(**{name: partial(results_in, d) for name, d in _DTYPES.items()})
         return results_in(wide if self.ns_dtype is None or wide.kind == "c" else self.ns_dtype)
 
-    def on_layer(self, t: None, option: tuple[int, int | None], layer: Arrays) -> Arrays:
+    def on_layer(self, t: None, option: tuple[int, int | None], layer: Arrays, cut: Cut = UNCUT) -> Arrays:
         (height, inputs_axis), (g,) = option, layer.like_leaf
-        x = newton_schulz.orthogonalized(g.reshape(height, -1), self.table)
+        x = newton_schulz.orthogonalized(g.reshape(height, -1), self.table, cut.mesh_axes)
         if self.neuron_b2 is None:
             return Arrays((x.reshape(g.shape),))
         x = cast(x, at_least_float32(x.dtype))

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from optax_extras._base.types import AxisNames, Scalar
 from optax_extras._numerics.averages import safe_sqrt
@@ -62,28 +64,32 @@ def normalized(x: jax.Array, eps: Scalar, axes: tuple[int, ...], mesh_axes: Axis
     return x * cast(scale, x.dtype) * cast(1 / jnp.where(norm == 0, 1, norm), x.dtype)
 
 
-def _factors(x: jax.Array, rows: Sequence[Row], identity: Callable[[float], jax.Array]) -> list[jax.Array]:
-    """Each row's `Z = aI + bR + cR²`, where `R` is the Gram matrix of what the earlier ones make of `x`."""
+def _factors(r: jax.Array, rows: Sequence[Row], identity: Callable[[float], jax.Array]) -> list[jax.Array]:
+    """Each row's `Z = aI + bR + cR²`, with `R ← ZRZ` between them. `r` is `bR`, which a product can add."""
     factors: list[jax.Array] = []
-    scales = [b or 1.0 for _, b, _ in rows]  # `R` is held as `bR`, which a product's kernel can add.
-    r = product(x, x.conj().T, scales[0])
-    for index, (a, b, c) in enumerate(rows):
+    for index, row in enumerate(rows):
         if factors:
-            r = product(product(factors[-1], r), factors[-1], scales[index] / scales[index - 1])
-        factors.append(product(r, r, c / scales[index] ** 2, plus=identity(a)) + (r if b else 0))
+            r = product(product(factors[-1], r), factors[-1], _scale(row) / _scale(rows[index - 1]))
+        a, b, c = row
+        factors.append(product(r, r, c / _scale(row) ** 2, plus=identity(a)) + (r if b else 0))
     return factors
 
 
-def orthogonalized(x: jax.Array, table: Table) -> jax.Array:
-    """Iterates on a wide matrix whose norm is at most 1, in its own dtype.
+def _scale(row: Row) -> float:
+    return row[1] or 1.0
+
+
+def orthogonalized(x: jax.Array, table: Table, mesh_axes: AxisNames = ()) -> jax.Array:
+    """Iterates on a wide matrix whose norm is at most 1, in its own dtype. `mesh_axes` split its columns.
 
     Dao-AILab's Gram form takes several rows at once on the small square matrix. That is cheaper for an oblong
     `x`, but rounding gives `R` negative eigenvalues that grow with each row, so it starts afresh after two.
     """
-    height, width = x.shape
+    height, width = len(x), x.shape[1] * math.prod(map(lax.axis_size, mesh_axes))
     is_stable = table.rows in ((JORDAN,) * 5, POLAR_EXPRESS) and x.dtype != jnp.bfloat16
     runs = [table.rows[:2], table.rows[2:]] if is_stable and width > 1.5 * height else list(zip(table.rows))
     identity = functools.cache(functools.partial(stored_identity, height, at_least_float32(x.dtype)))
     for rows in runs:
-        x = product(functools.reduce(product, reversed(_factors(x, rows, identity))), x)
+        r = product(x, x.conj().T, _scale(rows[0]), summed_over=mesh_axes)
+        x = product(functools.reduce(product, reversed(_factors(r, rows, identity))), x)
     return x

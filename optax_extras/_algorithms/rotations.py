@@ -40,7 +40,7 @@ def gram(g: jax.Array, axis: int, cut: Cut) -> jax.Array:
 
 
 def refreshed(is_first: jax.Array, axis: int, cut: Cut, *arrays: jax.Array) -> tuple[jax.Array, ...]:
-    """From a Gram matrix, its basis, `m` and `v`, to the next basis, `m` rotated into it and `v` in its order.
+    """From a Gram matrix, its basis, `m` and `v`, to the next basis, and `m` and `v` in that.
 
     The first basis is the eigenvectors. Later ones take a step of the power iteration, with the columns
     sorted by the eigenvalues that they stand for.

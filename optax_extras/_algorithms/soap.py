@@ -31,6 +31,8 @@ from optax_extras._xla.tracing import kernel, same_unless
 # As NumPy integers, which `optax.inject_hyperparams` leaves alone.
 _TEN, _TEN_THOUSAND = np.int32(10), np.int32(10_000)
 _LARGEST_RATIO = 10.0
+# From five layers on, slices would send more than dealing the layers out does.
+_MOST_SLICED = 4
 
 
 # `m` is kept rotated too. Unrotated, a small format's error would reach directions whose `v` is almost 0.
@@ -68,7 +70,7 @@ class RotatedAdam(LayerRule):
     statistics, one_batch_at_a_time = "bases", True
 
     def on_layer(self, t: jax.Array, rounding: float, layer: Arrays, cut: Cut = UNCUT) -> Arrays:
-        """From `g`, `m`, `v` and the bases, to the direction, the next `m` and `v`, and `g`'s Gram matrices."""
+        """From `g`, `m`, `v` and the bases, to the direction, the next moments and `g`'s Gram matrices."""
         g, m, v = layer.like_leaf
         bases = {
             int(a): rotations.to_work_with(cast(q, g.dtype), int(a), cut)
@@ -95,7 +97,7 @@ class RotatedAdam(LayerRule):
     def on_batch(self, t: jax.Array, stacks: list[Stack]) -> list[Arrays]:
         """The running Gram matrices stay where they lie, and the bases come back only from a refresh."""
         given = [stack.holding(stack.arrays.like_leaf, stack.arrays.beside[1]) for stack in stacks]
-        stepped = spread(RotatedAdam.on_layer, (self, t), given, takes_slices=True)
+        stepped = spread(RotatedAdam.on_layer, (self, t), given, most_sliced=_MOST_SLICED)
         kept, blend = [], partial(average, like(self.b2, stepped[0].like_leaf[0]))
         for stack, ((_, m, v), terms) in zip(stacks, stepped, strict=True):
             grams, bases = jax.tree.map(partial(cast, dtype=m.dtype), stack.arrays.beside)
@@ -106,7 +108,7 @@ class RotatedAdam(LayerRule):
 
         news = same_unless(
             t % min(self.refresh_every, 2**31 - 1) == 0,
-            lambda: moments_and_bases(spread(_with_new_bases, (t,), kept, takes_slices=True)),
+            lambda: moments_and_bases(spread(_with_new_bases, (t,), kept, most_sliced=_MOST_SLICED)),
             moments_and_bases(stack.arrays for stack in kept),
         )
         return [

@@ -31,7 +31,7 @@ class LayerRule(FrozenTree):
         """The same for all the layers of a leaf that joins no batch."""
         maths = functools.partial(self.on_layer, t, stack.option)
         for _ in range(stack.layer_axes):
-            maths = jax.vmap(maths)  # type: ignore[assignment]
+            maths = jax.vmap(maths)
         return maths(stack.arrays)
 
     def on_batch(self, t: Any, stacks: list[Stack]) -> list[Arrays]:

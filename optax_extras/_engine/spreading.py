@@ -84,7 +84,7 @@ def _exchanged(way: Callable[[jax.Array, Shard], jax.Array], shards: Arrays, arr
         together = way(jnp.stack([flat[index] for index in indices], 1), Shard(((), *shard.by_dimension)))
         for place, index in enumerate(indices):
             flat[index] = together[:, place]
-    return structure.unflatten(flat)
+    return jax.tree.unflatten(structure, flat)
 
 
 def _on_one_device(
@@ -108,9 +108,7 @@ def _on_one_device(
 
     if cut.axis is not None:
         sliced = exchanged(slices.recut, Arrays(batch.like_leaf), axis=cut.axis + 1)
-        results = jax.vmap(functools.partial(layer, cut=cut))(
-            sliced._replace(beside=batch.beside)
-        )
+        results = jax.vmap(functools.partial(layer, cut=cut))(sliced._replace(beside=batch.beside))
         results = exchanged(slices.recut, Arrays(results.like_leaf), axis=cut.axis + 1, back=True)._replace(
             beside=results.beside
         )
@@ -154,7 +152,7 @@ def _by_hand(
     return jax.sharding.auto_axes(work, axes=axes, out_sharding=placed)(shared, leaves)
 
 
-def _cut_of(stacks: list[Stack]) -> Cut:
+def _cut_of(stacks: list[Stack], most: int) -> Cut:
     """How to slice a few oblong layers. Dealt out, they would leave most devices with nothing but filling.
 
     Slices send more for each layer, and repeat the work on the shorter axes, so others are dealt out.
@@ -172,7 +170,9 @@ def _cut_of(stacks: list[Stack]) -> Cut:
     cut = slices.cut_along(first.under_jit.after(rank), leaf.shape[rank:].index(longest))
     lengths = [longest, *(array.shape[rank] for array in jax.tree.leaves(first.arrays.beside))]
     fits = all(length % devices(cut.mesh_axes) == 0 for length in lengths)
-    return cut if fits and longest >= 2 * second and 2 * count <= min(8, devices(cut.mesh_axes)) else UNCUT
+    return (
+        cut if fits and longest >= 2 * second and count <= min(most, devices(cut.mesh_axes) // 2) else UNCUT
+    )
 
 
 def _on_mesh(
@@ -215,22 +215,23 @@ def _has_free_axes(stack: Stack) -> bool:
 
 
 def spread(
-    maths: Callable[..., Arrays], shared: tuple[Any, ...], stacks: list[Stack], *, takes_slices: bool = False
+    maths: Callable[..., Arrays], shared: tuple[Any, ...], stacks: list[Stack], *, most_sliced: int = 0
 ) -> list[Arrays]:
     """`maths(*shared, option, arrays)` for each layer of stacks that are all alike.
 
-    What is beside a leaf must keep its structure and shapes. Maths that `takes_slices` may also get a `cut`.
+    What is beside a leaf must keep its structure and shapes. Up to `most_sliced` layers may
+    stay split instead, and `maths` then gets their `cut` too.
     """
     first, (flat, structure) = stacks[0], jax.tree.flatten(shared)
 
     def layer(traced: list[Any], arrays: Arrays, **cut: Cut) -> Arrays:
         values = [constant if value is None else value for constant, value in zip(flat, traced, strict=True)]
         with jax.numpy_dtype_promotion("standard"):
-            return maths(*structure.unflatten(values), first.option, arrays, **cut)
+            return maths(*jax.tree.unflatten(structure, values), first.option, arrays, **cut)
 
     run = functools.partial(_on_one_device, layer, first.layer_axes)
     way: Callable[..., list[Arrays]] = functools.partial(_by_hand, run, first)
     if not manual_axes() and first.devices > 1 and _has_free_axes(first):
-        cut = _cut_of(stacks) if takes_slices else UNCUT
+        cut = _cut_of(stacks, most_sliced) if most_sliced else UNCUT
         way = unless_transformed(functools.partial(_on_mesh, cut, run, first), way)
     return way([value if is_traced(value) else None for value in flat], [stack.arrays for stack in stacks])

@@ -86,7 +86,7 @@ def replicated(value: Any, dtype: Any, beside: Any) -> jax.Array:
 
 
 def with_scalars_beside(params: Any, state: Any) -> Any:
-    """`state` with its loose scalars on the mesh of `params`. A part that has no leaves cannot put them there.
+    """`state` with its loose scalars on the mesh of `params`. A part without leaves cannot put them there.
 
     A step would move them, but a checkpoint is restored to where `init` put them, on one device.
     """
@@ -96,7 +96,11 @@ def with_scalars_beside(params: Any, state: Any) -> Any:
 
     def placed(leaf: Any) -> Any:
         is_loose = _is_concrete(leaf) and not leaf.committed and leaf.ndim == 0
-        return replicated(leaf, leaf.dtype, beside) if is_loose and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
+        return (
+            replicated(leaf, leaf.dtype, beside)
+            if is_loose and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            else leaf
+        )
 
     return jax.tree.map(placed, state)
 

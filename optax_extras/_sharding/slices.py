@@ -53,7 +53,9 @@ class Cut(NamedTuple):
             return multiply(pair[0], self.joined(pair[1], 0))
 
         def in_turns(lefts: jax.Array, rights: jax.Array) -> jax.Array:
-            return jnp.concatenate([lax.map(turn, (lefts, half)) for half in jnp.array_split(rights, 2, -1)], -1)
+            return jnp.concatenate(
+                [lax.map(turn, (lefts, half)) for half in jnp.array_split(rights, 2, -1)], -1
+            )
 
         return _for_all_layers(in_turns, left, right)
 
@@ -64,7 +66,9 @@ class Cut(NamedTuple):
         shard, axes = Shard((self.mesh_axes, ())), self.mesh_axes[::-1]
 
         def dealt_out(batch: jax.Array) -> jax.Array:
-            return dealing.take_back(jax.vmap(change)(dealing.deal(batch, shard, axes)), shard, axes, len(batch))
+            return dealing.take_back(
+                jax.vmap(change)(dealing.deal(batch, shard, axes)), shard, axes, len(batch)
+            )
 
         return _for_all_layers(dealt_out, rows)
 

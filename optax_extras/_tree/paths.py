@@ -66,7 +66,7 @@ def is_box(node: Any) -> bool:
 
 
 def without_empty_refs(state: PyTree) -> PyTree:
-    """`state` with no variable of NNX around a hole if it has `ref=True`, since a `Ref` must hold an array."""
+    """`state` without those variables of NNX that have `ref=True` but hold a hole, which no `Ref` can."""
 
     def opened(node: Any) -> Any:
         is_empty_ref = is_box(node) and getattr(node, "ref", False) and not jax.tree.leaves(node)

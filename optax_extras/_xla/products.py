@@ -8,18 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optax_extras._base.types import AxisNames
 from optax_extras._numerics.dtypes import at_least_float32, cast
+from optax_extras._sharding.splits import sum_over_devices
 from optax_extras._xla.tracing import kernel
 
 
-def product(x: jax.Array, y: jax.Array, times: float = 1.0, plus: jax.Array | None = None) -> jax.Array:
+def product(
+    x: jax.Array, y: jax.Array, times: float = 1.0, plus: jax.Array | None = None, summed_over: AxisNames = ()
+) -> jax.Array:
     """`times·xy + plus`, computed in at least float32 and rounded once, to the dtype of `x`.
 
     XLA lets a product's kernel scale its result and add arrays that are in memory already. An array that
     it must first scale or convert costs a kernel of its own, and a pass over the result.
     """
     result = jnp.matmul(x, y, precision="highest", preferred_element_type=at_least_float32(x.dtype))
-    result = result if times == 1 else times * result
+    result = sum_over_devices(result if times == 1 else times * result, summed_over)
     return cast(result if plus is None else result + plus, x.dtype)
 
 

@@ -72,21 +72,27 @@ def from_zero(values, decay):
     return average(values, decay) * (1 - decay ** len(values)) if len(values) else 0.0
 
 
-def orthogonalized(x, steps):
-    """By its singular values, each of which follows the iteration's polynomial."""
-    u, s, vt = np.linalg.svd(x / (norm(x) + 1e-7), full_matrices=False)
-    for _ in range(steps):
-        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+JORDAN = (3.4445, -4.775, 2.0315)
+
+
+def by_singular_values(x, rows, eps):
+    u, s, vt = np.linalg.svd(x / (norm(x) + eps), full_matrices=False)
+    for a, b, c in rows:
+        s = a * s + b * s**3 + c * s**5
     return u * s @ vt
 
 
-def muon(w, grads, rate, decay, b1, nesterov, ns_steps, scale, neuron_b2, adam_b1, adam_b2, adam_eps):
+def orthogonalized(x, steps, eps=1e-7):
+    return by_singular_values(x, [JORDAN] * steps, eps)
+
+
+def muon(w, grads, rate, decay, b1, nesterov, ns_steps, eps, scale, neuron_b2, adam_b1, adam_b2, adam_eps):
     """With Flax's layout, in which a matrix has a column for each output."""
     if w.ndim < 2 or not w.size:
         return adamw(w, grads, rate, decay, b1=adam_b1, b2=adam_b2, eps=adam_eps, eps_root=0)
     ahead = (from_zero(grads[: t + 1], b1) for t in range(len(grads)))
     ahead = [b1 * m + (1 - b1) * g if nesterov else m for m, g in zip(ahead, grads, strict=True)]
-    *_, x = past = [orthogonalized(m.reshape(-1, w.shape[-1]), ns_steps) for m in ahead]
+    *_, x = past = [orthogonalized(m.reshape(-1, w.shape[-1]), ns_steps, eps) for m in ahead]
     if neuron_b2 is not None:
         y = x / (np.sqrt(from_zero(np.mean(np.abs(past) ** 2, 1), neuron_b2)) + 1e-10)
         x = y * norm(x) / (norm(y) + 1e-10)
@@ -111,11 +117,13 @@ def soap(w, grads, rate, decay, b1, b2, eps, refresh_every, max_dim):
             np.kron, [bases.get(axis, np.eye(n)) for axis, n in enumerate(w.shape)], np.eye(1)
         )
         v = b2 * v + (1 - b2) * np.abs(q.conj().T @ grads[t].ravel()).reshape(w.shape) ** 2
-        u = q @ (q.conj().T @ from_zero(grads[1 : t + 1], b1).ravel() / (np.sqrt(v).ravel() + eps))
+        m, correction = q.conj().T @ from_zero(grads[1 : t + 1], b1).ravel(), np.sqrt(1 - b2**t) / (1 - b1**t)
+        most = 10 * max(1, (1 - b1) / np.sqrt(1 - b2)) if axes else np.inf
+        u = q @ (correction * m / (np.maximum(np.sqrt(v).ravel(), correction * np.abs(m) / most) + eps))
         for axis in axes if t % refresh_every == 0 else ():
             order = np.argsort(-np.diag(bases[axis].conj().T @ gram(axis, t) @ bases[axis]).real)
             bases[axis], v = np.linalg.qr(gram(axis, t) @ bases[axis][:, order])[0], v.take(order, axis)
-    return (w - rate * u.reshape(w.shape) * np.sqrt(1 - b2**t) / (1 - b1**t)) * (1 - rate * decay)
+    return (w - rate * u.reshape(w.shape)) * (1 - rate * decay)
 
 
 def sophia(w, grads, rate, decay, b1, b2, eps, rho, estimates):

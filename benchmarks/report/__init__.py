@@ -1,0 +1,1 @@
+"""Checks and timings on whichever device JAX finds: `python -m benchmarks.report`."""
