@@ -85,7 +85,8 @@ def products_for(platform, function, *arguments):
     """The operands' dtypes and the precision of each product, as a user gets them."""
     with jax.default_matmul_precision("bfloat16"):
         text = jax.export.export(jax.jit(function), platforms=[platform])(*arguments).mlir_module()
-    return re.findall(r"dot_general.*?(HIGHEST|DEFAULT)\].* : \(tensor<[\dx]*(\w+)>", text)
+    found = re.findall(r"dot_general(.*) : \(tensor<[\dx]*(\w+)>", text)
+    return [("HIGHEST" if "HIGHEST" in options else "DEFAULT", dtype) for options, dtype in found]
 
 
 def step_products(platform, tx, shape=(4, 16)):

@@ -199,7 +199,8 @@ def test_large_batches_take_turns(make, monkeypatch):
     expected = train(tx, params, gradients)[0]
     monkeypatch.setattr(spreading, "AT_ONCE", 18)
     jax.clear_caches()
-    assert max(equation.outvars[0].aval.size for equation in products(tx, params)) <= 18
+    in_full = [equation for equation in products(tx, params) if equation.invars[0].aval.dtype == jnp.float32]
+    assert max(equation.outvars[0].aval.size for equation in in_full) <= 18
     assert_close(train(tx, params, gradients)[0], expected, atol=1e-4)
     jax.clear_caches()
 

@@ -135,11 +135,13 @@ def test_tracers_are_told_from_arrays():
 )
 @pytest.mark.parametrize("kind", ["ref", "hijax"])
 def test_nnx_variables_that_hold_refs_or_are_leaves(tx, kind):
+    grads = jax.tree.map(jnp.ones_like, nnx.state(nnx.Linear(2, 2, rngs=nnx.Rngs(0))))
+
     def trained():
         model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
         for _ in range(2):
-            optimizer.update(model, jax.tree.map(lambda leaf: jnp.ones(leaf.shape), nnx.state(model)))
+            optimizer.update(model, grads)
         return model.kernel[...], ox.diagnostics(optimizer), len(repr(ox.describe(tx, nnx.state(model))))
 
     expected = trained()

@@ -36,6 +36,7 @@ _TIMM = {
     "lr": Key("learning_rate", unless_null),
     # timm's script always writes it, but passes it to none of these.
     "momentum": Key(only=("adamw", "adan", "lamb", "adahessian")),
+    "opt_eps": lacking("Write `eps` for the norm, or `adam_eps`.", (None,), only=("muon",)),
     **dict.fromkeys(("opt_kwargs", "opt_args"), _NO_ARGUMENTS),
 }
 _SERIALISED = dict.fromkeys(("name", "registered_name", "shared_object_id", "build_config"), IGNORED)
@@ -111,7 +112,6 @@ OPTIMIZERS = {
     "adam": Origin("adamw", {Extra.OTHER_DECAY: _EITHER_DECAY}),
     "adamw": Origin("adamw", keys=ADDONS_KEYS),
     "adam_w": Origin("adamw"),
-    "muon": Origin("muon", keys={"opt_eps": lacking("Write `eps` for the norm, or `adam_eps`.", (None,))}),
     "adanw": Origin("adan", {"proximal": False}),
     "lambc": Origin("lamb", {"max_ratio": 1.0}),
 }

@@ -69,9 +69,16 @@ def switch_or_idle(
     return lax.switch(index, [*noting, lambda *operands: idle(kinds[-1], *operands)], *operands)
 
 
+def _self_contained(work: Callable[[], T]) -> Callable[[], T]:
+    """Under `grad`, JAX fails on a value from inside `auto_axes` that a branch keeps for the backward pass."""
+    return jax.checkpoint(work, prevent_cse=False)
+
+
 def zeros_unless(wanted: jax.Array, work: Callable[[], T]) -> T:
     """`work()`, or zeros at no cost. A `where` would compute, and communicate, in either case."""
-    return switch_or_idle((~wanted).astype(np.int32), [work], functools.partial(jax.tree.map, zeros_of))
+    return switch_or_idle(
+        (~wanted).astype(np.int32), [_self_contained(work)], functools.partial(jax.tree.map, zeros_of)
+    )
 
 
 def same_unless(wanted: jax.Array, work: Callable[[], T], same: T) -> T:
@@ -82,4 +89,4 @@ def same_unless(wanted: jax.Array, work: Callable[[], T], same: T) -> T:
             lambda array, kind: vary_over(array, tuple(kind.manual_axis_type.varying)), same, kinds
         )
 
-    return switch_or_idle((~wanted).astype(np.int32), [work], retyped)
+    return switch_or_idle((~wanted).astype(np.int32), [_self_contained(work)], retyped)
