@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The marks of the tests that `make test` runs.
 SELECTED := not slow
-STUDIES := mnist1d transformer fewer_steps large_batch pinn rectification precision finetune
+STUDIES := mnist1d transformer fewer_steps muon_precision large_batch pinn rectification precision finetune
 # These need no Flax: the recorded runs, each wrapper, and what uses JAX's internals.
 CORE_TESTS := $(addprefix tests/test_, architecture.py conformance.py::test_import_loads_no_extra_and_starts_no_device \
 	trajectories.py::test_float32_replay contract.py::test_a_wrapper_does_what_its_model_does \

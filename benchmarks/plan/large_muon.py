@@ -11,10 +11,9 @@ from benchmarks import reporting
 from benchmarks.plan import costs, h100
 from benchmarks.speed import matrices
 from benchmarks.speed.optimizers import OPTIONS
+from benchmarks.speed.trees import llama
 
-_LAYER = dict.fromkeys(("query", "out"), (2048, 2048)) | dict.fromkeys(("key", "value"), (2048, 512))
-_LAYER |= {"gate": (2048, 8192), "up": (2048, 8192), "down": (8192, 2048)}
-LLAMA = {name: jax.ShapeDtypeStruct((16, *shape), "float32") for name, shape in _LAYER.items()}
+LLAMA = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in llama(2048).items()}
 # By the number of cards: milliseconds, and the bytes sent and the scratch for each parameter on a card.
 LIMITS = {1: (45, 0, 2), 8: (7.5, 4.1, 5), 64: (2.2, 10.3, 15)}
 

@@ -11,7 +11,7 @@ import optax
 import optax_extras as ox
 from benchmarks.speed.optimizers import OPTIONS, timed_step
 from benchmarks.speed.timing import Row, Timed, against, interleave
-from benchmarks.speed.trees import TREES, filled, transformer
+from benchmarks.speed.trees import TREES, filled, llama, transformer
 
 _REFRESH_EVERY = 10
 
@@ -59,3 +59,7 @@ def measure(repeats: int) -> Iterator[Row]:
         if tree != "21M":  # That would take a CPU a quarter of an hour.
             soap = ten_steps(timed_step(SOAP, params, grads))
             yield _row(f"soap, {tree}, 10 steps", soap, "muon", ten_steps(muon), size, max(3, repeats // 5))
+    params, grads = (filled(llama(512), "float32", seed) for seed in range(2))
+    ours, theirs = (timed_step(tx, params, grads) for tx in (ox.muon(**OPTIONS, stacked=1), peer(stacked=1)))
+    size = sum(leaf.nbytes for leaf in params.values())
+    yield _row("muon, 61M stacked", ours, "optax.contrib.muon", theirs, size, repeats)

@@ -21,6 +21,15 @@ def transformer(blocks: int, rows: int, width: int = 512) -> Shapes:
     return shapes
 
 
+def llama(width: int) -> Shapes:
+    """The hidden weights of 16 stacked layers, with grouped queries and a gated MLP."""
+    layer = dict.fromkeys(("query", "out"), (width, width)) | dict.fromkeys(
+        ("key", "value"), (width, width // 4)
+    )
+    layer |= dict.fromkeys(("gate", "up"), (width, 4 * width)) | {"down": (4 * width, width)}
+    return {name: (16, *shape) for name, shape in layer.items()}
+
+
 def small_leaves(count: int) -> Shapes:
     shapes = [(32, 32), (32,), (32, 64), (64,), (16, 32)]
     return {f"leaf{index}": shapes[index % len(shapes)] for index in range(count)}

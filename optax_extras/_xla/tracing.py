@@ -70,7 +70,7 @@ def switch_or_idle(
 
 
 def _self_contained(work: Callable[[], T]) -> Callable[[], T]:
-    """Under `grad`, JAX fails on a value from inside `auto_axes` that a branch keeps for the backward pass."""
+    """JAX's `grad` fails on a value from inside `auto_axes` that a branch keeps for its backward pass."""
     return jax.checkpoint(work, prevent_cse=False)
 
 
