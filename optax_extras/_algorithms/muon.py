@@ -63,24 +63,33 @@ class Orthogonalize(LayerRule):
         x = newton_schulz.normalized(x, self.eps, tuple(range(stack.layer_axes, x.ndim)), cutting_axes(layer))
         return stack.holding([cast(x, dtype)], stack.arrays.beside)
 
-    def on_batch(self, t: None, stacks: list[Stack]) -> list[Arrays]:
-        """Layers are normalized where they lie, so that they travel in the dtype of the iteration."""
-        (first,), layer_axes = stacks[0].arrays.like_leaf, stacks[0].layer_axes
+    def _batch_in(self, dtype: np.dtype, stacks: list[Stack]) -> list[Arrays]:
+        first, (leaf,) = stacks[0], stacks[0].arrays.like_leaf
+        maths = partial(Orthogonalize.on_layer, narrow_to=dtype)
+        # Layers that are narrowed where they lie take less to send or copy, but cost kernels for each leaf.
+        if dtype != leaf.dtype and (first.devices > 1 or len(stacks) == 1):
+            maths, stacks = partial(maths, narrow_to=None), [self._narrowed(dtype, stack) for stack in stacks]
         # Every device repeats the work on the Gram matrices of sliced layers, which pays for two at most.
-        wide, most_sliced = first.dtype, 2 if first.ndim - layer_axes == 2 and self.neuron_b2 is None else 0
+        can_slice = leaf.ndim - first.layer_axes == 2 and self.neuron_b2 is None
+        results = spread(maths, (self, None), stacks, most_sliced=2 if can_slice else 0)
+        return [result._replace(like_leaf=(cast(result.like_leaf[0], leaf.dtype),)) for result in results]
 
-        def results_in(dtype: Any) -> list[Arrays]:
-            narrow = [self._narrowed(dtype, stack) for stack in stacks]
-            results = spread(Orthogonalize.on_layer, (self, t), narrow, most_sliced=most_sliced)
-            return [result._replace(like_leaf=(cast(result.like_leaf[0], wide),)) for result in results]
-
+    def on_batch(self, t: None, stacks: list[Stack]) -> list[Arrays]:
+        wide = stacks[0].arrays.like_leaf[0].dtype
         if self.ns_dtype is None and wide == np.float32:
-            return lax.platform_dependent(**{name: partial(results_in, d) for name, d in _DTYPES.items()})
-        return results_in(wide if self.ns_dtype is None or wide.kind == "c" else self.ns_dtype)
+            ways = {name: partial(self._batch_in, np.dtype(dtype), stacks) for name, dtype in _DTYPES.items()}
+            return lax.platform_dependent(**ways)
+        return self._batch_in(wide if self.ns_dtype is None or wide.kind == "c" else self.ns_dtype, stacks)
 
-    def on_layer(self, t: None, option: tuple[int, int | None], layer: Arrays, cut: Cut = UNCUT) -> Arrays:
+    def on_layer(
+        self, t: None, option: Any, layer: Arrays, cut: Cut = UNCUT, narrow_to: Any = None
+    ) -> Arrays:
+        """`option` is the matrix's height, and for NorMuon the axis of its inputs."""
         (height, inputs_axis), (g,) = option, layer.like_leaf
-        x = newton_schulz.orthogonalized(g.reshape(height, -1), self.table, cut.mesh_axes)
+        x = g.reshape(height, -1)
+        if narrow_to is not None:
+            x = cast(newton_schulz.normalized(x, self.eps, (0, 1), cut.mesh_axes), narrow_to)
+        x = newton_schulz.orthogonalized(x, self.table, cut.mesh_axes)
         if self.neuron_b2 is None:
             return Arrays((x.reshape(g.shape),))
         x = cast(x, at_least_float32(x.dtype))

@@ -11,6 +11,7 @@ from jax import lax
 
 from optax_extras._numerics.dtypes import cast
 from optax_extras._sharding.placement import split_like, varying_axes
+from optax_extras._xla.turns import LARGE
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -55,7 +56,7 @@ def unfolded(constant: jax.Array) -> jax.Array:
 
 def written_out(value: jax.Array) -> jax.Array:
     """`value`, kept in memory. A GPU would fuse its sum with a moment's update, and then copy that moment."""
-    return lax.optimization_barrier(value)
+    return lax.optimization_barrier(value) if value.size >= LARGE else value
 
 
 def in_order(earlier: T, later: U) -> tuple[T, U]:
