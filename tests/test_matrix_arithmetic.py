@@ -81,6 +81,20 @@ def test_a_huge_gradient_steps_as_others_do_with_the_default_eps():
     assert_close(orthogonalizer()(1e30 * g), orthogonalizer()(g), atol=1e-4)
 
 
+@pytest.mark.parametrize("size", [1e-6, 1e6])
+def test_a_derivative_does_not_pass_through_float16(size):
+    g, weights = random_tree(0, [(1, 8, 32)] * 2)
+    half, full = (jax.vjp(orthogonalizer(ns_dtype=dtype), g) for dtype in ("float16", "float32"))
+    assert_close(half[0], orthogonalizer(ns_dtype="float16")(g))
+    assert distance(half[1](size * weights), full[1](size * weights)) < 1e-5
+
+
+def test_normuon_in_float16_lifts_a_quiet_neuron():
+    g = random_tree(0, (1, 16, 4096)).at[:, :8].multiply(1e-6)
+    sizes = np.linalg.norm(orthogonalizer(ns_dtype="float16", neuron_b2=0.9)(g), axis=-1)
+    assert sizes.min() > 0.9 * sizes.max()
+
+
 def products_for(platform, function, *arguments):
     """The operands' dtypes and the precision of each product, as a user gets them."""
     with jax.default_matmul_precision("bfloat16"):
@@ -174,6 +188,20 @@ def test_soap_does_not_magnify_the_rounding_of_its_moments(wrap):
     for gradients in (low_rank, sparse_rows((64, 16), 4, 0.01), sparse_rows((64, 16), 4, 1.0)):
         exact = largest_step(ox.scale_by_soap(), gradients)
         assert largest_step(wrap(ox.scale_by_soap()), gradients) < 1.5 * exact < 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", [ox.with_bfloat16_state, ox.with_8bit_state])
+def test_a_strong_direction_does_not_stall_the_others_in_a_small_format(wrap):
+    noise, left, right = random_tree(0, [(30, 64, 64), (64, 1), (1, 64)])
+
+    def last_step(tx):
+        steps = jax.lax.scan(
+            lambda s, g: tx.update(g + 1e3 * left @ right, s)[::-1], tx.init(noise[0]), noise
+        )
+        return np.linalg.norm(steps[1][-1])
+
+    assert last_step(wrap(ox.scale_by_soap())) == pytest.approx(last_step(ox.scale_by_soap()), 0.1)
 
 
 @pytest.mark.slow

@@ -299,3 +299,10 @@ def test_soap_trains_a_leaf_that_misses_its_first_calls():
         grads = random_tree(call, (4, 4))
         updates, state = update({"a": grads, "late": grads if call > 1 else None}, state, params)
         assert call <= 1 or 0.02 < np.abs(updates["late"]).max() < 0.3
+
+
+def test_soap_steps_alike_without_jit():
+    tx, (params, *gradients) = METHODS["soap"](), (random_tree(seed, (3, 3)) for seed in range(4))
+    with jax.disable_jit():
+        found = train(tx, params, gradients)[0]
+    assert_close(found, train(tx, params, gradients)[0], atol=1e-4)

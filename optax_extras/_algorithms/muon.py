@@ -30,6 +30,7 @@ from optax_extras._state import Role, state_type
 from optax_extras._tree.options import Option
 from optax_extras._tree.paths import Entry
 from optax_extras._xla.fusion import written_out
+from optax_extras._xla.tracing import with_derivative_of
 
 # As NumPy scalars, which `optax.inject_hyperparams` leaves alone.
 _FIVE, _EPS = np.int32(5), np.float32(1e-7)
@@ -63,7 +64,7 @@ class Orthogonalize(LayerRule):
         x = newton_schulz.normalized(x, self.eps, tuple(range(stack.layer_axes, x.ndim)), cutting_axes(layer))
         return stack.holding([cast(x, dtype)], stack.arrays.beside)
 
-    def _batch_in(self, dtype: np.dtype, stacks: list[Stack]) -> list[Arrays]:
+    def _batch_in(self, stacks: list[Stack], dtype: Any) -> list[Arrays]:
         first, (leaf,) = stacks[0], stacks[0].arrays.like_leaf
         maths = partial(Orthogonalize.on_layer, narrow_to=dtype)
         # Layers that are narrowed where they lie take less to send or copy, but cost kernels for each leaf.
@@ -72,14 +73,22 @@ class Orthogonalize(LayerRule):
         # Every device repeats the work on the Gram matrices of sliced layers, which pays for two at most.
         can_slice = leaf.ndim - first.layer_axes == 2 and self.neuron_b2 is None
         results = spread(maths, (self, None), stacks, most_sliced=2 if can_slice else 0)
-        return [result._replace(like_leaf=(cast(result.like_leaf[0], leaf.dtype),)) for result in results]
+        return [Arrays((cast(x, leaf.dtype) / newton_schulz.UNIT,), beside) for (x,), beside in results]
 
     def on_batch(self, t: None, stacks: list[Stack]) -> list[Arrays]:
         wide = stacks[0].arrays.like_leaf[0].dtype
+
+        def in_dtype(dtype: Any) -> list[Arrays]:
+            batch = partial(Orthogonalize._batch_in, dtype=np.dtype(dtype))
+            if dtype == wide:
+                return batch(self, stacks)
+            # A derivative can have any size, and would not fit the range of float16.
+            return with_derivative_of(partial(batch, dtype=wide), batch, self, stacks)
+
         if self.ns_dtype is None and wide == np.float32:
-            ways = {name: partial(self._batch_in, np.dtype(dtype), stacks) for name, dtype in _DTYPES.items()}
+            ways = {name: partial(in_dtype, dtype) for name, dtype in _DTYPES.items()}
             return lax.platform_dependent(**ways)
-        return self._batch_in(wide if self.ns_dtype is None or wide.kind == "c" else self.ns_dtype, stacks)
+        return in_dtype(wide if self.ns_dtype is None or wide.kind == "c" else self.ns_dtype)
 
     def on_layer(
         self, t: None, option: Any, layer: Arrays, cut: Cut = UNCUT, narrow_to: Any = None
@@ -92,10 +101,11 @@ class Orthogonalize(LayerRule):
         x = newton_schulz.orthogonalized(x, self.table, cut.mesh_axes)
         if self.neuron_b2 is None:
             return Arrays((x.reshape(g.shape),))
-        x = cast(x, at_least_float32(x.dtype))
+        x = cast(x, at_least_float32(x.dtype)) / newton_schulz.UNIT
         s = average(self.neuron_b2, layer.beside[0], jnp.mean(abs_squared(x), inputs_axis))
         y = x / (jnp.expand_dims(root(s), inputs_axis or 0) + 1e-10)
-        return Arrays((cast(y * (_norm(x) / (_norm(y) + 1e-10)), g.dtype).reshape(g.shape),), (s,))
+        y *= newton_schulz.UNIT * _norm(x) / (_norm(y) + 1e-10)
+        return Arrays((cast(y, g.dtype).reshape(g.shape),), (s,))
 
 
 class Matrix(NamedTuple):

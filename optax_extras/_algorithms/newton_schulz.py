@@ -29,6 +29,8 @@ POLAR_EXPRESS = (
     (3.160399673686287, -2.149649518898498, 0.3996366907664389),
     (2.1910971618617303, -1.441662010214663, 0.328146487623155),
 )
+# A matrix is held as this multiple of itself, so that its small rows stay within the range of float16.
+UNIT = 2.0**10
 # Squares leave float32's range from 2e19 up and from 1e-19 down. This factor brings them back.
 _RESCALE = 2.0**80
 
@@ -51,7 +53,7 @@ def table_of(coefficients: str | tuple[Row, ...], steps: int | np.integer) -> Ta
 
 
 def normalized(x: jax.Array, eps: Scalar, axes: tuple[int, ...], mesh_axes: AxisNames) -> jax.Array:
-    """`x / (‖x‖ + eps)` over `axes`, which `mesh_axes` may split, for an `x` of any size."""
+    """`UNIT·x / (‖x‖ + eps)` over `axes`, which `mesh_axes` may split, for an `x` of any size."""
     eps_hides_underflow = isinstance(eps, float) and eps > 1e-9
     scales = (1.0, 1 / _RESCALE) if eps_hides_underflow else (1.0, 1 / _RESCALE, _RESCALE)
     sums = [jnp.sum(abs_squared(x * scale), axes, keepdims=True) for scale in scales]
@@ -61,7 +63,7 @@ def normalized(x: jax.Array, eps: Scalar, axes: tuple[int, ...], mesh_axes: Axis
     if grown:
         squares, scale = jnp.where(tiny, grown[0], squares), jnp.where(tiny, _RESCALE, scale)
     norm = safe_sqrt(squares) + like(eps, scale) * scale
-    return x * cast(scale, x.dtype) * cast(1 / jnp.where(norm == 0, 1, norm), x.dtype)
+    return x * cast(scale, x.dtype) * cast(UNIT / jnp.where(norm == 0, 1, norm), x.dtype)
 
 
 def _factors(r: jax.Array, rows: Sequence[Row], identity: Callable[[float], jax.Array]) -> list[jax.Array]:
@@ -80,7 +82,7 @@ def _scale(row: Row) -> float:
 
 
 def orthogonalized(x: jax.Array, table: Table, mesh_axes: AxisNames = ()) -> jax.Array:
-    """Iterates on a wide matrix whose norm is at most 1, in its own dtype. `mesh_axes` split its columns.
+    """Iterates on a wide matrix from `normalized`, in its own dtype. `mesh_axes` split its columns.
 
     Dao-AILab's Gram form takes several rows at once on the small square matrix. That is cheaper for an oblong
     `x`, but rounding gives `R` negative eigenvalues that grow with each row, so it starts afresh after two.
@@ -90,6 +92,6 @@ def orthogonalized(x: jax.Array, table: Table, mesh_axes: AxisNames = ()) -> jax
     runs = [table.rows[:2], table.rows[2:]] if is_stable and width > 1.5 * height else list(zip(table.rows))
     identity = functools.cache(functools.partial(stored_identity, height, at_least_float32(x.dtype)))
     for rows in runs:
-        r = product(x, x.conj().T, _scale(rows[0]), summed_over=mesh_axes)
+        r = product(x, x.conj().T, _scale(rows[0]) / UNIT**2, summed_over=mesh_axes)
         x = product(functools.reduce(product, reversed(_factors(r, rows, identity))), x)
     return x

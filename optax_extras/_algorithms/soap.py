@@ -31,6 +31,8 @@ from optax_extras._xla.tracing import kernel, same_unless
 # As NumPy integers, which `optax.inject_hyperparams` leaves alone.
 _TEN, _TEN_THOUSAND = np.int32(10), np.int32(10_000)
 _LARGEST_RATIO = 10.0
+# How much larger the error of an accelerator's product is than that of float32's rounding.
+_THREE_PASSES = 128.0
 # From five layers on, slices would send more than dealing the layers out does.
 _MOST_SLICED = 4
 
@@ -69,6 +71,26 @@ class RotatedAdam(LayerRule):
 
     statistics, one_batch_at_a_time = "bases", True
 
+    def _denominator(
+        self,
+        m: jax.Array,
+        v: jax.Array,
+        correction: jax.Array,
+        axes: tuple[int, ...],
+        rounding: float,
+        cut: Cut,
+    ) -> jax.Array:
+        """`√v`, raised where `v` is almost 0 and `m` is not. Adam's own steps seldom meet these bounds."""
+        eps = float(jnp.finfo(m.dtype).eps)
+        # Rotations spread their own rounding error to every direction, and that of the stored `m`.
+        error = jnp.mean(abs_squared(lax.stop_gradient(m) * eps), axes, keepdims=True)
+        error = mean_over_devices(error, cut.mesh_axes if cut.axis in axes else ())
+        noise = jnp.sqrt(error) * max(rounding / eps, _THREE_PASSES)
+        # The least `√v` that is usual beside this `m`. A refresh turns `m`, but only reorders `v`.
+        usual = jnp.abs(m) * (correction / jnp.maximum(1, (1 - self.b1) / jnp.sqrt(1 - self.b2)))
+        least = jnp.maximum(jnp.minimum(usual, noise), usual / _LARGEST_RATIO)
+        return jnp.maximum(root(jnp.maximum(v, error)), least)
+
     def on_layer(self, t: jax.Array, rounding: float, layer: Arrays, cut: Cut = UNCUT) -> Arrays:
         """From `g`, `m`, `v` and the bases, to the direction, the next moments and `g`'s Gram matrices."""
         g, m, v = layer.like_leaf
@@ -81,14 +103,7 @@ class RotatedAdam(LayerRule):
             x = rotations.rotated(x, axis, q, cut)
         m, v = average(rule.b1, m, x), average(rule.b2, v, abs_squared(x))
         correction = bias_correction(rule.b1, t) / jnp.sqrt(bias_correction(rule.b2, t))
-        size = root(v)
-        if bases:
-            # A rotation spreads the rounding error of `m` to directions in which `v` may be 0, and a refresh
-            # turns `m` but only reorders `v`. Either could give a ratio far above any that Adam reaches.
-            errors = jnp.mean(abs_squared(lax.stop_gradient(m) * rounding), tuple(bases), keepdims=True)
-            errors = mean_over_devices(errors, cut.mesh_axes if cut.axis in bases else ())
-            most = _LARGEST_RATIO * jnp.maximum(1, (1 - rule.b1) / jnp.sqrt(1 - rule.b2))
-            size = jnp.maximum(root(jnp.maximum(v, errors)), jnp.abs(m) * (correction / most))
+        size = rule._denominator(m, v, correction, tuple(bases), rounding, cut) if bases else root(v)
         u = divide(m, size, rule.eps)
         for axis, q in bases.items():
             u = rotations.rotated_back(u, axis, q, cut)

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_extras._base.types import AxisNames, PyTree, is_traced
+from optax_extras._base.types import AxisNames, PyTree
 from optax_extras._numerics.dtypes import is_half
 from optax_extras._sharding import dealing, slices
 from optax_extras._sharding.placement import explicit_sharding, manual_axes
 from optax_extras._sharding.slices import UNCUT, Cut
 from optax_extras._sharding.splits import WHOLE, Shard
 from optax_extras._xla.fence import fenced, placed_like
-from optax_extras._xla.tracing import unless_transformed
+from optax_extras._xla.tracing import traced_apart, unless_transformed
 
 # A device works on about this many elements at once: enough to fill a GPU, at a bounded cost in scratch.
 AT_ONCE = 2**25
@@ -222,16 +222,15 @@ def spread(
     What is beside a leaf must keep its structure and shapes. Up to `most_sliced` layers may
     stay split instead, and `maths` then gets their `cut` too.
     """
-    first, (flat, structure) = stacks[0], jax.tree.flatten(shared)
+    first, (bound, traced) = stacks[0], traced_apart(maths, shared)
 
     def layer(traced: list[Any], arrays: Arrays, **cut: Cut) -> Arrays:
-        values = [constant if value is None else value for constant, value in zip(flat, traced, strict=True)]
         with jax.numpy_dtype_promotion("standard"):
-            return maths(*jax.tree.unflatten(structure, values), first.option, arrays, **cut)
+            return bound(traced, first.option, arrays, **cut)
 
     run = functools.partial(_on_one_device, layer, first.layer_axes)
     way: Callable[..., list[Arrays]] = functools.partial(_by_hand, run, first)
     if not manual_axes() and first.devices > 1 and _has_free_axes(first):
         cut = _cut_of(stacks, most_sliced) if most_sliced else UNCUT
         way = unless_transformed(functools.partial(_on_mesh, cut, run, first), way)
-    return way([value if is_traced(value) else None for value in flat], [stack.arrays for stack in stacks])
+    return way(traced, [stack.arrays for stack in stacks])

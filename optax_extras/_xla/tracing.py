@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from optax_extras._base.types import is_traced
 from optax_extras._sharding.placement import vary_over, zeros_of
 
 T = TypeVar("T")
@@ -31,6 +32,27 @@ def kernel(function: Callable[..., T]) -> Callable[..., T]:
         return jitted(structure, constants, *(x for x, c in zip(leaves, constants, strict=True) if c is ...))
 
     return call
+
+
+def traced_apart(function: Callable[..., T], args: tuple[Any, ...]) -> tuple[Callable[..., T], list[Any]]:
+    """`function` as one of the traced arrays in `args`, and those. JAX would make arrays of the constants."""
+    leaves, structure = jax.tree.flatten(args)
+    constants = [... if is_traced(leaf) else leaf for leaf in leaves]
+
+    def call(traced: list[Any], *others: Any, **options: Any) -> T:
+        rest = iter(traced)
+        rebuilt = jax.tree.unflatten(structure, [next(rest) if leaf is ... else leaf for leaf in constants])
+        return function(*rebuilt, *others, **options)
+
+    return call, list(filter(is_traced, leaves))
+
+
+def with_derivative_of(other: Callable[..., T], function: Callable[..., T], *args: Any) -> T:
+    """`function(*args)`, with the derivative of `other`, which is traced only if that is needed."""
+    (value, traced), (smooth, _) = traced_apart(function, args), traced_apart(other, args)
+    both = jax.custom_jvp(value)
+    both.defjvp(lambda primals, tangents: (both(*primals), jax.jvp(smooth, primals, tangents)[1]))
+    return both(traced)
 
 
 def unless_transformed(fast: Callable[..., T], plain: Callable[..., T]) -> Callable[..., T]:
@@ -66,7 +88,13 @@ def switch_or_idle(
         return result
 
     noting = [functools.partial(noting_types, branch) for branch in branches]
-    return lax.switch(index, [*noting, lambda *operands: idle(kinds[-1], *operands)], *operands)
+
+    def typed_idle(*operands: Any) -> T:
+        if not kinds:  # Under `jax.disable_jit`, only the chosen branch is called.
+            noting[-1](*operands)
+        return idle(kinds[-1], *operands)
+
+    return lax.switch(index, [*noting, typed_idle], *operands)
 
 
 def _self_contained(work: Callable[[], T]) -> Callable[[], T]:
