@@ -2,13 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from optax_extras._algorithms import newton_schulz
 from optax_extras._algorithms.adamw import Adam
@@ -16,26 +12,18 @@ from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend
 from optax_extras._algorithms.input_axes import InputAxes, input_axes_of
 from optax_extras._algorithms.momentum import PlainMomentum
-from optax_extras._base.types import Scalar
+from optax_extras._algorithms.orthogonalize import Orthogonalize
 from optax_extras._engine import Leaves, Stage, Step, Transformation, kinds, layer_state, pipeline, public
-from optax_extras._engine.batches import LayerRule
 from optax_extras._engine.elementwise import Elementwise
-from optax_extras._engine.spreading import Arrays, Stack, spread
 from optax_extras._engine.whole_layers import LayerPlan, step_layers
-from optax_extras._numerics.averages import average, root, safe_sqrt
-from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, dtype_of, real_dtype
-from optax_extras._sharding.dealing import cutting_axes
-from optax_extras._sharding.slices import UNCUT, Cut
+from optax_extras._numerics.dtypes import dtype_of, real_dtype
 from optax_extras._state import Role, state_type
 from optax_extras._tree.options import Option
 from optax_extras._tree.paths import Entry
 from optax_extras._xla.fusion import written_out
-from optax_extras._xla.tracing import with_derivative_of
 
 # As NumPy scalars, which `optax.inject_hyperparams` leaves alone.
 _FIVE, _EPS = np.int32(5), np.float32(1e-7)
-# What float32 matrices are iterated in. A GPU takes float16, in which the cheaper Gram form is stable.
-_DTYPES = {"cpu": np.float32, "tpu": jnp.bfloat16, "default": np.float16}
 
 
 @state_type(Role.STATISTICS, "NorMuon", filed=("mean_squares",))
@@ -43,69 +31,6 @@ class NeuronState(NamedTuple):
     """NorMuon's running mean square of each output, by path. `None` for plain Muon."""
 
     mean_squares: Any
-
-
-def _norm(x: jax.Array) -> jax.Array:
-    return safe_sqrt(jnp.sum(abs_squared(x)))
-
-
-class Orthogonalize(LayerRule):
-    """Gets each layer with the axes of its shorter side first."""
-
-    table: newton_schulz.Table
-    eps: Scalar
-    ns_dtype: Any
-    neuron_b2: Any
-
-    statistics = "averages"
-
-    def _narrowed(self, dtype: np.dtype, stack: Stack) -> Stack:
-        (x,), layer = stack.arrays.like_leaf, stack.shard.after(stack.layer_axes)
-        x = newton_schulz.normalized(x, self.eps, tuple(range(stack.layer_axes, x.ndim)), cutting_axes(layer))
-        return stack.holding([cast(x, dtype)], stack.arrays.beside)
-
-    def _batch_in(self, stacks: list[Stack], dtype: Any) -> list[Arrays]:
-        first, (leaf,) = stacks[0], stacks[0].arrays.like_leaf
-        maths = partial(Orthogonalize.on_layer, narrow_to=dtype)
-        # Layers that are narrowed where they lie take less to send or copy, but cost kernels for each leaf.
-        if dtype != leaf.dtype and (first.devices > 1 or len(stacks) == 1):
-            maths, stacks = partial(maths, narrow_to=None), [self._narrowed(dtype, stack) for stack in stacks]
-        # Every device repeats the work on the Gram matrices of sliced layers, which pays for two at most.
-        can_slice = leaf.ndim - first.layer_axes == 2 and self.neuron_b2 is None
-        results = spread(maths, (self, None), stacks, most_sliced=2 if can_slice else 0)
-        return [Arrays((cast(x, leaf.dtype) / newton_schulz.UNIT,), beside) for (x,), beside in results]
-
-    def on_batch(self, t: None, stacks: list[Stack]) -> list[Arrays]:
-        wide = stacks[0].arrays.like_leaf[0].dtype
-
-        def in_dtype(dtype: Any) -> list[Arrays]:
-            batch = partial(Orthogonalize._batch_in, dtype=np.dtype(dtype))
-            if dtype == wide:
-                return batch(self, stacks)
-            # A derivative can have any size, and would not fit the range of float16.
-            return with_derivative_of(partial(batch, dtype=wide), batch, self, stacks)
-
-        if self.ns_dtype is None and wide == np.float32:
-            ways = {name: partial(in_dtype, dtype) for name, dtype in _DTYPES.items()}
-            return lax.platform_dependent(**ways)
-        return in_dtype(wide if self.ns_dtype is None or wide.kind == "c" else self.ns_dtype)
-
-    def on_layer(
-        self, t: None, option: Any, layer: Arrays, cut: Cut = UNCUT, narrow_to: Any = None
-    ) -> Arrays:
-        """`option` is the matrix's height, and for NorMuon the axis of its inputs."""
-        (height, inputs_axis), (g,) = option, layer.like_leaf
-        x = g.reshape(height, -1)
-        if narrow_to is not None:
-            x = cast(newton_schulz.normalized(x, self.eps, (0, 1), cut.mesh_axes), narrow_to)
-        x = newton_schulz.orthogonalized(x, self.table, cut.mesh_axes)
-        if self.neuron_b2 is None:
-            return Arrays((x.reshape(g.shape),))
-        x = cast(x, at_least_float32(x.dtype)) / newton_schulz.UNIT
-        s = average(self.neuron_b2, layer.beside[0], jnp.mean(abs_squared(x), inputs_axis))
-        y = x / (jnp.expand_dims(root(s), inputs_axis or 0) + 1e-10)
-        y *= newton_schulz.UNIT * _norm(x) / (_norm(y) + 1e-10)
-        return Arrays((cast(y, g.dtype).reshape(g.shape),), (s,))
 
 
 class Matrix(NamedTuple):

@@ -75,8 +75,11 @@ def _in_turns(layer: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
     return lax.map(layer, batch, batch_size=max(1, AT_ONCE // size))
 
 
-def _exchanged(way: Callable[[jax.Array, Shard], jax.Array], shards: Arrays, arrays: Arrays) -> Arrays:
-    """Applies `way` to each array of a batch and its shard. Those that are alike share one collective."""
+def _exchanged(way: Callable[[jax.Array, Shard], jax.Array], shards: PyTree, arrays: PyTree) -> PyTree:
+    """Applies `way` to each array of a batch and its shard.
+
+    Those that are alike are stacked along a new first axis of the layer, so that they share one collective.
+    """
     (flat, structure), groups = jax.tree.flatten(arrays), collections.defaultdict(list)
     for index, shard in enumerate(jax.tree.leaves(shards, _is_shard)):
         groups[jax.typeof(flat[index]), shard].append(index)
@@ -99,22 +102,18 @@ def _on_one_device(
     layers, layer = leaves[0].like_leaf[0].shape[:rank], functools.partial(maths, shared)
     count, apart = len(leaves) * math.prod(layers), sum(shards[0].by_dimension[:rank], ())
     batch = jax.tree.map(lambda *arrays: jnp.stack(arrays).reshape(count, *arrays[0].shape[rank:]), *leaves)
+    parts = _each(lambda shard, _: shard.after(rank), shards, batch)
 
-    def exchanged(way: Callable[..., jax.Array], arrays: Arrays, **options: Any) -> Arrays:
-        parts = _each(
-            lambda shard, _: shard.after(rank), (shards[0], shards[1] if arrays.beside else ()), arrays
-        )
-        return _exchanged(functools.partial(way, **options), parts, arrays)
+    def recut(arrays: Arrays, axis: int, back: bool) -> Arrays:
+        way = functools.partial(slices.recut, axis=axis + 1, back=back)
+        return arrays._replace(like_leaf=_exchanged(way, parts.like_leaf, arrays.like_leaf))
 
     if cut.axis is not None:
-        sliced = exchanged(slices.recut, Arrays(batch.like_leaf), axis=cut.axis + 1)
-        results = jax.vmap(functools.partial(layer, cut=cut))(sliced._replace(beside=batch.beside))
-        results = exchanged(slices.recut, Arrays(results.like_leaf), axis=cut.axis + 1, back=True)._replace(
-            beside=results.beside
-        )
+        results = jax.vmap(functools.partial(layer, cut=cut))(recut(batch, cut.axis, back=False))
+        results = recut(results, cut.axis, back=True)
     elif axes := dealing.dealing_axes(shards[0].after(rank), count, (shared, leaves), apart):
-        results = _in_turns(layer, exchanged(dealing.deal, batch, axes=axes))
-        results = exchanged(dealing.take_back, results, axes=axes, count=count)
+        results = _in_turns(layer, _exchanged(functools.partial(dealing.deal, axes=axes), parts, batch))
+        results = _exchanged(functools.partial(dealing.take_back, axes=axes, count=count), parts, results)
     else:
         results = _in_turns(layer, batch)
     results = jax.tree.map(lambda array: array.reshape(len(leaves), *layers, *array.shape[1:]), results)
@@ -139,9 +138,8 @@ def _by_hand(
 
     def work(shared: Any, leaves: list[Arrays]) -> list[Arrays]:
         leaves = [leaf._replace(beside=jax.tree.map(own_layers, leaf.beside)) for leaf in leaves]
-        results = run(
-            UNCUT, (first.shard, jax.tree.map(lambda _: WHOLE, first.arrays.beside)), shared, leaves
-        )
+        shards = first.shard, jax.tree.map(lambda _: WHOLE, first.arrays.beside)
+        results = run(UNCUT, shards, shared, leaves)
         return [leaf._replace(beside=jax.tree.map(all_layers, leaf.beside)) for leaf in results]
 
     if not any(map(explicit_sharding, jax.tree.leaves(leaves))):
@@ -163,16 +161,14 @@ def _cut_of(stacks: list[Stack], most: int) -> Cut:
     def devices(axes: AxisNames) -> int:
         return math.prod(sizes[axis] for axis in axes)
 
-    count = (
-        len(stacks) * math.prod(leaf.shape[:rank]) // devices(sum(first.under_jit.by_dimension[:rank], ()))
-    )
+    apart = sum(first.under_jit.by_dimension[:rank], ())
+    count = len(stacks) * math.prod(leaf.shape[:rank]) // devices(apart)
     *_, second, longest = [0, *sorted(leaf.shape[rank:])]
     cut = slices.cut_along(first.under_jit.after(rank), leaf.shape[rank:].index(longest))
     lengths = [longest, *(array.shape[rank] for array in jax.tree.leaves(first.arrays.beside))]
     fits = all(length % devices(cut.mesh_axes) == 0 for length in lengths)
-    return (
-        cut if fits and longest >= 2 * second and count <= min(most, devices(cut.mesh_axes) // 2) else UNCUT
-    )
+    are_few = count <= min(most, devices(cut.mesh_axes) // 2)
+    return cut if fits and are_few and longest >= 2 * second else UNCUT
 
 
 def _on_mesh(
