@@ -16,7 +16,7 @@ from optax_extras._numerics.averages import average, root, safe_sqrt
 from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast
 from optax_extras._sharding.dealing import cutting_axes
 from optax_extras._sharding.slices import UNCUT, Cut
-from optax_extras._xla.tracing import with_derivative_of
+from optax_extras._xla.tracing import self_contained, with_derivative_of
 
 # What float32 matrices are iterated in. A GPU takes float16, in which the cheaper Gram form is stable.
 _DTYPES = {"cpu": np.float32, "tpu": jnp.bfloat16, "default": np.float16}
@@ -63,7 +63,7 @@ class Orthogonalize(LayerRule):
             return with_derivative_of(partial(batch, dtype=wide), batch, self, stacks)
 
         if self.ns_dtype is None and wide == np.float32:
-            ways = {name: partial(in_dtype, dtype) for name, dtype in _DTYPES.items()}
+            ways = {name: self_contained(partial(in_dtype, dtype)) for name, dtype in _DTYPES.items()}
             return lax.platform_dependent(**ways)
         return in_dtype(wide if self.ns_dtype is None or wide.kind == "c" else self.ns_dtype)
 

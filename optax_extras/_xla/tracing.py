@@ -97,7 +97,7 @@ def switch_or_idle(
     return lax.switch(index, [*noting, typed_idle], *operands)
 
 
-def _self_contained(work: Callable[[], T]) -> Callable[[], T]:
+def self_contained(work: Callable[[], T]) -> Callable[[], T]:
     """JAX's `grad` fails on a value from inside `auto_axes` that a branch keeps for its backward pass."""
     return jax.checkpoint(work, prevent_cse=False)
 
@@ -105,7 +105,7 @@ def _self_contained(work: Callable[[], T]) -> Callable[[], T]:
 def zeros_unless(wanted: jax.Array, work: Callable[[], T]) -> T:
     """`work()`, or zeros at no cost. A `where` would compute, and communicate, in either case."""
     return switch_or_idle(
-        (~wanted).astype(np.int32), [_self_contained(work)], functools.partial(jax.tree.map, zeros_of)
+        (~wanted).astype(np.int32), [self_contained(work)], functools.partial(jax.tree.map, zeros_of)
     )
 
 
@@ -117,4 +117,4 @@ def same_unless(wanted: jax.Array, work: Callable[[], T], same: T) -> T:
             lambda array, kind: vary_over(array, tuple(kind.manual_axis_type.varying)), same, kinds
         )
 
-    return switch_or_idle((~wanted).astype(np.int32), [_self_contained(work)], retyped)
+    return switch_or_idle((~wanted).astype(np.int32), [self_contained(work)], retyped)
