@@ -66,7 +66,7 @@ def _batches(stacks: Mapping[int, Stack]) -> Iterator[list[int]]:
 
 
 def in_batches(
-    rule: LayerRule, t: Any, stacks: Mapping[int, Stack], wanted: jax.Array | None = None
+    rule: LayerRule, t: Any, stacks: Mapping[int, Stack], wanted: jax.Array | None
 ) -> dict[int, Arrays]:
     """The rule's results for each stack. Where `wanted` is false they are zeros, at no cost."""
     results: dict[int, Arrays] = {}
