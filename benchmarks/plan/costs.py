@@ -102,8 +102,12 @@ def _unread(row: Row, bodies: Bodies) -> int:
         r for name in _names(row[4]) if name in bodies and row[2] == "fusion" for r in _rows(name, bodies)
     ]
     sizes, unread = {result: _bytes(shape) for result, shape, *_ in inner}, 0
+    users_of: dict[str, list[Row]] = collections.defaultdict(list)
+    for user in inner:
+        for operand in set(_names(user[3])):
+            users_of[operand].append(user)
     for result, _, operation, *_ in inner:
-        users = [r for r in inner if result in _names(r[3])]
+        users = users_of[result]
         if operation != "parameter" or not users:
             continue
         if all(r[2] in ("slice", "dynamic-slice") and _names(r[3])[0] == result for r in users):
