@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --no-compile
 # The marks of the tests that `make test` runs.
 SELECTED := not slow
 STUDIES := mnist1d transformer fewer_steps muon_precision large_batch pinn rectification precision finetune
@@ -71,5 +72,5 @@ $(BIN)/python:
 # Python compiles those that are imported. Unless it may save them, every new process does that again.
 unexport PYTHONDONTWRITEBYTECODE
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	$(INSTALL) --editable ".[$*]"
 	touch $@

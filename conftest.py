@@ -21,6 +21,7 @@ for name, value in {
         "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent / ".jax_cache")
     ),
     "jax_persistent_cache_min_compile_time_secs": 0,
+    "jax_traceback_in_locations_limit": 0,  # Only a profiler reads the source lines in a compiled program.
 }.items():
     jax.config.update(name, value)
     os.environ[name.upper()] = str(value)
@@ -42,6 +43,7 @@ def pytest_collection_modifyitems(items):
             if index % 5 != first:
                 case.add_marker(pytest.mark.slow)
     gc.freeze()  # Every full collection would go through all that has been imported.
+    gc.set_threshold(50_000)  # Tracing makes so many objects that the default collects too often.
 
 
 @pytest.fixture(autouse=True)

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 from flax import serialization
 
 import optax_extras as ox
-from support import assert_close, assert_identical, cpu_mesh, place, random_tree, train, types
+from support import assert_close, assert_identical, cpu_mesh, place, random_tree, stepper, train, types
 from support.fixtures import SAVED, SMALL, path_of, wave
 
 
@@ -23,13 +25,17 @@ def through_orbax(tree, template, folder):
 def test_resumes_bit_for_bit(name, tmp_path):
     tx, (start, *gradients) = SAVED[name], (wave(phase, name) for phase in range(6))
     start = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16) if leaf.shape == (4, 4) else leaf, start)
-    saved, fresh, later = train(tx, start, gradients[:3]), (start, tx.init(start)), gradients[3:]
-    expected = train(tx, saved[0], later, saved[1])
-    for params, state in (
+    step, fresh = jax.jit(stepper(tx)), (start, tx.init(start))
+
+    def after(run, gradients):
+        return functools.reduce(lambda run, grads: step(*run, grads), gradients, run)
+
+    saved = after(fresh, gradients[:3])
+    for restored in (
         serialization.from_bytes(fresh, serialization.to_bytes(saved)),
         through_orbax(saved, fresh, tmp_path),
     ):
-        assert_identical(train(tx, params, later, state), expected)
+        assert_identical(after(restored, gradients[3:]), after(saved, gradients[3:]))
 
 
 @pytest.mark.slow

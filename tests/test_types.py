@@ -111,4 +111,4 @@ def test_a_type_checker_takes_numpy_scalars(tmp_path):
         "ox.adamw('fast')  # type: ignore[arg-type]\n"
     )
     (tmp_path / "program.py").write_text(program)
-    run_python("-m", "mypy", "--follow-imports=silent", tmp_path / "program.py")
+    run_python("-m", "mypy", tmp_path / "program.py")

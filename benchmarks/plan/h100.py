@@ -27,6 +27,11 @@ gpu_device_info {
 platform_name: "CUDA"
 device_description_str: "NVIDIA H100 80GB HBM3"
 """
+# The kernels and their buffers are settled before any machine code is made, and that code never runs.
+_QUICK_MACHINE_CODE = {
+    "xla_backend_optimization_level": 0,
+    "xla_gpu_ptx_compiler_extra_flags": "--Ofast-compile=max",
+}
 
 
 def mesh(*shape: int, names: tuple[str, ...] = ("x",), kind: str = "Auto") -> jax.sharding.Mesh:
@@ -49,7 +54,7 @@ def placed(tree: Any, mesh: jax.sharding.Mesh, layer_axes: int = 0) -> Any:
 
 
 def plan(function: Callable[..., Any], *args: Any, **jit_options: Any) -> costs.Plan:
-    return costs.of(jax.jit(function, **jit_options).lower(*args).compile())
+    return costs.of(jax.jit(function, **jit_options).lower(*args).compile(_QUICK_MACHINE_CODE))
 
 
 def plan_step(tx: Any, params: Any, state: Any, curvature: bool = False) -> costs.Plan:
