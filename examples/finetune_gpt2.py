@@ -25,7 +25,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from flax import nnx
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
@@ -34,6 +34,14 @@ import optax_extras as ox
 RATES = {"adamw": 3e-4, "adan": 3e-4, "lamb": 1e-3, "ralars": 1e-2, "muon": 3e-3}
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 PADDING = -1
+# The model below has only these settings. The first value of each is also what a config means without it.
+SUPPORTED = {
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "tie_word_embeddings": (True,),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "add_cross_attention": (False,),
+}
 
 
 def optimizer(options: argparse.Namespace) -> optax.GradientTransformation:
@@ -89,19 +97,34 @@ def load(name: str, dtype: Any) -> tuple[Any, nnx.State, Tokenizer]:
         folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=FILES))
     if missing := [file for file in FILES if not (folder / file).is_file()]:
         raise ValueError(f"it lacks {', '.join(missing)}")
+    for file in FILES:
+        with (folder / file).open("rb") as stream:
+            if stream.read(23) == b"version https://git-lfs":
+                raise ValueError(f"its {file} is only a Git LFS pointer. Run `git lfs pull` there")
     config = json.loads((folder / "config.json").read_text("utf-8"))
     if config.get("model_type") != "gpt2":
         raise ValueError(f"it is of type {config.get('model_type')!r}, and not 'gpt2'")
+    for key, values in SUPPORTED.items():
+        if config.get(key, values[0]) not in values:
+            raise ValueError(f"its {key} is {config[key]!r}, and only {values[0]!r} is supported")
     graph, shapes = nnx.split(nnx.eval_shape(lambda: GPT2(config, nnx.Rngs(0))))
 
-    def read(keys: Any, _: Any) -> jax.Array:
+    def read(keys: Any, wanted: Any) -> jax.Array:
         key = jax.tree_util.keystr(keys[:-1], simple=True, separator=".")
         key = re.sub(r"(kernel|scale|embedding)$", "weight", key)
         with safe_open(folder / "model.safetensors", "numpy") as weights:
-            (stored,) = {key, f"transformer.{key}"} & set(weights.keys())
-            return jnp.asarray(weights.get_tensor(stored).astype(dtype))
+            stored = key if key in weights.keys() else f"transformer.{key}"  # noqa: SIM118
+            array = weights.get_tensor(stored)
+        if array.shape != wanted.shape:
+            raise ValueError(f"its {stored} has shape {array.shape}, but its config asks for {wanted.shape}")
+        return jnp.asarray(array.astype(dtype))
 
-    return graph, jax.tree.map_with_path(read, shapes), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    # A tokenizer may be saved with padding or truncation, which would change the text.
+    settings = json.loads((folder / "tokenizer.json").read_text("utf-8")) | {
+        "padding": None,
+        "truncation": None,
+    }
+    return graph, jax.tree.map_with_path(read, shapes), Tokenizer.from_str(json.dumps(settings))
 
 
 def text_of(file: Path | None) -> str:
@@ -167,7 +190,7 @@ def command_line() -> argparse.ArgumentParser:
 def using(what: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, SafetensorError, ValueError) as error:
         sys.exit(f"Cannot use {what}: {error}")
 
 

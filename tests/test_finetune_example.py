@@ -1,7 +1,9 @@
 """examples/finetune_gpt2.py, on a tiny model in a folder and on the published one."""
 
+import itertools
 import json
 import re
+import shutil
 
 import huggingface_hub
 import numpy as np
@@ -89,6 +91,48 @@ def test_bad_input_is_named(flags, tmp_path, flag, message):
     (tmp_path / "short.txt").write_text("one two")
     with pytest.raises(SystemExit, match=message):
         example.main([*flags, flag.format(tmp_path)])
+
+
+def changed_copy(flags, folder, file, change):
+    shutil.copytree(flags[0].removeprefix("--model="), folder, dirs_exist_ok=True)
+    original = (folder / file).read_bytes()
+    (folder / file).write_text(
+        change if isinstance(change, str) else json.dumps(json.loads(original) | change)
+    )
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("config.json", {"activation_function": "relu"}, "activation_function is 'relu'"),
+        ("config.json", {"tie_word_embeddings": False}, "tie_word_embeddings"),
+        ("config.json", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
+        ("config.json", {"n_positions": 8}, "wpe.weight has shape"),
+        ("config.json", {"n_layer": 2}, r"h\.1\."),
+        ("model.safetensors", "version https://git-lfs.github.com/spec/v1\nsize 1", "git lfs pull"),
+        ("model.safetensors", "cut short", "header"),
+    ],
+)
+def test_another_model_is_refused(flags, tmp_path, file, change, message):
+    with pytest.raises(SystemExit, match=f"--model.*{message}"):
+        example.main([*flags, f"--model={changed_copy(flags, tmp_path, file, change)}"])
+
+
+def test_a_tokenizers_padding_and_truncation_leave_the_text_alone(flags, tmp_path):
+    padding = {
+        "strategy": {"Fixed": 9},
+        "direction": "Right",
+        "pad_id": 0,
+        "pad_type_id": 0,
+        "pad_token": "one",
+    }
+    truncation = {"max_length": 3, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
+    folder = changed_copy(flags, tmp_path, "tokenizer.json", {"padding": padding, "truncation": truncation})
+    rows = example.examples_of(
+        "\n\n".join(map(" ".join, itertools.permutations(WORDS[1:5]))), example.load(folder, np.float32)[2], 5
+    )
+    assert {tuple(sorted(row)) for row in np.concatenate(rows)} == {(-1, -1, 1, 2, 3, 4)}
 
 
 def test_distilgpt2_learns(tmp_path):
