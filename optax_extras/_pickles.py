@@ -24,7 +24,7 @@ _MOVED = {
 }
 # A pickled transformation names these private ones too.
 _RENAMED = {"_engine.rule.Moments": "Elementwise", "_sharding.splits.read_layout": "read_shard_spec"}
-_RENAMED["_core.rules.Rule"] = "LeafRule"
+_RENAMED |= {"_core.rules.Rule": "LeafRule", "_tree.options.read_layer_axes": "read_stacked"}
 
 
 def keep_old_names() -> None:

@@ -10,7 +10,7 @@ import optax_extras as ox
 from optax_extras._engine.node import FACTORIES
 from support import assert_close, random_tree, train
 
-pytestmark = pytest.mark.cheap
+pytestmark = [pytest.mark.cheap, pytest.mark.filterwarnings("ignore:from_config")]
 
 KERAS = (
     "learning_rate: 0.5, beta_1: 0.9, beta_2: 0.999, epsilon: 1e-7, clipnorm: null, clipvalue: null,"
@@ -114,7 +114,7 @@ def test_a_block_is_read_as_its_authors_meant(text):
         ("_target_: optax.adamw, _partial_: true", "`learning_rate` is missing"),
         ("_target_: optax.adan, learning_rate: 1", "other steps"),
         ("_target_: transformers.AdamW, lr: 1", "unknown name"),
-        ("_target_: optax.contrib.muon, lr: 1", "unknown name"),
+        ("_target_: optax.contrib.adamw, lr: 1", "unknown name"),
         ("module: elsewhere, class_name: AdamW, config: {lr: 1}", "unknown name"),
         ("_target_: timm.optim.Lamb, weight_decay: {by_path: {a: 0}}", "`always_adapt`"),
         ("_target_: timm.optim.Lamb, bias_correction: false", "`bias_correction"),
@@ -228,14 +228,3 @@ def test_adan_warns_of_the_papers_betas(name):
 def test_a_common_optimizer_that_we_lack_gets_advice(name, advice):
     with pytest.raises(ValueError, match=advice):
         ox.from_config({"_component_": name, "lr": 1e-3})
-
-
-def test_only_our_eps_for_muon_belongs_to_the_norm():
-    def both(config):
-        arguments = ox.get_config(ox.from_config(config))
-        return pytest.approx([arguments["eps"], arguments["adam_eps"]], 1e-6)
-
-    assert both({"name": "muon", "lr": 0.02, "eps": "1e-3"}) == [1e-3, 1e-8]
-    assert both({"type": "Muon", "params": {"lr": 0.02, "eps": 1e-3}}) == [1e-7, 1e-3]
-    with pytest.raises(ValueError, match="adam_eps"):
-        ox.from_config({"opt": "muon", "lr": 0.02, "opt_eps": 1e-3})

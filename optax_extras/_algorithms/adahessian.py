@@ -103,7 +103,7 @@ def hutchinson_precondition(
         average_axes: The axes of the spatial mean: a tuple, `None`, or the layout `"flax"`
             or `"torch"` (Equinox too). Ranks 0 and 1 are never averaged.
         block_size: Average rank-2 leaves in C-order runs of this length instead.
-        stacked: The number of leading axes that index layers. Axes and ranks count after them.
+        stacked: The axes that index layers: a tuple, or how many lead. Axes and ranks count after them.
         shard_axes: How the parameters are split inside `shard_map`.
 
     Examples:
@@ -150,7 +150,7 @@ def adahessian(
         average_axes: The axes over which curvature is averaged: a tuple, `None`, or the
             layout `"flax"` or `"torch"` (Equinox too).
         block_size: Average rank-2 leaves in C-order runs of this length instead.
-        stacked: The number of leading axes that index layers.
+        stacked: The axes that index layers: a tuple, or how many lead.
         convention: `"paper"`, or `"mindspore"`: `eps` is added before the bias correction,
             and `λw` is added to the gradient.
         weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.

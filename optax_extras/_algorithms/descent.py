@@ -8,10 +8,10 @@ import jax
 
 from optax_extras._base.types import Scalar, ScalarOrSchedule
 from optax_extras._engine import Leaves, Stage, Step, Transformation, kinds, public
-from optax_extras._engine.rates import Rates, Value, each_leaf
+from optax_extras._engine.rates import Instead, Rates, Value, each_leaf
 from optax_extras._numerics.dtypes import is_zero, like
 from optax_extras._state import Role, state_type
-from optax_extras._tree.options import Option
+from optax_extras._tree.options import Option, StackedOption
 from optax_extras._tree.rules import LeafRule
 
 
@@ -60,9 +60,10 @@ class _Scheduled(Stage):
 
 class Descend(_Scheduled):
     learning_rate: ScalarOrSchedule | LeafRule
+    instead: Instead | None = None
 
     def rates(self) -> list[Rates]:
-        return [Rates("learning_rate", self.learning_rate)]
+        return [Rates("learning_rate", self.learning_rate, instead=self.instead)]
 
     def apply(self, step: Step, *rates: Sequence[Value]) -> None:
         _scale(step, operator.neg, *rates)
@@ -71,20 +72,22 @@ class Descend(_Scheduled):
 class Decay(_Scheduled):
     weight_decay: ScalarOrSchedule | LeafRule
     mask: Option[bool]
-    stacked: Option[int] | None = None
+    stacked: StackedOption | None = None
+    instead: Instead | None = None
 
     def rates(self) -> list[Rates]:
-        return [Rates("weight_decay", self.weight_decay, 0.0, self.mask, self.stacked)]
+        return [Rates("weight_decay", self.weight_decay, 0.0, self.mask, self.stacked, self.instead)]
 
     def apply(self, step: Step, *rates: Sequence[Value]) -> None:
         _add_weights(step, *rates)
 
 
-class ProximalStep(Descend):
+class ProximalStep(_Scheduled):
+    learning_rate: ScalarOrSchedule | LeafRule
     decay: Decay
 
     def rates(self) -> list[Rates]:
-        return [*super().rates(), *self.decay.rates()]
+        return [Rates("learning_rate", self.learning_rate), *self.decay.rates()]
 
     def apply(self, step: Step, *rates: Sequence[Value]) -> None:
         # Written as -η(u + λw)/(1 + ηλ): subtracting w from the new weight would lose a small step.

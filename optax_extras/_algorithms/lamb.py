@@ -71,7 +71,7 @@ def scale_by_lamb_trust_ratio(
         min_ratio: The smallest ratio.
         max_ratio: The largest ratio, or `None` for no cap.
         mask: The leaves to scale; the others pass unchanged.
-        stacked: The number of leading axes that index layers. Each layer gets its own ratio.
+        stacked: The axes that index layers: a tuple, or how many lead. Each layer gets its own ratio.
         shard_axes: How the parameters are split inside `shard_map`.
 
     Examples:
@@ -114,7 +114,7 @@ def lamb(
         min_ratio: The smallest trust ratio.
         max_ratio: The largest trust ratio, or `None` for no cap, as in optax.
         trust_ratio_mask: The leaves that get a trust ratio; by default all.
-        stacked: The number of leading axes that index layers. Each layer gets its own ratio.
+        stacked: The axes that index layers: a tuple, or how many lead. Each layer gets its own ratio.
         convention: `"paper"`, or `"mindspore"`: the ratio's `u` has `eps` under the root, and
             the ratio is 1 where the gradient is 0.
         weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.

@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optax_extras._base.checks import brief
 from optax_extras._base.types import AxisNames, Scalar
 from optax_extras._numerics.averages import safe_sqrt
 from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, like
@@ -33,6 +34,7 @@ POLAR_EXPRESS = (
 UNIT = 2.0**10
 # Squares leave float32's range from 2e19 up and from 1e-19 down. This factor brings them back.
 _RESCALE = 2.0**80
+_MOST_STEPS = 10_000
 
 
 @jax.tree_util.register_static
@@ -41,9 +43,15 @@ class Table:
     rows: tuple[Row, ...]
 
 
+def repeated(row: tuple[float, ...], steps: int | np.integer) -> tuple[Any, ...]:
+    if steps > _MOST_STEPS:
+        raise ValueError(f"`ns_steps` may be at most {_MOST_STEPS:,}, got {brief(steps)}.")
+    return (row,) * steps
+
+
 def table_of(coefficients: str | tuple[Row, ...], steps: int | np.integer) -> Table:
     if coefficients == "jordan":
-        return Table((JORDAN,) * steps)
+        return Table(repeated(JORDAN, steps))
     rows = POLAR_EXPRESS if isinstance(coefficients, str) else coefficients
     if steps not in (len(rows), 5):
         raise ValueError(

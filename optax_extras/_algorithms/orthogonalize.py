@@ -1,5 +1,6 @@
 """Muon's rule for one matrix, and the dtype in which matrices travel and are iterated."""
 
+import dataclasses
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from optax_extras._algorithms import newton_schulz
 from optax_extras._base.types import Scalar
 from optax_extras._engine.batches import LayerRule
 from optax_extras._engine.spreading import Arrays, Stack, spread
+from optax_extras._matrices.reading import Run
 from optax_extras._numerics.averages import average, root, safe_sqrt
 from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast
 from optax_extras._sharding.dealing import cutting_axes
@@ -26,9 +28,18 @@ def _norm(x: jax.Array) -> jax.Array:
     return safe_sqrt(jnp.sum(abs_squared(x)))
 
 
-class Orthogonalize(LayerRule):
-    """Gets each layer with the axes of its shorter side first."""
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """How a layer arrives: with its shorter side first, or its outputs first if it is cut into `runs`."""
 
+    height: int
+    # Only NorMuon can tell the difference, so plain Muon says so of every layer.
+    rows_are_outputs: bool
+    runs: tuple[Run, ...] = ()
+
+
+class Orthogonalize(LayerRule):
     table: newton_schulz.Table
     eps: Scalar
     ns_dtype: Any
@@ -45,10 +56,12 @@ class Orthogonalize(LayerRule):
         first, (leaf,) = stacks[0], stacks[0].arrays.like_leaf
         maths = partial(Orthogonalize.on_layer, narrow_to=dtype)
         # Layers that are narrowed where they lie take less to send or copy, but cost kernels for each leaf.
-        if dtype != leaf.dtype and (first.devices > 1 or len(stacks) == 1):
+        # The parts of a layer are narrowed later, each by its own norm, so that a small one keeps its digits.
+        is_uncut = not first.option.runs
+        if dtype != leaf.dtype and is_uncut and (first.devices > 1 or len(stacks) == 1):
             maths, stacks = partial(maths, narrow_to=None), [self._narrowed(dtype, stack) for stack in stacks]
         # Every device repeats the work on the Gram matrices of sliced layers, which pays for two at most.
-        can_slice = leaf.ndim - first.layer_axes == 2 and self.neuron_b2 is None
+        can_slice = leaf.ndim - first.layer_axes == 2 and self.neuron_b2 is None and is_uncut
         results = spread(maths, (self, None), stacks, most_sliced=2 if can_slice else 0)
         return [Arrays((cast(x, leaf.dtype) / newton_schulz.UNIT,), beside) for (x,), beside in results]
 
@@ -67,19 +80,41 @@ class Orthogonalize(LayerRule):
             return lax.platform_dependent(**ways)
         return in_dtype(wide if self.ns_dtype is None or wide.kind == "c" else self.ns_dtype)
 
-    def on_layer(
-        self, t: None, option: Any, layer: Arrays, cut: Cut = UNCUT, narrow_to: Any = None
-    ) -> Arrays:
-        """`option` is the matrix's height, and for NorMuon the axis of its inputs."""
-        (height, inputs_axis), (g,) = option, layer.like_leaf
-        x = g.reshape(height, -1)
+    def _on_matrix(
+        self, x: jax.Array, s: jax.Array | None, inputs_axis: int, cut: Cut, narrow_to: Any
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """For a wide `x`, and NorMuon's mean squares `s` of its outputs."""
         if narrow_to is not None:
             x = cast(newton_schulz.normalized(x, self.eps, (0, 1), cut.mesh_axes), narrow_to)
         x = newton_schulz.orthogonalized(x, self.table, cut.mesh_axes)
-        if self.neuron_b2 is None:
-            return Arrays((x.reshape(g.shape),))
+        if s is None:
+            return x, None
         x = cast(x, at_least_float32(x.dtype)) / newton_schulz.UNIT
-        s = average(self.neuron_b2, layer.beside[0], jnp.mean(abs_squared(x), inputs_axis))
-        y = x / (jnp.expand_dims(root(s), inputs_axis or 0) + 1e-10)
-        y *= newton_schulz.UNIT * _norm(x) / (_norm(y) + 1e-10)
-        return Arrays((cast(y, g.dtype).reshape(g.shape),), (s,))
+        s = average(self.neuron_b2, s, jnp.mean(abs_squared(x), inputs_axis))
+        y = x / (jnp.expand_dims(root(s), inputs_axis) + 1e-10)
+        return y * (newton_schulz.UNIT * _norm(x) / (_norm(y) + 1e-10)), s
+
+    def _on_parts(
+        self, x: jax.Array, s: jax.Array | None, runs: tuple[Run, ...], narrow_to: Any
+    ) -> tuple[jax.Array, jax.Array | None]:
+        results, start = [], 0
+        for parts, outputs in runs:
+            rows, is_tall = slice(start, start := start + parts * outputs), outputs > x.shape[1]
+            xs, ss = x[rows].reshape(parts, outputs, -1), None if s is None else s[rows].reshape(parts, -1)
+            each = partial(self._on_matrix, inputs_axis=int(not is_tall), cut=UNCUT, narrow_to=narrow_to)
+            xs, ss = jax.vmap(each)(xs.mT if is_tall else xs, ss)
+            results.append(
+                jax.tree.map(lambda array: lax.collapse(array, 0, 2), (xs.mT if is_tall else xs, ss))
+            )
+        return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *results)
+
+    def on_layer(self, t: None, form: Form, layer: Arrays, cut: Cut = UNCUT, narrow_to: Any = None) -> Arrays:
+        (g,), s = layer.like_leaf, layer.beside[0] if layer.beside else None
+        x = g.reshape(form.height, -1)
+        if form.runs:
+            x, s = self._on_parts(x, s, form.runs, narrow_to)
+        else:
+            x, s = self._on_matrix(x, s, int(form.rows_are_outputs), cut, narrow_to)
+        return (
+            Arrays((x.reshape(g.shape),)) if s is None else Arrays((cast(x, g.dtype).reshape(g.shape),), (s,))
+        )

@@ -6,20 +6,19 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from optax_extras._base.types import Frozen, PyTree
+from optax_extras._base.types import Axes, Frozen, PyTree
 from optax_extras._engine import Leaves, Stage, Step
 from optax_extras._engine.batches import LayerRule
 from optax_extras._engine.elementwise import in_precision_of
 from optax_extras._engine.spreading import Arrays
 from optax_extras._engine.whole_layers import LayerPlan, step_layers
 from optax_extras._numerics.dtypes import cast, real_dtype
-from optax_extras._sharding.dealing import cutting_axes
 from optax_extras._sharding.splits import WHOLE, ShardSpec
 from optax_extras._state import Moment, Role, state_type
-from optax_extras._tree.options import Option
+from optax_extras._tree.options import Option, StackedOption
+from optax_extras._tree.stacks import other_axes
 
 
 class Rule(Frozen):
@@ -81,17 +80,18 @@ class _Checked(LayerRule):
 
 class OwnRule(Stage):
     rule: Rule
-    stacked: Option[int]
+    stacked: StackedOption
     shard_axes: Option[Any]
 
     def first_state(self, leaves: Leaves) -> RuleState:
-        leaves.layer_axes(self.stacked)
+        leaves.stacked_axes(self.stacked)
         return RuleState(leaves.counter(), {name: leaves.zeros() for name in self.rule.moments})
 
-    def _plan(self, step: Step, index: int, layer_axes: int, shard_spec: ShardSpec) -> LayerPlan:
+    def _plan(self, step: Step, index: int, stacked: Axes, shard_spec: ShardSpec) -> LayerPlan:
         shard = WHOLE if self.rule.elementwise else step.shard(index, shard_spec, "this rule")
-        is_cut = cutting_axes(shard.after(layer_axes)) and np.size(step.updates[index])
-        return LayerPlan(layer_axes, shard, batched=bool(is_cut))
+        g = step.updates[index]
+        is_cut = any(map(shard.axes_of, other_axes(stacked, g.ndim)))
+        return LayerPlan(stacked, shard, batched=is_cut and g.size > 0)
 
     def advance(self, step: Step, state: RuleState) -> RuleState:
         if set(state.moments) != set(self.rule.moments):
@@ -99,7 +99,7 @@ class OwnRule(Stage):
         traced = {name: value for name, value in vars(self.rule).items() if isinstance(value, jax.Array)}
         constants = copy.copy(self.rule) if traced else self.rule
         vars(constants).update(dict.fromkeys(traced))  # `jit`'s cache would keep a tracer alive.
-        options = enumerate(zip(step.layer_axes(self.stacked), step.option(self.shard_axes), strict=True))
+        options = enumerate(zip(step.stacked_axes(self.stacked), step.option(self.shard_axes), strict=True))
         plans = [self._plan(step, index, *leaf) for index, leaf in options]
         t = optax.safe_increment(jnp.asarray(state.count))
         moments = [(state.moments[name], Moment()) for name in self.rule.moments]

@@ -132,7 +132,7 @@ def scale_by_lars_trust_ratio(
         scale_clip: The bounds of the weight norm; an upper bound of `None` lifts the cap.
             As in Holocron, `scale_clip=None` means the default.
         mask: The leaves to scale; the others pass unchanged.
-        stacked: The number of leading axes that index layers. Each layer gets its own ratio.
+        stacked: The axes that index layers: a tuple, or how many lead. Each layer gets its own ratio.
         shard_axes: How the parameters are split inside `shard_map`.
 
     Examples:
@@ -175,7 +175,7 @@ def ralars(
         force_adaptive_momentum: Take Adam's step, not plain momentum, before rectification starts.
         scale_clip: The bounds of the weight norm; an upper bound of `None` lifts the cap.
         trust_ratio_mask: The leaves that get a trust ratio; by default all.
-        stacked: The number of leading axes that index layers. Each layer gets its own ratio.
+        stacked: The axes that index layers: a tuple, or how many lead. Each layer gets its own ratio.
         weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
         mask: The leaves that decay; by default all.
         max_grad_norm: Clip the gradient to this global norm first.

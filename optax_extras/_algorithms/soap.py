@@ -13,7 +13,7 @@ from optax_extras._algorithms import rotations
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, DecayAfterStep
 from optax_extras._algorithms.rotations import ByAxis
-from optax_extras._base.types import PyTree, Scalar
+from optax_extras._base.types import Axes, PyTree, Scalar
 from optax_extras._engine import Leaves, Stage, Step, Transformation, kinds, layer_state, pipeline, public
 from optax_extras._engine.batches import LayerRule
 from optax_extras._engine.elementwise import in_precision_of
@@ -25,7 +25,8 @@ from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, d
 from optax_extras._sharding.slices import UNCUT, Cut
 from optax_extras._sharding.splits import WHOLE, mean_over_devices
 from optax_extras._state import Moment, Role, state_type
-from optax_extras._tree.options import Option
+from optax_extras._tree.options import Option, StackedOption
+from optax_extras._tree.stacks import lengths, other_axes
 from optax_extras._xla.tracing import kernel, same_unless
 
 # As NumPy integers, which `optax.inject_hyperparams` leaves alone.
@@ -144,22 +145,22 @@ def _without_bases(rule: RotatedAdam, t: jax.Array, arrays: Arrays) -> Arrays:
 class Soap(Stage):
     rule: RotatedAdam
     max_dim: Any
-    stacked: Option[int]
+    stacked: StackedOption
     shard_axes: Option[Any]
 
     def _plans(self, leaves: Leaves) -> list[LayerPlan]:
-        def plan(index: int, layer_axes: int, shard_spec: Any) -> LayerPlan:
+        def plan(index: int, stacked: Axes, shard_spec: Any) -> LayerPlan:
             shape = np.shape(leaves.entries[index].value)
-            if len(shape) - layer_axes < 2 or 0 in shape:
-                return LayerPlan(layer_axes, WHOLE, batched=False, shapes={})
+            if len(shape) - len(stacked) < 2 or 0 in shape:
+                return LayerPlan(stacked, WHOLE, batched=False, shapes={})
             shard = leaves.shard(index, shard_spec, "a matrix step")
             shape = shard.whole_shape(shape)
-            sizes = {str(axis): n for axis, n in enumerate(shape[layer_axes:]) if n <= self.max_dim}
-            squares = {axis: (*shape[:layer_axes], n, n) for axis, n in sizes.items()}
-            return LayerPlan(layer_axes, shard, batched=bool(squares), shapes=squares, shard_spec=shard_spec)
+            sizes = enumerate(lengths(shape, other_axes(stacked, len(shape))))
+            squares = {str(axis): (*lengths(shape, stacked), n, n) for axis, n in sizes if n <= self.max_dim}
+            return LayerPlan(stacked, shard, batched=bool(squares), shapes=squares, shard_spec=shard_spec)
 
         return list(
-            map(plan, range(len(leaves)), leaves.layer_axes(self.stacked), leaves.option(self.shard_axes))
+            map(plan, range(len(leaves)), leaves.stacked_axes(self.stacked), leaves.option(self.shard_axes))
         )
 
     def first_state(self, leaves: Leaves) -> ScaleBySoapState:
@@ -168,7 +169,7 @@ class Soap(Stage):
         for name, entry, plan in zip(leaves.names, leaves.entries, self._plans(leaves), strict=True):
             dtype = at_least_float32(dtype_of(entry.value))
             for axis, shape in plan.shapes.items():
-                zeros = layer_state.square_zeros(entry.value, plan.shard, plan.layer_axes, int(axis), dtype)
+                zeros = layer_state.square_zeros(entry.value, plan.shard, plan.stacked, int(axis), dtype)
                 grams.setdefault(name, {})[axis] = zeros
                 # These serve a leaf whose first gradient is `None`, until they are refreshed.
                 bases.setdefault(name, {})[axis] = zeros + jnp.broadcast_to(
@@ -242,7 +243,7 @@ def soap(
         eps: Added to the square root.
         refresh_every: The steps between two QR decompositions, which bring the bases up to date.
         max_dim: A longer axis is not rotated. An axis of length n keeps two n×n float32 matrices.
-        stacked: The number of leading axes that index layers. Each layer gets its own bases.
+        stacked: The axes that index layers: a tuple, or how many lead. Each layer gets its own bases.
         weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
         mask: The leaves that decay; by default all.
         max_grad_norm: Clip the gradient to this global norm first.

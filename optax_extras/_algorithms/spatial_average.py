@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_extras._base.types import AxisNames, Frozen, PerLeaf
+from optax_extras._base.types import Axes, AxisNames, Frozen, PerLeaf
 from optax_extras._engine import Leaves, kinds
 from optax_extras._sharding.placement import explicit_sharding
 from optax_extras._sharding.splits import ShardSpec, mean_over_devices
-from optax_extras._tree.options import Option, read_axes
+from optax_extras._tree.options import Option, StackedOption, read_axes
 from optax_extras._tree.paths import Entry
 from optax_extras._tree.purposes import purpose_of
+from optax_extras._tree.stacks import lengths, other_axes
 
 AverageAxes: TypeAlias = Annotated[PerLeaf, kinds.EachLeaf(read_axes, default="flax")]
 
@@ -28,7 +29,7 @@ def _layout_axes(layout: str, entry: Entry, rank: int) -> tuple[int, ...]:
 
 
 class Neighbourhood(NamedTuple):
-    """How one leaf is averaged: over `axes`, or in runs of `block_size` along its last two."""
+    """How one leaf is averaged: over `axes`, or in runs of `block_size` along these two."""
 
     axes: tuple[int, ...] = ()
     mesh_axes: AxisNames = ()
@@ -36,7 +37,7 @@ class Neighbourhood(NamedTuple):
 
     def mean(self, values: jax.Array) -> jax.Array:
         """The mean around each element, in a shape that broadcasts to that of `values`."""
-        if values.size == 0 or not (self.axes or self.block_size):
+        if values.size == 0 or not self.axes:
             return values
         if self.block_size is None:
             return mean_over_devices(jnp.mean(values, self.axes, keepdims=True), self.mesh_axes)
@@ -50,10 +51,12 @@ class Neighbourhood(NamedTuple):
 
     def _block_mean(self, values: jax.Array) -> jax.Array:
         assert self.block_size is not None
+        values = jnp.moveaxis(values, self.axes, (-2, -1))
         # Rows stay apart where they can: merging them would move a leaf that is split by columns.
         kept = values.shape[:-1] if values.shape[-1] % self.block_size == 0 else values.shape[:-2]
         blocks = values.reshape(*kept, -1, self.block_size)
-        return jnp.broadcast_to(blocks.mean(-1, keepdims=True), blocks.shape).reshape(values.shape)
+        means = jnp.broadcast_to(blocks.mean(-1, keepdims=True), blocks.shape).reshape(values.shape)
+        return jnp.moveaxis(means, (-2, -1), self.axes)
 
 
 class SpatialAverage(Frozen):
@@ -61,11 +64,11 @@ class SpatialAverage(Frozen):
 
     axes: Option[Any]
     block_size: Any
-    stacked: Option[int]
+    stacked: StackedOption
     shard_axes: Option[ShardSpec]
 
     def neighbourhoods(self, leaves: Leaves) -> list[Neighbourhood]:
-        options = leaves.option(self.axes), leaves.layer_axes(self.stacked), leaves.option(self.shard_axes)
+        options = leaves.option(self.axes), leaves.stacked_axes(self.stacked), leaves.option(self.shard_axes)
         return [
             self._neighbourhood(leaves, index, *leaf) for index, leaf in enumerate(zip(*options, strict=True))
         ]
@@ -75,11 +78,12 @@ class SpatialAverage(Frozen):
         leaves: Leaves,
         index: int,
         wanted: str | tuple[int, ...],
-        layer_axes: int,
+        stacked: Axes,
         shard_spec: ShardSpec,
     ) -> Neighbourhood:
         entry = leaves.entries[index]
-        shape = np.shape(entry.value)[layer_axes:]
+        within = other_axes(stacked, np.ndim(entry.value))
+        shape = lengths(np.shape(entry.value), within)
         rank = len(shape)
         if rank < 2:
             return Neighbourhood()
@@ -88,18 +92,18 @@ class SpatialAverage(Frozen):
             return leaves.split(index, shard_spec).over(dimensions, entry.name, "spatial averaging")
 
         if rank == 2 and self.block_size is not None:
-            run = shape[1] if mesh_axes((layer_axes + 1,)) else math.prod(shape)
+            run = shape[1] if mesh_axes(within[1:]) else math.prod(shape)
             if run % self.block_size:
                 raise ValueError(
                     f"`block_size` {self.block_size} must divide the {run} consecutive elements"
                     f" that a device holds of '{entry.name}', of shape {shape}."
                 )
-            return Neighbourhood(block_size=self.block_size)
+            return Neighbourhood(within, block_size=self.block_size)
         axes = _layout_axes(wanted, entry, rank) if isinstance(wanted, str) else wanted
         if not all(-rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
             raise ValueError(
                 f"`average_axes` is {axes} for '{entry.name}',"
                 f" but must be distinct axes of its shape {shape}."
             )
-        axes = tuple(layer_axes + axis % rank for axis in axes)
+        axes = tuple(within[axis] for axis in axes)
         return Neighbourhood(axes, mesh_axes(axes) if axes else ())

@@ -10,7 +10,7 @@ from optax_extras._engine import Leaves, Stage, Step
 from optax_extras._engine.norms import Layers
 from optax_extras._numerics.dtypes import like
 from optax_extras._state import Role, state_type, unboxed
-from optax_extras._tree.options import Option
+from optax_extras._tree.options import Option, StackedOption
 from optax_extras._tree.paths import Entry
 from optax_extras._xla import reductions
 
@@ -33,7 +33,7 @@ class TrustRatio(Stage):
     formula: Callable[..., jax.Array]
     bounds: Any
     mask: Option[bool]
-    stacked: Option[int]
+    stacked: StackedOption
     shard_axes: Option[Any]
 
     def facts(self, leaves: Leaves) -> Iterator[tuple[str, Entry, Any]]:
@@ -48,12 +48,16 @@ class TrustRatio(Stage):
         leaves.option(self.mask, self.stacked)
         ratios = {}
         options = zip(
-            leaves.names, leaves.layer_axes(self.stacked), leaves.option(self.shard_axes), strict=True
+            leaves.names, leaves.stacked_axes(self.stacked), leaves.option(self.shard_axes), strict=True
         )
         for index, (name, axes, shard_spec) in enumerate(options):
             leaf = leaves.entries[index].value
-            layers = axes and Layers(index, name, axes, np.ndim(leaf), leaves.split(index, shard_spec))
-            ratios[name] = layers.ones(leaf) if layers else leaves.scalar(1)
+            if axes:
+                ratios[name] = Layers(index, name, axes, np.ndim(leaf), leaves.split(index, shard_spec)).ones(
+                    leaf
+                )
+            else:
+                ratios[name] = leaves.scalar(1)
         return TrustRatioState(ratios)
 
     def advance(self, step: Step, state: TrustRatioState) -> TrustRatioState:
@@ -65,7 +69,7 @@ class TrustRatio(Stage):
         if not step:
             return state
         mask = step.option(self.mask, self.stacked)
-        options = zip(mask, step.layer_axes(self.stacked), step.splits(self.shard_axes), strict=True)
+        options = zip(mask, step.stacked_axes(self.stacked), step.splits(self.shard_axes), strict=True)
         selected = [
             Layers(index, step.names[index], axes, step.updates[index].ndim, split)
             for index, (trusted, axes, split) in enumerate(options)

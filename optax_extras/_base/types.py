@@ -13,6 +13,7 @@ ScalarOrSchedule: TypeAlias = Scalar | Callable[[Any], Any]
 # One value for every leaf, a pytree, a function of the parameters or a `by_path` rule.
 PerLeaf: TypeAlias = Any
 Path: TypeAlias = tuple[str, ...]
+Axes: TypeAlias = tuple[int, ...]
 AxisNames: TypeAlias = tuple[str, ...]
 
 

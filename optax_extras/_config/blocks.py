@@ -1,7 +1,7 @@
 """From one block of a config, in any dialect, to a name and settings in our terms."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from optax_extras._base.checks import brief
@@ -61,8 +61,9 @@ def _is_left_open(key: str, value: Any, parameters: Parameters) -> bool:
     return not takes_names and isinstance(value, str) and text.spelling(value) == "auto"
 
 
-def _betas(key: str, value: Any, parameters: Parameters) -> Iterator[tuple[str, Any]]:
-    names, betas = [name for name in ("b1", "b2", "b3") if name in parameters], text.listed(value)
+def _betas(key: str, value: Any, first: str, parameters: Parameters) -> Iterator[tuple[str, Any]]:
+    names = [name for digit in "123" if (name := first.replace("1", digit)) in parameters]
+    betas = text.listed(value)
     if not text.is_list(betas) or len(betas) != len(names):
         raise ValueError(
             f"`{key}` must be a list of {len(names)} numbers ({', '.join(names)}), got {brief(value)}."
@@ -75,14 +76,24 @@ class Settings:
 
     def __init__(self, problems: Problems) -> None:
         self.values: dict[str | Extra, Any] = {}
+        # These, and a clip that the block switches off.
+        self.said: set[str | Extra] = set()
         self._problems = problems
         self._sources: dict[str | Extra, str] = {}
         self._refused: set[str | Extra | None] = set()
 
     def read(
-        self, name: str, fields: dict[str, Any], parameters: Parameters, tables: Sequence[Mapping[str, Key]]
+        self,
+        name: str,
+        fields: dict[str, Any],
+        parameters: Parameters,
+        tables: Sequence[Mapping[str, Key]],
+        borrowed: Container[str] = (),
     ) -> None:
-        """Reads each key as a parameter of the function `name`, or else by the first table that fits."""
+        """Reads each key as a parameter of the function `name`, or else by the first table that fits.
+
+        The keys in `borrowed` are names of our parameters, which this block uses for something else.
+        """
 
         def fits(entry: Key) -> bool:
             has_argument = not isinstance(entry.sets, str) or entry.sets in parameters
@@ -91,7 +102,7 @@ class Settings:
         unknown = []
         for key, value in fields.items():
             entries = (table[key] for table in tables if key in table and fits(table[key]))
-            entry = Key(key) if key in parameters else next(entries, None)
+            entry = Key(key) if key in parameters and key not in borrowed else next(entries, None)
             if entry is None:
                 unknown.append(key)
                 continue
@@ -109,10 +120,17 @@ class Settings:
         if entry.sets is not None and _is_left_open(key, given, parameters):
             raise TypeError(f"`{key}` is 'auto', which a trainer fills in for DeepSpeed. Write the value.")
         value = entry.read(key, given)
+        if entry.sets is Extra.CLIP:
+            self.said.add(entry.sets)
         if entry.sets is None or value is ...:
             return
-        is_betas = key in BETAS and key not in parameters
-        for target, item in _betas(key, value, parameters) if is_betas else [(entry.sets, value)]:
+        items: Iterable[tuple[str | Extra, Any]] = [
+            (each, value) for each in (entry.sets, entry.also) if each
+        ]
+        if key in BETAS and key not in parameters:
+            items = _betas(key, value, str(entry.sets), parameters)
+        for target, item in items:
+            self.said.add(target)
             if target in self._sources:
                 what = target.value if isinstance(target, Extra) else f"`{target}`"
                 raise ValueError(f"{self._sources[target]!r} and {key!r} both set {what}. Keep one.")

@@ -18,6 +18,9 @@ class Extra(enum.Enum):
     ALWAYS_ADAPT = "where the trust ratio applies"
     SCHEDULED_BY_CALL = "what a schedule counts"
     TORCH_ADAM = "whose Adam it is"
+    MATRIX_RATE = "the learning rate of the matrices"
+    ROW_OR_TABLE = "`coefficients`"
+    GRAM_DECAY = "the decay rate of the Gram matrices"
 
 
 class Key(NamedTuple):
@@ -26,6 +29,7 @@ class Key(NamedTuple):
     sets: str | Extra | None = None
     read: Callable[[str, Any], Any] = lambda key, value: value
     only: tuple[str, ...] = ()  # The optimizers for which it means this, if not all.
+    also: str | None = None  # Another argument that gets the same value.
 
 
 IGNORED = Key()
@@ -126,7 +130,7 @@ BETAS = ("betas", "opt_betas")
 _RATE_DECAY = lacking("Give the rate as a schedule.")
 _PER_VARIABLE = "We clip only the norm of the whole gradient, with `max_grad_norm`."
 _EMPTY: tuple[Any, ...] = (None, [])
-_DECOUPLED = Key(Extra.OTHER_DECAY, _flag(None, COUPLED), ("adamw",))
+DECOUPLED = Key(Extra.OTHER_DECAY, _flag(None, COUPLED), ("adamw",))
 
 # What stands around an optimizer. mmengine and DeepSpeed write these beside its block.
 AROUND = {
@@ -149,8 +153,7 @@ OPTIMIZER_KEYS = AROUND | {
     "params": Key(None, _params),
     "amsgrad": lacking(),
     "maximize": lacking("Negate the loss."),
-    "decoupled_weight_decay": _DECOUPLED,
-    "momentum": Key("b1", only=("muon",)),
+    "decoupled_weight_decay": DECOUPLED,
     # optax
     "nesterov": lacking(only=("adamw", "lamb")),
     # timm
@@ -170,14 +173,21 @@ OPTIMIZER_KEYS = AROUND | {
     "layer_decay": lacking("Give the rate as a `layerwise_decay`.", (None, 1)),
     **dict.fromkeys(("layer_decay_min_scale", "layer_decay_no_opt_scale"), IGNORED),  # Of `layer_decay`.
     # DeepSpeed
-    "adam_w_mode": _DECOUPLED,
-    "adamw_mode": _DECOUPLED,
+    "adam_w_mode": DECOUPLED,
+    "adamw_mode": DECOUPLED,
     "torch_adam": Key(Extra.TORCH_ADAM, _flag(), ("adamw",)),
     "set_grad_none": IGNORED,
     "fp32_optimizer_states": lacking("Nest the optimizer in with_bfloat16_state.", (None, True)),
     "max_coeff": Key("max_ratio", only=("lamb",)),
     "min_coeff": Key("min_ratio", only=("lamb",)),
     "eps_inside_sqrt": lacking("Write `eps: 0` and `eps_root`."),
+    # The authors' SOAP
+    "precondition_frequency": Key("refresh_every", only=("soap",)),
+    "max_precond_dim": Key("max_dim", only=("soap",)),
+    "shampoo_beta": Key(Extra.GRAM_DECAY, only=("soap",)),
+    **dict.fromkeys(("merge_dims", "precondition_1d", "normalize_grads"), lacking(only=("soap",))),
+    "correct_bias": lacking(off=(True,), only=("soap",)),
+    "data_format": Key(only=("soap",)),  # Of `merge_dims`.
     # Keras
     **dict.fromkeys(("jit_compile", "is_legacy_optimizer"), IGNORED),
     "global_clipnorm": Key(Extra.CLIP, _clip),

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from optax_extras._config import muon_keys
 from optax_extras._config.keys import ADDONS_KEYS, COUPLED, IGNORED, Extra, Key, lacking, unless_null
 
 
@@ -19,6 +20,7 @@ class Dialect(NamedTuple):
     needs: tuple[str, ...] = ()  # Further keys, which tell it from the next with this `name_key`.
     library: str = ""  # Whose optimizer a name without a module is, if the dialect says so.
     module_key: str = ""
+    writer: str = ""  # Who writes such blocks, where a bare name has other defaults than ours.
 
 
 class Origin(NamedTuple):
@@ -30,13 +32,14 @@ class Origin(NamedTuple):
 
 
 OURS, OPTAX, KERAS = "optax_extras", "optax", "keras.optimizers"
+DEEPSPEED, MMENGINE, TIMM = "DeepSpeed", "mmengine", "timm"
 _NO_ARGUMENTS = lacking("It must be a mapping of arguments.", (None, []))
 _HYDRA = dict.fromkeys(("_partial_", "_convert_", "_recursive_"), IGNORED)
 _TIMM = {
     "lr": Key("learning_rate", unless_null),
     # timm's script always writes it, but passes it to none of these.
     "momentum": Key(only=("adamw", "adan", "lamb", "adahessian")),
-    "opt_eps": lacking("Write `eps` for the norm, or `adam_eps`.", (None,), only=("muon",)),
+    **muon_keys.TIMM_KEYS,
     **dict.fromkeys(("opt_kwargs", "opt_args"), _NO_ARGUMENTS),
 }
 _SERIALISED = dict.fromkeys(("name", "registered_name", "shared_object_id", "build_config"), IGNORED)
@@ -51,15 +54,16 @@ DIALECTS = (
     Dialect("name"),
     Dialect("class_path", ("init_args", "dict_kwargs"), {"init_args": _NO_ARGUMENTS}),
     Dialect("class_name", ("config",), _SERIALISED, library=KERAS, module_key="module"),
-    Dialect("opt", ("opt_kwargs", "opt_args"), _TIMM),
-    Dialect("type", ("params",), needs=("params",), library="deepspeed.ops"),
-    Dialect("type"),
+    Dialect("opt", ("opt_kwargs", "opt_args"), _TIMM, writer=TIMM),
+    Dialect("type", ("params",), needs=("params",), library="deepspeed.ops", writer=DEEPSPEED),
+    Dialect("type", writer=MMENGINE),
 )
 
 # The modules from which each library's names can be imported.
 MODULES = {
     OURS: re.compile(r"optax_extras(\.\w+)*"),
     OPTAX: re.compile(r"optax(\.(_src|schedules|transforms)(\.\w+)?)?"),
+    "optax.contrib": re.compile(r"optax\.contrib(\._\w+)?"),
     "torch.optim": re.compile(r"torch\.optim(\.\w+)?"),
     "timm.optim": re.compile(r"timm\.optim(\.\w+)?"),
     "deepspeed.ops": re.compile(r"deepspeed\.ops(\.\w+)*"),
@@ -79,6 +83,8 @@ TORCH_DECAY = 0.01
 _TORCH_ADAM = Origin("adamw", _ADAM | _RATE | {Extra.OTHER_DECAY: COUPLED})
 _TORCH_ADAMW = Origin("adamw", _ADAM | _RATE | {"weight_decay": TORCH_DECAY})
 _KERAS_ADAMW = Origin("adamw", _KERAS | {"weight_decay": 0.004}, ADDONS_KEYS)
+_SPECTRAL: _Defaults = {"scale": "spectral"}
+DEEPSPEED_MUON = Origin("muon", _SPECTRAL | {"adam_eps": 1e-10}, muon_keys.DEEPSPEED_KEYS)
 _OUTSIDE_THE_RATIO = "Keras's LAMB applies it outside the trust ratio, and ours inside"
 _EITHER_DECAY = (
     "some libraries' Adam adds it to the gradient, and others' decays apart from it. For the second, name"
@@ -88,6 +94,10 @@ _EITHER_DECAY = (
 OPTIMIZERS = {
     "torch.optim.adam": _TORCH_ADAM,
     "torch.optim.adamw": _TORCH_ADAMW,
+    "torch.optim.muon": Origin("muon", _SPECTRAL | _RATE | {"weight_decay": 0.1}),
+    "optax.contrib.muon": Origin(
+        "muon", _SPECTRAL | {"eps": 1e-8, "adam_b2": 0.999, "adam_weight_decay": 0.0}, muon_keys.OPTAX_KEYS
+    ),
     "optax.adam": Origin("adamw", _ADAM | {Extra.OTHER_DECAY: "optax.adam has none. Name optax.adamw"}),
     "optax.adamw": Origin("adamw", _ADAM | {"weight_decay": 1e-4}),
     "optax.lamb": Origin("lamb", _UNCAPPED),
@@ -107,7 +117,7 @@ OPTIMIZERS = {
     "deepspeed.ops.fusedadam": Origin("adamw", _ADAM | _RATE),
     "deepspeed.ops.deepspeedcpuadam": Origin("adamw", _ADAM | _RATE),
     "deepspeed.ops.adam": Origin("adamw"),  # Its `type: Adam`, which decays as AdamW does.
-    "deepspeed.ops.muon": Origin("muon", keys={"eps": Key("adam_eps")}),  # It belongs to its Adam.
+    "deepspeed.ops.muon": DEEPSPEED_MUON,
     # Without a module, a name keeps our defaults.
     "adam": Origin("adamw", {Extra.OTHER_DECAY: _EITHER_DECAY}),
     "adamw": Origin("adamw", keys=ADDONS_KEYS),
@@ -119,7 +129,6 @@ OPTIMIZERS = {
 # Names that are close to one of ours, for something else.
 REFUSED = {
     "optax.adan": "takes other steps than our adan. Name adan, and tune it again",
-    "torch.optim.muon": "takes only matrices, and scales them otherwise than our muon does. Name muon",
     "keras.optimizers.muon": "is Keras's, which has not been checked against ours. Write `name: muon`",
     "deepspeed.ops.fusedlamb": "corrects the bias outside the trust ratio, and our lamb inside. Name lamb",
     "adamp": "is an optimizer that we lack",

@@ -6,15 +6,26 @@ from typing import Any
 
 from optax_extras._algorithms.clipping import clip_by_global_norm
 from optax_extras._base.checks import brief, errors_from
+from optax_extras._base.notices import in_one_warning
 from optax_extras._config import text
 from optax_extras._config.blocks import Block, Settings, fields_of, unpack
+from optax_extras._config.differences import note_differences
 from optax_extras._config.keys import OPTIMIZER_KEYS, SPELLINGS, WRAPPER_KEYS, Extra
 from optax_extras._config.limits import bounded_copy
-from optax_extras._config.origins import DIALECTS, OPTIMIZERS, OURS, REFUSED, TORCH_DECAY, Origin
+from optax_extras._config.muon_keys import MUON_KEYS, table_from, with_two_rates
+from optax_extras._config.origins import (
+    DEEPSPEED_MUON,
+    DIALECTS,
+    OPTIMIZERS,
+    OURS,
+    REFUSED,
+    TORCH_DECAY,
+    Origin,
+)
 from optax_extras._config.problems import Problems
 from optax_extras._config.values import VERSION, read_value
 from optax_extras._engine import Transformation
-from optax_extras._engine.node import FACTORIES
+from optax_extras._engine.node import FACTORIES, REGISTERED
 from optax_extras._tree.rules import LeafRule
 from optax_extras._wrappers.accumulate import accumulate
 from optax_extras._wrappers.composition import chain
@@ -103,19 +114,34 @@ def _check(parameter: inspect.Parameter, value: Any) -> None:
         read(parameter.name, value)
 
 
+def _completed(origin: Origin, values: dict[str | Extra, Any], problems: Problems) -> dict[str | Extra, Any]:
+    """With the origin's defaults, and with what several keys say only together."""
+    given = {**origin.defaults, **values}
+    if given.get(Extra.TORCH_ADAM) and not given.get(Extra.OTHER_DECAY):
+        given.setdefault("weight_decay", TORCH_DECAY)
+    if Extra.ROW_OR_TABLE in given:
+        with problems.noted():
+            if "coefficients" in given:
+                raise ValueError("two keys set `coefficients`. Keep one.")
+            given["coefficients"] = table_from(given[Extra.ROW_OR_TABLE], given.get("ns_steps", 5))
+    if not text.is_one_of(decay := given.get(Extra.GRAM_DECAY), None, -1, text.scalar(given.get("b2", 0.95))):
+        problems.add(
+            ValueError(f"`shampoo_beta: {brief(decay)}` is not supported. It must be -1, or equal `b2`.")
+        )
+    return with_two_rates(given) if origin is DEEPSPEED_MUON else given
+
+
 def _transformation(block: Block, settings: Settings, problems: Problems) -> Transformation:
     origin = _origin(block)
     factory = FACTORIES[origin.ours]
     parameters = inspect.signature(factory).parameters
     tables = [origin.keys, block.dialect.keys, SPELLINGS]
     if "learning_rate" in parameters:
-        tables.append(OPTIMIZER_KEYS)
-    # An origin may use the name of one of our arguments for another.
-    shared = {name: parameter for name, parameter in parameters.items() if name not in origin.keys}
-    settings.read(origin.ours, block.fields, shared, tables)
-    given = {**origin.defaults, **settings.values}
-    if given.get(Extra.TORCH_ADAM) and not given.get(Extra.OTHER_DECAY):
-        given.setdefault("weight_decay", TORCH_DECAY)
+        tables += [MUON_KEYS, OPTIMIZER_KEYS]
+    settings.read(origin.ours, block.fields, parameters, tables, borrowed=origin.keys)
+    if block.library == "" and "learning_rate" in parameters and origin.ours not in REGISTERED:
+        note_differences(block.dialect.writer, block.name, settings.values, settings.said)
+    given = _completed(origin, settings.values, problems)
     if "transformations" in parameters and "transformations" not in given:
         raise ValueError("a chain needs its 'transformations': a list of configs.")
     extras = {key: value for key, value in given.items() if isinstance(key, Extra)}
@@ -169,7 +195,8 @@ def from_config(mapping: Any) -> Transformation:
     Takes what `get_config` wrote, and optimizer blocks as Hydra, torchtune, Lightning, mmengine,
     DeepSpeed, timm and Keras write them, in any letter case and with numbers as text. A name with
     its module, such as `torch.optim.AdamW`, takes that library's defaults, and a bare name takes
-    ours. Keys that change nothing are dropped, and a feature that we lack is refused if it is on.
+    ours, with a warning where the block's library has others. Keys that change nothing are dropped,
+    and a feature that we lack is refused if it is on.
 
     Args:
         mapping: The config: any mapping, an OmegaConf `DictConfig` or an ml_collections `ConfigDict`.
@@ -186,5 +213,5 @@ def from_config(mapping: Any) -> Transformation:
         >>> ox.get_config(tx)["weight_decay"]
         0.01
     """
-    with Problems.gathered() as problems:
+    with in_one_warning(stacklevel=3), Problems.gathered() as problems:
         return _build(bounded_copy(mapping), problems)

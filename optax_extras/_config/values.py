@@ -90,10 +90,14 @@ def _leaf_value(name: str, value: Any) -> Any:
             return PartitionSpec(
                 *(tuple(part) if text.is_list(part) else part for part in value["partition_spec"])
             )
+        if name == "stacked" and len(value) == 1 and _has_key(value, "axes"):
+            (axes,) = value.values()
+            if text.is_list(axes):
+                return tuple(map(text.whole, axes))
         return {str(key): _leaf_value(name, item) for key, item in value.items()}
     if text.is_list(value):
         items = [_leaf_value(name, item) for item in value]
-        return tuple(items) if name in ("average_axes", "input_axes", "shard_axes") else items
+        return tuple(items) if name in ("average_axes", "input_axes", "shard_axes", "splits") else items
     if name in ("shard_axes", "labels"):  # An axis or a part may be called "0", or "X".
         return value
     return text.spelling(value) if text.spelling(value) in ("flax", "torch") else text.whole(value)
@@ -147,7 +151,7 @@ def _layerwise(name: str, config: Any, problems: Problems) -> LeafRule | NamedSc
     readers: dict[Any, Any] = {
         "learning_rate": lambda value: _rate(name, value, problems),
         "factor": text.scalar,
-        "stacked": text.scalar,
+        "stacked": lambda value: _leaf_value("stacked", {"axes": value} if text.is_list(value) else value),
     }
     parameters, settings = inspect.signature(layerwise_decay).parameters, Settings(problems)
     settings.read("layerwise_decay", fields_of(outer["layerwise_decay"], problems), parameters, [SPELLINGS])
@@ -195,7 +199,9 @@ def read_value(name: str, kind: Any, value: Any, problems: Problems) -> Any:
     """The value of the argument `name`, whose annotation is `kind`."""
     if name == "labels" or is_per_leaf(kind):
         return _per_leaf(name, value, problems)
-    if kind == kinds.Rate or (kind == kinds.CountOrSchedule and isinstance(value, Mapping)):
+    if kind in (kinds.Rate, kinds.OptionalRate) or (
+        kind == kinds.CountOrSchedule and isinstance(value, Mapping)
+    ):
         return _rate(name, value, problems)
     if kind == kinds.AxisName:
         return tuple(value) if text.is_list(value) else None if text.scalar(value) is None else value

@@ -18,7 +18,7 @@ from optax_extras._config.values import VERSION, is_per_leaf, kind_of
 from optax_extras._engine.kinds import Dtype, ProductDtype
 from optax_extras._engine.node import Described, seen_node
 from optax_extras._tree import paths
-from optax_extras._tree.options import is_function, is_value
+from optax_extras._tree.options import is_function, is_integers, is_value
 from optax_extras._tree.rules import ByPath, LeafRule, WeightsOnly
 
 
@@ -39,6 +39,8 @@ def _plain(name: str, value: Any) -> Any:
         return {"partition_spec": _plain(name, tuple(value))}
     if isinstance(value, Mapping):
         return {str(key): _plain(name, item) for key, item in value.items()}
+    if name == "stacked" and is_integers(value):  # A bare list would be read as a tree.
+        return {"axes": list(map(int, value))}
     if isinstance(value, tuple | list):
         return [_plain(name, item) for item in value]
     hint = " Make a schedule with `optax_extras.schedule(name, ...)`." if callable(value) else ""
@@ -48,9 +50,12 @@ def _plain(name: str, value: Any) -> Any:
 def _rule(name: str, rule: LeafRule) -> Any:
     if isinstance(rule, ByPath):
         # Pairs, since the first match wins and a writer may sort a mapping's keys.
-        data = {"by_path": _plain(name, rule.patterns)}
+        data = {"by_path": [[pattern, _plain(name, value)] for pattern, value in rule.patterns]}
         return data if rule.default is ... else data | {"default": _plain(name, rule.default)}
-    return "weights_only" if isinstance(rule, WeightsOnly) else {"layerwise_decay": _plain(name, vars(rule))}
+    if isinstance(rule, WeightsOnly):
+        return "weights_only"
+    fields = vars(rule).items()
+    return {"layerwise_decay": {key: _plain(key if key == "stacked" else name, item) for key, item in fields}}
 
 
 def _per_leaf(name: str, option: Any, is_value: Callable[[Any], bool] = is_value) -> Any:

@@ -13,7 +13,7 @@ from optax_extras._base.types import Frozen, PerLeaf, Scalar, ScalarOrSchedule
 from optax_extras._numerics.dtypes import has_short_range
 from optax_extras._sharding.splits import axis_names, read_shard_spec
 from optax_extras._tree.layerwise import read_rate
-from optax_extras._tree.options import Option, read_flag, read_layer_axes
+from optax_extras._tree.options import Option, read_flag, read_stacked
 from optax_extras._tree.rules import LeafRule
 
 
@@ -101,6 +101,7 @@ Limit: TypeAlias = Annotated[Scalar, checks.LIMIT]
 OptionalLimit: TypeAlias = Annotated[Scalar | None, OrNone(checks.LIMIT)]
 Cap: TypeAlias = Annotated[Scalar | None, OrNone(checks.LIMIT, math.inf)]
 Rate: TypeAlias = Annotated[ScalarOrSchedule | LeafRule, read_rate]
+OptionalRate: TypeAlias = Annotated[ScalarOrSchedule | LeafRule | None, OrNone(read_rate)]
 Flag: TypeAlias = Annotated[bool | np.bool_, checks.flag]
 Count: TypeAlias = Annotated[int | np.integer, checks.positive_integer]
 CountOrSchedule: TypeAlias = Annotated[int | np.integer | Callable[[Any], Any], _count_or_schedule]
@@ -115,5 +116,5 @@ Coefficients: TypeAlias = Annotated[Any, _coefficients]
 Scale: TypeAlias = Annotated[str, one_of("adamw", "spectral")]
 Convention: TypeAlias = Annotated[str, one_of("paper", "mindspore")]
 Mask: TypeAlias = Annotated[PerLeaf, EachLeaf(read_flag)]
-Stacked: TypeAlias = Annotated[PerLeaf, EachLeaf(read_layer_axes)]
+Stacked: TypeAlias = Annotated[PerLeaf, EachLeaf(read_stacked)]
 ShardAxes: TypeAlias = Annotated[PerLeaf, EachLeaf(read_shard_spec)]

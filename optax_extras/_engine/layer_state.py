@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_extras._base.types import PyTree
+from optax_extras._base.types import Axes, PyTree
 from optax_extras._engine.leaves import Leaves
 from optax_extras._sharding import dealing, placement
 from optax_extras._sharding.splits import Shard
+from optax_extras._tree.stacks import lengths, other_axes
 from optax_extras._xla.tracing import kernel
 
 
@@ -27,13 +28,13 @@ def whole_zeros(leaf: Any, shard: Shard, shape: tuple[int, ...], dtype: np.dtype
     )
 
 
-def square_zeros(leaf: Any, shard: Shard, layer_axes: int, axis: int, dtype: np.dtype) -> jax.Array:
+def square_zeros(leaf: Any, shard: Shard, stacked: Axes, axis: int, dtype: np.dtype) -> jax.Array:
     """For each layer, a square as long as one axis of it. Outside `shard_map` it is split if the leaf is."""
-    whole = shard.whole_shape(np.shape(leaf))
-    shape = (*whole[:layer_axes], *[whole[layer_axes + axis]] * 2)
+    order, axis = (*stacked, *other_axes(stacked, np.ndim(leaf))), len(stacked) + axis
+    shape = lengths(shard.whole_shape(np.shape(leaf)), (*stacked, order[axis], order[axis]))
     if placement.manual_axes() or shard.by_dimension:
         return whole_zeros(leaf, shard, shape, dtype)
-    return _split_squares(placement.zeros_like(leaf, dtype), layer_axes, layer_axes + axis, shape)
+    return _split_squares(placement.zeros_like(leaf, dtype).transpose(order), len(stacked), axis, shape)
 
 
 @kernel

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 import optax
 
-from optax_extras._base.types import Path, PyTree
+from optax_extras._base.types import Axes, Path, PyTree
 from optax_extras._numerics.dtypes import at_least_float32, dtype_of, is_inexact
 from optax_extras._sharding.placement import replicated, zeros_like
 from optax_extras._sharding.splits import Shard, ShardSpec, Split, split_of
-from optax_extras._tree import paths
-from optax_extras._tree.options import Option
+from optax_extras._tree import paths, stacks
+from optax_extras._tree.options import Option, StackedOption
 
 T = TypeVar("T")
 
@@ -58,18 +58,11 @@ class Leaves:
     def paths(self) -> set[Path]:
         return {entry.path for entry in self.entries}
 
-    def option(self, option: Option[T], stacked: Option[int] | None = None) -> list[T]:
+    def option(self, option: Option[T], stacked: StackedOption | None = None) -> list[T]:
         return option.resolve(self.tree, self.found, self.entries, stacked)
 
-    def layer_axes(self, stacked: Option[int]) -> list[int]:
-        counts = self.option(stacked)
-        for entry, count in zip(self.entries, counts, strict=True):
-            if count > np.ndim(entry.value):
-                raise ValueError(
-                    f"`stacked` is {count} for '{entry.name}', which has shape {np.shape(entry.value)}."
-                    " Choose the stacked leaves with `by_path`."
-                )
-        return counts
+    def stacked_axes(self, stacked: StackedOption) -> list[Axes]:
+        return list(map(stacks.stacked_axes, self.entries, self.option(stacked)))
 
     def split(self, index: int, shard_spec: ShardSpec) -> Split:
         return split_of(self.entries[index].value, self.entries[index].name, shard_spec)

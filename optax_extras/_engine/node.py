@@ -13,6 +13,7 @@ import numpy as np
 import optax
 
 from optax_extras._base.checks import errors_from
+from optax_extras._base.notices import in_one_warning
 from optax_extras._base.types import Frozen, PyTree
 from optax_extras._engine.context import HELD, Context
 from optax_extras._engine.leaves import Leaves
@@ -55,7 +56,9 @@ class Node(Frozen):
 
     def init(self, params: PyTree) -> PyTree:
         params = jax.tree.map(readable, params)
-        return with_scalars_beside(params, without_empty_refs(self.start(params, Context({}, HELD.value))))
+        with in_one_warning(stacklevel=2):
+            state = self.start(params, Context({}, HELD.value))
+        return with_scalars_beside(params, without_empty_refs(state))
 
     def update(
         self, /, updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_extras._base.types import AxisNames
+from optax_extras._base.types import Axes, AxisNames
 from optax_extras._engine.step import Step
 from optax_extras._numerics.averages import safe_sqrt
 from optax_extras._sharding.dealing import all_parts
 from optax_extras._sharding.placement import zeros_like
 from optax_extras._sharding.splits import Split, mean_over_devices, sum_over_devices
+from optax_extras._tree.stacks import other_axes
 from optax_extras._xla import reductions
 
 # Brings the square of the largest float32 back into range.
@@ -45,17 +46,17 @@ def global_norm(step: Step, axes: Sequence[AxisNames]) -> jax.Array:
 
 
 class Layers(NamedTuple):
-    """One leaf as a stack of layers, with `axes` leading axes that index them."""
+    """One leaf as a stack of layers, which `axes` index."""
 
     position: int
     name: str
-    axes: int
+    axes: Axes
     rank: int
     split: Split
 
     @property
-    def _within(self) -> tuple[int, ...]:
-        return tuple(range(self.axes, self.rank))
+    def _within(self) -> Axes:
+        return other_axes(self.axes, self.rank)
 
     @property
     def _mesh_axes(self) -> AxisNames:
@@ -82,7 +83,7 @@ class Layers(NamedTuple):
 
     def gathered(self, values: jax.Array) -> jax.Array:
         """Where `shard_map` splits the layers themselves, gives every device the values of all."""
-        for dimension in range(values.ndim):
-            if axes := self.split.over([dimension], self.name, "`stacked`"):
+        for dimension, of_leaf in enumerate(self.axes):
+            if axes := self.split.over([of_leaf], self.name, "`stacked`"):
                 values = all_parts(values, dimension, axes, values.shape[dimension] * lax.axis_size(axes))
         return values

@@ -4,9 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from optax_extras._base import checks
 from optax_extras._base.types import ScalarOrSchedule
@@ -14,10 +12,10 @@ from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.step import Step
 from optax_extras._numerics.dtypes import cast, is_zero
 from optax_extras._sharding.placement import manual_axes
-from optax_extras._sharding.splits import WHOLE, Shard, read_shard_spec
+from optax_extras._sharding.splits import Shard, read_shard_spec
 from optax_extras._tree import paths
 from optax_extras._tree.layerwise import LayerwiseDecay, Scaled
-from optax_extras._tree.options import Option
+from optax_extras._tree.options import Option, StackedOption
 from optax_extras._tree.rules import LeafRule, rules_in
 
 Value: TypeAlias = float | jax.Array
@@ -31,6 +29,16 @@ def each_leaf(formula: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]
     return [results[tuple(map(id, row))] for row in rows]
 
 
+class Instead(NamedTuple):
+    """An argument that takes the place of a rate for some leaves, as Muon's `adam_learning_rate` does."""
+
+    name: str
+    given: ScalarOrSchedule | LeafRule
+    # Finds the places of those leaves, by these options.
+    places: Callable[[Leaves], Sequence[int]]
+    options: tuple[Option[Any], ...]
+
+
 class Rates(NamedTuple):
     """An argument's name, what was given for it, its value where a rule sets none, and where it applies."""
 
@@ -38,35 +46,26 @@ class Rates(NamedTuple):
     given: ScalarOrSchedule | LeafRule
     default: float | None = None
     mask: Option[bool] | None = None
-    stacked: Option[int] | None = None
+    stacked: StackedOption | None = None
+    instead: Instead | None = None
+
+    @property
+    def arguments(self) -> dict[str, ScalarOrSchedule | LeafRule]:
+        return {each.name: each.given for each in (self, self.instead) if each is not None}
 
     def of(self, leaves: Leaves, shards: Sequence[Shard] = ()) -> list[Any]:
         """For each leaf a number, a schedule, or either one `Scaled`."""
         selected = [True] * len(leaves) if self.mask is None else leaves.option(self.mask, self.stacked)
-        return [
-            rate if on else 0.0 for rate, on in zip(self._unmasked(leaves, shards), selected, strict=True)
-        ]
-
-    def _unmasked(self, leaves: Leaves, shards: Sequence[Shard] = ()) -> list[Any]:
-        if not isinstance(self.given, LeafRule) or not leaves:
-            return [self.given] * len(leaves)
-        whole = {
-            e.path: e._replace(value=jax.ShapeDtypeStruct(shard.whole_shape(np.shape(e.value)), np.float32))
-            for e, shard in zip(leaves.entries, shards, strict=False)
-        }
-        found, wanted = (
-            [whole.get(e.path, e) for e in entries] for entries in (leaves.found, leaves.entries)
-        )
-        try:
-            rates = self.given.values(found, wanted, [0] * len(wanted))
-        except ValueError as error:
-            raise ValueError(f"in `{self.name}`, {error}") from None
-        unset = [entry for entry, rate in zip(wanted, rates, strict=True) if rate is ...]
+        rates: dict[int, Any] = {}
+        if self.instead is not None:
+            rates = _chosen(self.instead, leaves, self.instead.places(leaves), shards)
+        rates |= _chosen(self, leaves, [index for index in range(len(leaves)) if index not in rates], shards)
+        unset = [entry for index, entry in enumerate(leaves.entries) if index not in rates]
         if unset and self.default is None:
             raise ValueError(
                 f"`{self.name}` has no pattern, and no `default`, for: {paths.list_names(unset)}."
             )
-        return [self.default if rate is ... else rate for rate in rates]
+        return [rates.get(index, self.default) if on else 0.0 for index, on in enumerate(selected)]
 
     def check(self, leaves: Leaves) -> None:
         """A rule that does not fit should fail in `init`, not in a step."""
@@ -74,15 +73,16 @@ class Rates(NamedTuple):
             self.of(leaves)
 
     def needs_whole_shapes(self) -> bool:
-        stacked = any(isinstance(rule, LayerwiseDecay) and rule.stacked for rule in rules_in(self.given))
-        return stacked and bool(manual_axes())
+        rules = (rule for given in self.arguments.values() for rule in rules_in(given))
+        return bool(manual_axes()) and any(
+            isinstance(rule, LayerwiseDecay) and rule.stacked for rule in rules
+        )
 
     def _plain(self, rate: ScalarOrSchedule, count: Any, dtype: np.dtype) -> Value:
         result: Any = rate(count) if callable(rate) else checks.number_or_schedule(self.name, rate)
         if np.shape(result) != ():
-            raise ValueError(
-                f"the schedule `{self.name}` must give one number, got shape {np.shape(result)}."
-            )
+            name = self.instead.name if self.instead and rate is self.instead.given else self.name
+            raise ValueError(f"the schedule `{name}` must give one number, got shape {np.shape(result)}.")
         return float(result) if isinstance(result, int | float) else cast(result, dtype)
 
     def values(self, rates: Sequence[Any], count: Any, dtype: np.dtype) -> list[Value]:
@@ -97,7 +97,7 @@ class Rates(NamedTuple):
         return list(map(scaled, each_leaf(lambda rate: self._plain(rate, count, dtype), plain), rates))
 
     def at(self, step: Step, count: Any) -> list[Value]:
-        """This step's value for each leaf: a scalar, or a column for the layers that this device holds."""
+        """This step's value for each leaf: a scalar, or one for each layer that this device holds."""
         shards = []
         if self.needs_whole_shapes():
             shard_specs = step.option(Option("shard_axes", step.context.shard_axes, read_shard_spec))
@@ -113,9 +113,25 @@ class Rates(NamedTuple):
                 raise ValueError(
                     f"in `{self.name}`, '{entry.name}' is SparseRows, and so no stack of layers."
                 )
-            if axes := (shards[index] if shards else WHOLE).axes_of(0):
-                held = np.shape(entry.value)[0]
-                values[index] = lax.dynamic_slice_in_dim(
-                    jnp.asarray(value), lax.axis_index(axes) * held, held
-                )
+            if shards:
+                values[index] = shards[index].part_of(value)
         return values
+
+
+def _chosen(
+    argument: Rates | Instead, leaves: Leaves, places: Sequence[int], shards: Sequence[Shard]
+) -> dict[int, Any]:
+    """The argument's value for those of the leaves at `places` for which it has one."""
+    if not isinstance(argument.given, LeafRule) or not leaves:
+        return dict.fromkeys(places, argument.given)
+    whole = {
+        e.path: e._replace(value=jax.ShapeDtypeStruct(shard.whole_shape(np.shape(e.value)), np.float32))
+        for e, shard in zip(leaves.entries, shards, strict=False)
+    }
+    wanted = [leaves.entries[index] for index in places]
+    found, wanted = ([whole.get(e.path, e) for e in entries] for entries in (leaves.found, wanted))
+    try:
+        rates = argument.given.values(found, wanted, [0] * len(wanted))
+    except ValueError as error:
+        raise ValueError(f"in `{argument.name}`, {error}") from None
+    return {index: rate for index, rate in zip(places, rates, strict=True) if rate is not ...}

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_extras._base.types import PyTree
+from optax_extras._base.types import Axes, PyTree
 from optax_extras._engine.batches import LayerRule, in_batches
 from optax_extras._engine.context import both
 from optax_extras._engine.slots import slot_of, unslotted
@@ -19,32 +19,40 @@ from optax_extras._sharding.dealing import likely_shard
 from optax_extras._sharding.placement import split_like
 from optax_extras._sharding.splits import Shard, ShardSpec
 from optax_extras._state import Moment
+from optax_extras._tree.stacks import other_axes
 
 
 class LayerPlan(NamedTuple):
-    """How one leaf is read: the leading axes that index its layers, and the part that this device holds."""
+    """How one leaf is read: the axes that index its layers, and the part that this device holds."""
 
-    layer_axes: int
+    stacked: Axes
     shard: Shard
     # Whether its layers join the batches that are dealt out to the devices. If not, they stay where they are.
     batched: bool = True
-    # The shapes of its entry in each table of statistics, if it has one.
+    # The shapes of its entry in each table of statistics, if it has one. They start with the stacked axes.
     shapes: PyTree = None
     # A constant for the maths.
     option: Any = None
     # Its value of `shard_axes`, which under `jit` tells how an Auto mesh splits it.
     shard_spec: ShardSpec = None
-    # The order in which the maths gets its axes, if not their own.
-    order: tuple[int, ...] = ()
+    # The order in which the maths gets a layer's axes, if not their own.
+    within: Axes = ()
+
+    def order(self, rank: int) -> Axes:
+        return (*self.stacked, *(self.within or other_axes(self.stacked, rank)))
 
     def stack(self, arrays: Arrays) -> Stack:
-        under_jit = likely_shard(arrays.like_leaf[0], self.layer_axes, self.shard_spec)
-        shards = self.shard.transposed(self.order), under_jit.transposed(self.order)
-        return Stack(_transposed(arrays, self.order), self.layer_axes, *shards, self.option)
+        leaf = arrays.like_leaf[0]
+        order, under_jit = self.order(leaf.ndim), likely_shard(leaf, self.stacked, self.shard_spec)
+        shards = self.shard.transposed(order), under_jit.transposed(order)
+        return Stack(_transposed(arrays, order), len(self.stacked), *shards, self.option)
+
+    def unstacked(self, arrays: Arrays) -> Arrays:
+        return _transposed(arrays, np.argsort(self.order(arrays.like_leaf[0].ndim)).tolist())
 
 
 def _transposed(arrays: Arrays, order: Sequence[int]) -> Arrays:
-    return arrays._replace(like_leaf=tuple(a.transpose(order) for a in arrays.like_leaf)) if order else arrays
+    return arrays._replace(like_leaf=tuple(a.transpose(order) for a in arrays.like_leaf))
 
 
 def step_layers(
@@ -71,7 +79,7 @@ def step_layers(
         else:
             results[index] = rule.in_place(t, plan.stack(arrays))
     results |= in_batches(rule, t, stacks, step.context.gate if step.context.seldom else None)
-    results = {i: _transposed(arrays, np.argsort(plans[i].order).tolist()) for i, arrays in results.items()}
+    results = {i: plans[i].unstacked(arrays) for i, arrays in results.items()}
     directions, *news = ([results[i].like_leaf[n] for i in range(len(step))] for n in range(1 + len(olds)))
     step.replace(directions)
 

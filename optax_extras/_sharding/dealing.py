@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_extras._base.types import AxisNames
+from optax_extras._base.types import Axes, AxisNames
 from optax_extras._sharding.placement import manual_axes, vary_over, varying_axes
 from optax_extras._sharding.splits import WHOLE, Shard, ShardSpec, tracks_variation
 
@@ -78,7 +78,7 @@ def named_axes(spec: Any) -> list[AxisNames]:
     return [() if part is None else part if isinstance(part, tuple) else (part,) for part in spec]
 
 
-def likely_shard(leaf: jax.Array, layer_axes: int, hint: ShardSpec) -> Shard:
+def likely_shard(leaf: jax.Array, stacked: Axes, hint: ShardSpec) -> Shard:
     """How `jit` splits a leaf. An Auto axis does not say, so it goes where a `hint` puts it.
 
     Without one it gets the layers, or else a free dimension.
@@ -94,7 +94,7 @@ def likely_shard(leaf: jax.Array, layer_axes: int, hint: ShardSpec) -> Shard:
     for axis, dimensions in places.items():
         devices = sharding.mesh.shape[axis]
         if fitting := [d for d in dimensions if sizes[d] % devices == 0]:
-            chosen = min(fitting, key=lambda d: 0 if d < layer_axes else 1 + len(parts[d]))
+            chosen = min(fitting, key=lambda d: 0 if d in stacked else 1 + len(parts[d]))
             parts[chosen] += (axis,)
             sizes[chosen] //= devices
     return Shard(tuple(parts))

@@ -75,7 +75,15 @@ class Shard:
         return Shard(self.by_dimension[layer_axes:])
 
     def transposed(self, order: Sequence[int]) -> "Shard":
-        return Shard(tuple(map(self.axes_of, order))) if order and self.by_dimension else self
+        return Shard(tuple(map(self.axes_of, order))) if self.by_dimension else self
+
+    def part_of(self, values: Any) -> Any:
+        """Of values that broadcast to the whole leaf, and have its rank, those for this device's part."""
+        for dimension, size in enumerate(np.shape(values)):
+            if size > 1 and (axes := self.axes_of(dimension)):
+                held = size // lax.axis_size(axes)
+                values = lax.dynamic_slice_in_dim(values, lax.axis_index(axes) * held, held, dimension)
+        return values
 
     def whole_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return tuple(size * math.prod(map(lax.axis_size, self.axes_of(d))) for d, size in enumerate(shape))

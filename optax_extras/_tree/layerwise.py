@@ -10,8 +10,9 @@ import numpy as np
 
 from optax_extras._base import checks
 from optax_extras._base.checks import errors_from
-from optax_extras._base.types import Frozen, Scalar, ScalarOrSchedule
+from optax_extras._base.types import Axes, Frozen, Scalar, ScalarOrSchedule
 from optax_extras._tree import paths
+from optax_extras._tree.options import is_integers
 from optax_extras._tree.paths import Entry
 from optax_extras._tree.rules import (
     LeafRule,
@@ -21,12 +22,13 @@ from optax_extras._tree.rules import (
     rules_in,
     values_of,
 )
+from optax_extras._tree.stacks import lengths, other_axes
 
 _FACTOR = checks.Range(0, 1, "(]")
 
 
 class Scaled(Frozen):
-    """A number or a schedule, times a factor. A stack's factor is an array with a row for each layer."""
+    """A number or a schedule, times a factor. A stack has an array of factors, of its own rank."""
 
     rate: ScalarOrSchedule
     factor: Any
@@ -43,7 +45,7 @@ class LayerwiseDecay(LeafRule):
     factor: Any
     layers: str
     before: tuple[str, ...]
-    stacked: bool
+    stacked: bool | tuple[int]
 
     def choices(self) -> list[Any]:
         return [Scaled(1.0, self.factor)]
@@ -83,7 +85,8 @@ class LayerwiseDecay(LeafRule):
             )
         if not (is_layer and self.stacked):
             return self.factor ** (depth + 1 if number is None else depth - number)
-        exponents = np.arange(depth, 0, -1.0).reshape(-1, *[1] * (np.ndim(entry.value) - 1))
+        others = other_axes(self._stacked_axes(entry), np.ndim(entry.value))
+        exponents = np.expand_dims(np.arange(depth, 0, -1.0), others)
         return self.factor ** exponents.astype(getattr(self.factor, "dtype", float))
 
     def _number(self, name: str, pattern: str) -> int | None:
@@ -113,17 +116,24 @@ class LayerwiseDecay(LeafRule):
         require_matches(found, [self.layers], "`layers` pattern")
         return None
 
+    def _stacked_axes(self, entry: Entry) -> Axes:
+        """Its one stacked axis, or none if the leaf has too few."""
+        (axis,), rank = self.stacked if isinstance(self.stacked, tuple) else (0,), np.ndim(entry.value)
+        return (axis % rank,) if -rank <= axis < rank else ()
+
     def _stack_depth(self, found: Sequence[Entry]) -> int | None:
         require_matches(found, [self.layers], "`layers` pattern")
         stacks = [e for e in found if paths.is_numeric(e.value) and fnmatchcase(e.name, self.layers)]
-        for entry in stacks:
-            if not np.ndim(entry.value) or np.shape(entry.value)[0] != np.shape(stacks[0].value)[0]:
+        depths = [lengths(np.shape(entry.value), self._stacked_axes(entry)) for entry in stacks]
+        for entry, depth in zip(stacks, depths, strict=True):
+            if not depth or depth != depths[0]:
+                axis = "a first axis" if self.stacked is True else f"an axis {self.stacked}"
                 raise ValueError(
-                    "the leaves that `layers` matches must be stacked on a first axis of one length, but"
+                    f"the leaves that `layers` matches must be stacked on {axis} of one length, but"
                     f" '{stacks[0].name}' has shape {np.shape(stacks[0].value)}"
                     f" and '{entry.name}' has {np.shape(entry.value)}."
                 )
-        return np.shape(stacks[0].value)[0] if stacks else None
+        return depths[0][0] if stacks else None
 
 
 def read_rate(name: str, given: Any) -> ScalarOrSchedule | LeafRule:
@@ -135,6 +145,16 @@ def read_rate(name: str, given: Any) -> ScalarOrSchedule | LeafRule:
     return given
 
 
+def _read_stacked(given: Any) -> bool | tuple[int]:
+    if isinstance(given, bool):
+        return given
+    if is_integers(given) and len(given) == 1:
+        return (int(given[0]),)
+    raise (ValueError if is_integers(given) else TypeError)(
+        f"`stacked` must be True or False, or a tuple of one axis, got {checks.brief(given)}."
+    )
+
+
 @errors_from("layerwise_decay")
 def layerwise_decay(
     learning_rate: ScalarOrSchedule | LeafRule,
@@ -142,7 +162,7 @@ def layerwise_decay(
     *,
     layers: str,
     before: str | Sequence[str] = (),
-    stacked: bool = False,
+    stacked: bool | tuple[int] = False,
 ) -> LeafRule:
     """A `learning_rate` that is smaller for lower layers, as is usual in fine-tuning.
 
@@ -156,6 +176,7 @@ def layerwise_decay(
         layers: A pattern with `{}` for the layer's number, such as `"h/{}/*"`.
         before: Patterns for the leaves below the first layer, such as embeddings.
         stacked: If true, `layers` is a plain pattern for leaves that hold all layers on their first axis.
+            A tuple of one axis, such as `(1,)`, names another.
 
     Examples:
         >>> rate = ox.layerwise_decay(1.0, 0.5, layers="h/{}", before=["embed"])
@@ -163,7 +184,7 @@ def layerwise_decay(
         {'embed': 0.125, 'h': [0.25, 0.5], 'head': 1.0}
         >>> tx = ox.adamw(rate)
     """
-    stacked, layers = checks.flag("stacked", stacked), checks.text("layers", layers)
+    stacked, layers = _read_stacked(checks.static("stacked", stacked)), checks.text("layers", layers)
     if layers.count("{}") != (0 if stacked else 1):
         raise ValueError(
             "`layers` must have one {} for the layer's number, as 'h/{}/*' does, or else none and"

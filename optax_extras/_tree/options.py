@@ -1,7 +1,7 @@
 """The one place that turns a per-leaf option, in any of its forms, into a value for each leaf."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -54,16 +54,16 @@ class Option(Generic[T], Frozen):
         return self.read(label, checks.static(self.name, value))
 
     def resolve(
-        self, params: PyTree, found: Sequence[Entry], wanted: Sequence[Entry], stacked: "Option[int] | None"
+        self, params: PyTree, found: Sequence[Entry], wanted: Sequence[Entry], stacked: "StackedOption | None"
     ) -> list[T]:
         """The value for each of `wanted`, where `found` holds all the entries of `params`."""
         if not wanted:
             return []
         given = self.given(params) if is_function(self.given) else self.given
         if isinstance(given, LeafRule):
-            layer_axes = stacked.resolve(params, found, wanted, None) if stacked else [0] * len(wanted)
+            axes = stacked.resolve(params, found, wanted, None) if stacked else [()] * len(wanted)
             try:
-                values = given.values(found, wanted, layer_axes)
+                values = given.values(found, wanted, list(map(len, axes)))
             except ValueError as error:
                 raise ValueError(f"in `{self.name}`, {error}") from None
             return list(map(self._read, values, wanted))
@@ -96,6 +96,9 @@ class Option(Generic[T], Frozen):
             )
 
 
+StackedOption: TypeAlias = Option[Sequence[int]]
+
+
 def read_flag(label: str, value: Any) -> bool:
     if value is None:
         return True
@@ -104,15 +107,24 @@ def read_flag(label: str, value: Any) -> bool:
     raise TypeError(f"{label} must be True or False for each leaf, got {value!r}.")
 
 
-def read_layer_axes(label: str, value: Any) -> int:
-    if value is None:
-        return 0
-    message = f"{label} must be a number of leading axes (an integer >= 0, or True), got {value!r}."
-    if not isinstance(value, int):
+def is_integers(value: Any) -> bool:
+    return isinstance(value, tuple) and all(
+        isinstance(item, int | np.integer) and not isinstance(item, bool) for item in value
+    )
+
+
+def read_stacked(label: str, value: Any) -> Sequence[int]:
+    if is_integers(value):
+        return tuple(map(int, value))
+    message = (
+        f"{label} must be a number of leading axes (an integer >= 0, or True), or a tuple of axes,"
+        f" got {checks.brief(value)}."
+    )
+    if not isinstance(value, int | None):
         raise TypeError(message)
-    if value < 0:
+    if not 0 <= (value or 0) < 2**31:
         raise ValueError(message)
-    return int(value)
+    return range(value or 0)
 
 
 def read_axes(label: str, value: Any) -> str | tuple[int, ...]:
@@ -120,6 +132,6 @@ def read_axes(label: str, value: Any) -> str | tuple[int, ...]:
     if isinstance(value, str) and value in ("flax", "torch"):
         return value
     axes = () if value is None else value if isinstance(value, tuple) else (value,)
-    if all(isinstance(axis, int | np.integer) and not isinstance(axis, bool) for axis in axes):
+    if is_integers(axes):
         return tuple(map(int, axes))
     raise ValueError(f"{label} must be 'flax', 'torch', a tuple of axes or None, got {value!r}.")

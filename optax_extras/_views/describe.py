@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 
+from optax_extras._base import notices
 from optax_extras._base.checks import errors_from
 from optax_extras._base.types import Path, PyTree
 from optax_extras._config.schedules import NamedSchedule
@@ -88,6 +89,7 @@ class _Survey:
             self._amount(facts["weight_decay"], unknown or "-"),
             "yes" if facts["trust_ratio"] else unknown or ("no" if names else "-"),
             facts["frozen"][-1] if facts["frozen"] else "no",
+            " and ".join(map(str, facts["matrices"])),
             state_bytes,
         )
 
@@ -138,7 +140,8 @@ def describe(tx: optax.GradientTransformation, params: PyTree) -> Description:
     """A table of what `tx` will do with each leaf, and of the state that this takes.
 
     It allocates no state, so it works for a model that does not fit. Layers that are treated alike
-    share a row, as in `h/{0..11}/kernel`, and its bytes are those of them all.
+    share a row, as in `h/{0..11}/kernel`, and its bytes are those of them all. For Muon, the column
+    `matrices` says how many a leaf holds, with their inputs and outputs, and notes name doubtful readings.
 
     Args:
         tx: Any gradient transformation. One that is not ours is shown as opaque.
@@ -159,7 +162,10 @@ def describe(tx: optax.GradientTransformation, params: PyTree) -> Description:
     params = jax.tree.map(lambda leaf: readable(leaf) if paths.is_box(leaf) else leaf, params)
     Leaves(jax.tree.map(lambda leaf: 0.0 if isinstance(leaf, jax.Ref) else leaf, params))  # Names a bad leaf.
     shapes = jax.eval_shape(lambda params: jax.tree.map(readable, params), params)
-    state, survey = jax.eval_shape(tx.init, shapes), _Survey(node, shapes)
+    with notices.gathered() as doubts:  # A new function is traced anew, and so gives them again.
+        state, survey = jax.eval_shape(lambda params: tx.init(params), shapes), _Survey(node, shapes)
     sizes = _bytes_by_leaf(state, shapes)
     rows = [survey.row(entry, sizes[entry.path]) for entry in paths.leaves(shapes)]
-    return Description(rows, list(survey.notes()), _bytes(state))
+    return Description(
+        rows, [*survey.notes(), *(line for text in doubts for line in text.split("\n"))], _bytes(state)
+    )

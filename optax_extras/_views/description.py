@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-_HEADER = ("leaf", "shape", "algorithm", "rate", "decay", "trust ratio", "frozen", "state")
+_HEADER = ("leaf", "shape", "algorithm", "rate", "decay", "trust ratio", "frozen", "matrices", "state")
 # Fewer layers than this read better one by one.
 _FOLD_FROM = 4
 
@@ -28,6 +28,7 @@ class Row(NamedTuple):
     decay: Amount
     trust_ratio: str
     frozen: str
+    matrices: str
     state_bytes: int
 
 
@@ -89,16 +90,18 @@ class Description:
     def __init__(self, rows: Sequence[Row], notes: Sequence[str], state_bytes: int) -> None:
         self._rows, self._notes, self.state_bytes = rows, notes, state_bytes
 
-    def _cells(self) -> list[list[str]]:
+    def _table(self) -> list[list[str]]:
+        """The header, and then the rows. Only an optimizer that reads matrices gets their column."""
+
         def cells(name: str, rows: list[Row]) -> list[str]:
             first, state = rows[0], _size(sum(row.state_bytes for row in rows))
             rates = _span([row.rate for row in rows]), _span([row.decay for row in rows])
-            return [name, str(first.shape), first.algorithm, *rates, first.trust_ratio, first.frozen, state]
+            facts = first.trust_ratio, first.frozen, first.matrices or "-"
+            return list(map(_printable, [name, str(first.shape), first.algorithm, *rates, *facts, state]))
 
-        return [
-            list(map(_printable, cells(*group)))
-            for group in _folded([(row.name, [row]) for row in self._rows])
-        ]
+        groups = _folded([(row.name, [row]) for row in self._rows])
+        shown = [title != "matrices" or any(row.matrices for row in self._rows) for title in _HEADER]
+        return [list(itertools.compress(row, shown)) for row in (_HEADER, *itertools.starmap(cells, groups))]
 
     def _footer(self) -> list[str]:
         sizes = [math.prod(row.shape) for row in self._rows]
@@ -112,7 +115,7 @@ class Description:
         return [*totals, *map(_printable, self._notes)]
 
     def __repr__(self) -> str:
-        table = [list(_HEADER), *self._cells()]
+        table = self._table()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         table.insert(1, ["-" * width for width in widths])
         lines = ("  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in table)
@@ -122,10 +125,11 @@ class Description:
         def tagged(tag: str, texts: Sequence[str]) -> str:
             return "".join(f'<{tag} style="text-align: left">{html.escape(text)}</{tag}>' for text in texts)
 
-        body = "".join(f"<tr>{tagged('td', cells)}</tr>" for cells in self._cells())
+        header, *rows = self._table()
+        body = "".join(f"<tr>{tagged('td', cells)}</tr>" for cells in rows)
         # The classes keep a notebook from reading `$` in a name as mathematics.
         return (
             '<div class="tex2jax_ignore mathjax_ignore">'
-            f"<table><thead><tr>{tagged('th', _HEADER)}</tr></thead>"
+            f"<table><thead><tr>{tagged('th', header)}</tr></thead>"
             f"<tbody>{body}</tbody></table>{tagged('p', self._footer())}</div>"
         )

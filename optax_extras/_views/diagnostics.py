@@ -56,6 +56,7 @@ def diagnostics(state: PyTree, tx: optax.GradientTransformation | None = None) -
     | `skipped_spikes` | How many of those were spikes |
     | `step` | With `tx`: the steps taken, without skipped calls and those that only accumulate |
     | `learning_rate`, `weight_decay` | With `tx`: the next step's. A rule adds `/<path>` for each leaf |
+    | `adam_learning_rate`, `adam_weight_decay` | With `tx`: the same for Muon's other leaves, if given |
 
     A key is present only if a stage records it. Where several record the same one, their labels
     or positions tell them apart, as in `grad_norm/encoder`.

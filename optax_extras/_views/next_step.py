@@ -47,18 +47,21 @@ def _trained_tree(state: PyTree) -> PyTree:
     return paths.map_entries(shape, trees[0]) if trees else None
 
 
-def _values(rates: Rates, count: jax.Array, around: Sequence[PyTree]) -> Iterator[tuple[Path, Any]]:
-    dtype, top = jax.dtypes.canonicalize_dtype(float), rates.given
-    while isinstance(top, LayerwiseDecay):
-        top = top.learning_rate
-    if not isinstance(top, LeafRule):
-        yield (), rates.values([top], count, dtype)[0]
+def _values(rates: Rates, count: jax.Array, around: Sequence[PyTree]) -> Iterator[tuple[str, Path, Any]]:
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    for name, top in rates.arguments.items():
+        while isinstance(top, LayerwiseDecay):
+            top = top.learning_rate
+        if not isinstance(top, LeafRule):
+            yield name, (), rates.values([top], count, dtype)[0]
     # The state shows neither the parameters that a function would read, nor the length of a split stack.
-    reads_params = any(option and is_function(option.given) for option in (rates.mask, rates.stacked))
-    if isinstance(rates.given, LeafRule) and not (reads_params or rates.needs_whole_shapes()):
+    options = rates.mask, rates.stacked, *(rates.instead.options if rates.instead else ())
+    reads_params = any(option and is_function(option.given) for option in options)
+    by_leaf = any(isinstance(given, LeafRule) for given in rates.arguments.values())
+    if by_leaf and not (reads_params or rates.needs_whole_shapes()):
         leaves = Leaves(next((tree for tree in map(_trained_tree, around) if tree is not None), None))
         for name, value in zip(leaves.names, rates.values(rates.of(leaves), count, dtype), strict=True):
-            yield (name,), jnp.ravel(value) if np.ndim(value) else value
+            yield rates.name, (name,), jnp.ravel(value) if np.ndim(value) else value
 
 
 def _stages(
@@ -98,10 +101,10 @@ def next_step(tx: Node, state: PyTree) -> dict[Key, jax.Array]:
     if any(count.ndim for _, count, *_ in counted):  # It came out of `pmap` or `vmap`.
         return jax.vmap(lambda one: next_step(tx, one))(state)
     records = {
-        Key(rates.name, leaf, labels): jnp.asarray(value, float)
+        Key(name, leaf, labels): jnp.asarray(value, float)
         for applied, count, labels, around in counted
         for rates in applied
-        for leaf, value in _values(rates, count, around)
+        for name, leaf, value in _values(rates, count, around)
     }
     schedules = [each.count for each in find(state, ScheduleState) or find(state, optax.ScaleByScheduleState)]
     counts = [count for _, count, *_ in counted] or list(map(unboxed, schedules or _counts_in(state)))

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optax_extras._base.types import Axes
 from optax_extras._numerics.dtypes import abs_squared, cast
 from optax_extras._sharding.placement import explicit_sharding, vary_over, varying_axes
+from optax_extras._tree.stacks import other_axes
 from optax_extras._xla.fusion import computed_once
 from optax_extras._xla.tracing import kernel
 from optax_extras._xla.turns import LARGE, is_alone
@@ -21,15 +23,15 @@ from optax_extras._xla.turns import LARGE, is_alone
 STORED, CHEAP, COSTLY = 1, 16, 8
 
 
-def _block_axis(array: jax.Array, block: int, layer_axes: int) -> int | None:
+def _block_axis(array: jax.Array, block: int, stacked: Axes) -> int | None:
     """An axis of a large leaf that can be cut into blocks without cutting across a shard."""
     if array.size < LARGE or block == STORED:
         return None
     # The split may be chosen after tracing, so allow for eight devices even without a mesh.
     unit = block << (max(8, jax.typeof(array).sharding.mesh.size) - 1).bit_length()
     # Blocks of whole rows vectorise best, so the last axis is the last resort.
-    axes = [*reversed(range(layer_axes, array.ndim - 1)), array.ndim - 1]
-    return next((axis for axis in axes if axis >= layer_axes and array.shape[axis] % unit == 0), None)
+    axes = [*reversed(range(array.ndim - 1)), array.ndim - 1]
+    return next((axis for axis in axes if axis not in stacked and array.shape[axis] % unit == 0), None)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -46,7 +48,7 @@ def _sum_fused_jvp(axis: int, primals: Any, tangents: Any) -> tuple[jax.Array, j
 
 
 @kernel
-def _sum_of_squares(array: jax.Array, layer_axes: int, axis: int | None = None, block: int = 1) -> jax.Array:
+def _sum_of_squares(array: jax.Array, stacked: Axes, axis: int | None = None, block: int = 1) -> jax.Array:
     squares = abs_squared(array)
     if axis is not None:
         shape = (*array.shape[:axis], array.shape[axis] // block, block, *array.shape[axis + 1 :])
@@ -55,24 +57,24 @@ def _sum_of_squares(array: jax.Array, layer_axes: int, axis: int | None = None, 
             spec = tuple(sharding.spec)
             sharding = sharding.update(spec=jax.P(*spec[: axis + 1], None, *spec[axis + 1 :]))
         squares = _sum_fused(lax.reshape(squares, shape, out_sharding=sharding), axis + 1)
-    return jnp.sum(squares, tuple(range(layer_axes, array.ndim)))
+    return jnp.sum(squares, other_axes(stacked, array.ndim))
 
 
 def sum_of_squares(
-    array: jax.Array, layer_axes: int, block: int, again: Callable[[], jax.Array] | None = None
+    array: jax.Array, stacked: Axes, block: int, again: Callable[[], jax.Array] | None = None
 ) -> jax.Array:
-    """This device's sum over all axes after `layer_axes`. `again` computes `array` a second time.
+    """This device's sum over all axes but the `stacked` ones. `again` computes `array` a second time.
 
     On CPU a large array is summed in blocks, so that one which is computed never has to be written
     out. A GPU fuses a plain sum with its operand by itself, and blocks would only add kernels.
     """
-    axis = _block_axis(array, block, layer_axes)
+    axis = _block_axis(array, block, stacked)
     array = array if again is None or array.size < LARGE else again()
     if axis is None:
-        return _sum_of_squares(array, layer_axes)
+        return _sum_of_squares(array, stacked)
     return lax.platform_dependent(
-        cpu=lambda: _sum_of_squares(array, layer_axes, axis, block),
-        default=lambda: _sum_of_squares(array, layer_axes),
+        cpu=lambda: _sum_of_squares(array, stacked, axis, block),
+        default=lambda: _sum_of_squares(array, stacked),
     )
 
 
@@ -111,10 +113,10 @@ def total_of_squares(arrays: Sequence[jax.Array], dtype: np.dtype) -> jax.Array:
     """
 
     def apart(group: Sequence[jax.Array]) -> jax.Array:
-        return jnp.stack([cast(sum_of_squares(array, 0, CHEAP), dtype) for array in group])
+        return jnp.stack([cast(sum_of_squares(array, (), CHEAP), dtype) for array in group])
 
     def together(group: Sequence[jax.Array]) -> jax.Array:
-        return cast(_sum_of_squares(jnp.stack(group), 1), dtype)
+        return cast(_sum_of_squares(jnp.stack(group), (0,)), dtype)
 
     kinds = [jax.typeof(a) if a.size < LARGE and is_alone(a) else None for a in arrays]
     return jnp.concatenate([sums for _, sums in _in_groups(arrays, kinds, apart, together)]).sum()

@@ -5,22 +5,23 @@ All of this decides what a saved state holds, so no name may join a list here, o
 
 import re
 import sys
-from typing import Annotated, TypeAlias
 
 import numpy as np
 
-from optax_extras._base.types import PerLeaf
-from optax_extras._engine import kinds
-from optax_extras._tree.options import read_axes
+from optax_extras._base.types import Axes
 from optax_extras._tree.paths import Entry
 from optax_extras._tree.purposes import as_nested, purpose_of
 from optax_extras._tree.rules import is_weight
+from optax_extras._tree.stacks import lengths, other_axes
 
-_HEADS = {"head", "lm_head", "classifier", "logits", "logits_dense", "unembed"}
+HEADS = {"head", "lm_head", "classifier", "logits", "logits_dense", "unembed"}
 _TABLES = {"emb", "embed", "embedding", "embeddings", "wte", "wpe"}
 _INTO_HEADS = {"query", "key", "value", "q", "k", "v", "q_proj", "k_proj", "v_proj"}
 
-InputAxes: TypeAlias = Annotated[PerLeaf, kinds.EachLeaf(read_axes, default="flax")]
+
+def is_in_equinox(entry: Entry) -> bool:
+    equinox = sys.modules.get("equinox")  # It is optional.
+    return bool(equinox and entry.holder and issubclass(entry.holder, equinox.Module))
 
 
 def _is_table(entry: Entry, layer: str, name: str, rank: int) -> bool:
@@ -31,17 +32,16 @@ def _is_table(entry: Entry, layer: str, name: str, rank: int) -> bool:
     return purpose_of(entry) == "embedding" or by_name
 
 
-def _by_layout(layout: str, entry: Entry, layer_axes: int, rank: int) -> tuple[int, ...]:
+def _by_layout(layout: str, entry: Entry, layer_axes: int, rank: int) -> Axes:
     nested = as_nested(entry)
     *_, layer, name = ["", "", *map(str.lower, nested.path)]
-    if {layer, name} & _HEADS or _is_table(nested, layer, name, rank):
+    if {layer, name} & HEADS or _is_table(nested, layer, name, rank):
         return ()
     if not is_weight(entry, layer_axes):
         return ()
     if layout == "torch":
         return tuple(range(1, rank))
-    equinox = sys.modules.get("equinox")  # It is optional.
-    if equinox and entry.holder and issubclass(entry.holder, equinox.Module):
+    if is_in_equinox(entry):
         raise ValueError(
             f"'{entry.name}' is in an Equinox layer, whose outputs come first, but `input_axes` is"
             ' "flax". Pass `input_axes="torch"`.'
@@ -49,17 +49,19 @@ def _by_layout(layout: str, entry: Entry, layer_axes: int, rank: int) -> tuple[i
     return (0,) if rank == 3 and {layer, name} & _INTO_HEADS else tuple(range(rank - 1))
 
 
-def input_axes_of(entry: Entry, wanted: str | tuple[int, ...], layer_axes: int) -> tuple[int, ...]:
-    """A layer's input axes, in order; none where the leaf takes AdamW's step."""
-    shape = np.shape(entry.value)[layer_axes:]
-    if (rank := len(shape)) < 2 or 0 in np.shape(entry.value):
+def input_axes_of(entry: Entry, wanted: str | Axes, stacked: Axes) -> Axes:
+    """The axes of the leaf that are a layer's inputs, in order; none where it takes AdamW's step."""
+    within = other_axes(stacked, np.ndim(entry.value))
+    if (rank := len(within)) < 2 or 0 in np.shape(entry.value):
         return ()
     if isinstance(wanted, str):
-        return _by_layout(wanted, entry, layer_axes, rank)
-    axes = {axis % rank for axis in wanted if -rank <= axis < rank}
+        return lengths(within, _by_layout(wanted, entry, len(stacked), rank))
+    axes = {within[axis] for axis in wanted if -rank <= axis < rank}
     if not len(axes) == len(wanted) < rank:
         raise ValueError(
-            f"`input_axes` is {wanted} for '{entry.name}', but must be distinct axes of its shape {shape}"
-            " that leave one for the outputs."
+            f"`input_axes` is {wanted} for '{entry.name}', but must be distinct axes of its shape"
+            f" {lengths(np.shape(entry.value), within)} that leave one for the outputs."
+            + " They are counted without the `stacked` ones."
+            * bool(stacked)
         )
     return tuple(sorted(axes))

@@ -1,0 +1,1 @@
+"""Which matrices a leaf holds, and whether a layout has probably misread it."""
