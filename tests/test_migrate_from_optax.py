@@ -182,3 +182,26 @@ def test_an_nnx_optimizer(way, tmp_path):
         step(model, optimizer, random_tree(seed, (3, 4)))
     assert ox.diagnostics(optimizer, tx)["step"] == 6
     assert_close(nnx.state(model), nnx.state(stays), atol=1e-5)
+
+
+# Without Nesterov momentum, optax's bias correction changes no matrix's step, and its Adam is ours.
+OPTAX_MUON = optax.contrib.muon(RATE, nesterov=False, adam_b2=0.95)
+
+
+def our_muon(**options):
+    return ox.muon(RATE, nesterov=False, scale="spectral", **options)
+
+
+@pytest.mark.parametrize("form", [lambda state: state, as_dicts], ids=["typed", "checkpoint"])
+def test_a_run_of_optaxs_muon_goes_on(form):
+    (params, state), tx = stopped(OPTAX_MUON), our_muon(input_axes=(0,))
+    migrated = ox.migrate(form(state), tx, params)
+    assert drift(OPTAX_MUON, tx, params, state, migrated) < 1e-4
+    assert_identical(ox.migrate(form(state), OPTAX_MUON, params), state)
+    assert_identical(ox.migrate(migrated, OPTAX_MUON, params), state)
+
+
+def test_a_leaf_that_optaxs_muon_read_otherwise_is_named():
+    params = PARAMS | {"conv": jnp.ones((3, 3, 2, 4))}
+    with pytest.raises(ValueError, match=r"gives 'head/kernel' to AdamW.*orthogonalises 'conv'"):
+        ox.migrate(OPTAX_MUON.init(params), our_muon(), params)

@@ -1,3 +1,5 @@
+import socket
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -5,7 +7,7 @@ import pytest
 from jax import P
 
 import optax_extras as ox
-from support import assert_identical, cpu_mesh, place, random_tree, seven_bytes, train
+from support import assert_identical, cpu_mesh, finish, place, random_tree, seven_bytes, start_python, train
 
 pytestmark = pytest.mark.by_version
 
@@ -51,3 +53,45 @@ def test_moments_that_are_split_further_than_the_parameters_are_not_gathered(tx,
         state = ox.migrate({"count": 7, "mu": moments, "nu": moments}, tx, params)
         assert {shape[0] for shape in shard_shapes(state) if shape} == {4}
         train(tx, params, [params], state)
+
+
+ON_EACH_HOST = """
+import sys, jax, numpy as np
+from jax.experimental import multihost_utils
+jax.config.update("jax_cpu_collectives_implementation", "gloo")
+address, host = sys.argv[1], int(sys.argv[2])
+options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+jax.distributed.initialize(address, 2, host, **options)
+import optax_extras as ox
+multihost_utils.process_allgather = None  # JAX gathers every host's copy of an array with this.
+by_rows = jax.NamedSharding(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,)), jax.P("x"))
+values = np.repeat([1.0, 3.0], 1024).reshape(2, 1024)
+params = {"w": jax.make_array_from_callback(values.shape, by_rows, lambda part: np.float32(values[part]))}
+source = {"count": 7, "mu": {"w": values}, "nu": {"w": np.float32(values**2)}}
+adam = ox.migrate(source, ox.adamw(0.1), params)[2]
+print(*(leaf.addressable_data(0).mean() for leaf in jax.tree.leaves(adam)))
+tx = ox.skip_spikes(ox.with_8bit_state(ox.adamw(0.1)))
+saved = jax.device_get(ox.migrate(source, tx, {"w": np.float32(values)}))
+adam = ox.migrate(saved, ox.adamw(0.1), params)[2]
+print(*(round(float(leaf.addressable_data(0).mean()), 3) for leaf in jax.tree.leaves(adam)))
+ox.migrate(saved, tx, params)
+jax.distributed.shutdown()
+"""
+
+
+@pytest.mark.slow
+def test_each_host_places_its_own_shards_of_numpy_arrays():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+    with start_python("-c", ON_EACH_HOST, address, 1) as second:
+        try:
+            first = finish(start_python("-c", ON_EACH_HOST, address, 0))
+            assert first[0] == 0, first[2]
+            results = first, finish(second)
+        finally:
+            second.kill()
+    assert [output.splitlines()[-2:] for _, output, _ in results] == [
+        ["7.0 1.0 1.0"] * 2,
+        ["7.0 3.0 9.0"] * 2,
+    ]

@@ -67,3 +67,6 @@ _OPTAX = {
     optax.contrib.SAMState: _PRECISE._replace(inner="opt_state"),
 }
 SPECS.update(_OPTAX)
+
+# The formats have always found this moment by its shapes, so only `migrate` may be told of it.
+OPTAX_MUON = StateSpec(Role.MOMENTS, "momentum", {"mu": _MOMENTUM})

@@ -56,6 +56,17 @@ def _is_key(array: Any) -> bool:
     return isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
+def _put(array: Any, home: jax.sharding.Sharding | None) -> jax.Array:
+    if home is None or (
+        isinstance(array, jax.Array) and (array.committed or home.is_fully_addressable or _is_key(array))
+    ):
+        return jax.device_put(array if isinstance(array, jax.Array) else np.asarray(array), home)
+    # `device_put` would gather every host's copy, to compare them.
+    values = np.asarray(array)
+    dtype = jax.dtypes.canonicalize_dtype(values.dtype)
+    return jax.make_array_from_callback(values.shape, home, lambda part: np.asarray(values[part], dtype))
+
+
 def placed(array: Any, model: Any) -> jax.Array:
     home = _home(array, model)
     if home is None and np.ndim(array) == 0:  # It must be free to join the parameters, wherever they are.
@@ -64,7 +75,7 @@ def placed(array: Any, model: Any) -> jax.Array:
                 jax.device_get(jax.random.key_data(array)), impl=jax.random.key_impl(array)
             )
         array = jax.device_get(array)
-    return jax.device_put(array if isinstance(array, jax.Array) else np.asarray(array), home)
+    return _put(array, home)
 
 
 def fill(cell: Cell, array: Any) -> None:
@@ -86,7 +97,7 @@ def _beside(scales: Any, codes: jax.Array) -> jax.Array:
             None if n % part else axes for n, part, axes in zip(scales.shape, parts, home.spec, strict=False)
         )
         home = home.update(spec=jax.P(*spec))
-    return jax.device_put(scales, home)
+    return _put(scales, home)
 
 
 def load(stored: Stored, model: Any) -> jax.Array:

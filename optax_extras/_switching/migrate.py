@@ -56,6 +56,7 @@ def _carry(source: Pieces, target: Pieces, views: list[Leaves], earlier: Outline
     moments = MomentCarrier(source, target, clock, names)
     windows = WindowCarrier(source, target, clock, names.keys() - _frozen(tx, views[0].tree))
     windows.require_places()
+    moments.require_same_matrices()
     for piece in target.of(Role.MOMENTS):
         moments.carry(piece)
     moments.require_all_understood()

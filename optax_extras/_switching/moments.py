@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_extras._algorithms.muon import NeuronState
 from optax_extras._base.types import Path
-from optax_extras._state import Moment, Role
+from optax_extras._state import SPECS, Moment, Role
+from optax_extras._state.optax_states import OPTAX_MUON
 from optax_extras._switching.arrays import Stored, carry, fill, load
 from optax_extras._switching.counts import Clock
 from optax_extras._switching.outline import Cell, name_of
-from optax_extras._switching.pieces import Piece, Pieces, about, agreed, counterpart, listed, places
+from optax_extras._switching.pieces import Piece, Pieces, about, agreed, counterpart, held_by, listed, places
 
 _MAPPING = '`{"count": one number, "mu": tree, "nu": tree}`, under just these names'
 _ANEW = 'To keep only the schedules\' position, migrate from `{"count": steps}`.'
@@ -93,6 +95,24 @@ class MomentCarrier:
                 _carry_seen(donors[leaf], piece, leaf)
                 _carry_bases(donors[leaf], piece, leaf, self._names.get(leaf))
 
+    def require_same_matrices(self) -> None:
+        """optax's Muon takes every leaf of rank 2 for a matrix, and no other. Ours goes by names too."""
+        was = held_by(piece for piece in self._source.all if piece.spec is OPTAX_MUON)
+        muons = {piece.where[:-1] for piece in self._target.all if piece.spec is SPECS[NeuronState]}
+        halves = [piece for piece in self._target.of(Role.MOMENTS) if was and piece.where[:-1] in muons]
+        now, trained = (
+            held_by(p for p in halves if p.spec.name == "momentum"),
+            held_by(self._source.of(Role.MOMENTS)),
+        )
+        lost, gained = (held_by(halves) - now) & was, (now & trained) - was
+        if lost or gained:
+            raise ValueError(
+                "optax's Muon and `tx` must take the same leaves for matrices."
+                + f" `tx` gives {listed(lost)} to AdamW, for which `source` has no `nu`." * bool(lost)
+                + f" `tx` orthogonalises {listed(gained)}, which took Adam's step." * bool(gained)
+                + " Read them as before with `input_axes`: `(0,)` for a matrix, and None for AdamW."
+            )
+
     def require_all_understood(self) -> None:
         """Without knowing what a stage does, we cannot say that the run goes on without it."""
         kinds = {piece.spec.name for piece in self._target.all}
@@ -124,8 +144,8 @@ def _require_own_group(piece: Piece, new: Set[Path], donors: Mapping[Path | None
 def _carry_scalars(piece: Piece, donors: Mapping[Path | None, Piece]) -> None:
     distinct = {donor: leaf for leaf, donor in donors.items()}
     for path, cell in piece.arrays.items():
-        if path[0] in piece.spec.filed:
-            continue
+        if path[0] in piece.spec.filed or not all(path in donor.arrays for donor in distinct):
+            continue  # optax's Muon also keeps its coefficients, which others lack.
         arrays = [(leaf, donor.arrays[path]) for donor, leaf in distinct.items()]
         if len(arrays) > 1:
             agreed(name_of(path), [(leaf, _comparable(old.array)) for leaf, old in arrays])
@@ -168,7 +188,7 @@ def _carry_seen(donor: Piece, piece: Piece, leaf: Path) -> None:
 def _carry_bases(donor: Piece, piece: Piece, leaf: Path, name: str | None) -> None:
     if not piece.spec.filed:
         return
-    theirs, ours = ({p: cell for p, cell in s.arrays.items() if p[1:2] == (name,)} for s in (donor, piece))
+    theirs, ours = (each.by_name.get(name, {}) for each in (donor, piece))
     if theirs.keys() != ours.keys():
         had, needed = (sorted({int(path[-1]) for path in table}) for table in (theirs, ours))
         raise ValueError(

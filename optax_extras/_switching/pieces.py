@@ -2,16 +2,19 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Collection, Iterable, Sequence, Set
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from optax_extras._base.checks import brief
 from optax_extras._base.types import Path
 from optax_extras._state import SPECS, Role, StateSpec
+from optax_extras._state.optax_states import OPTAX_MUON
 from optax_extras._switching.arrays import Stored
 from optax_extras._switching.outline import Branch, Cell, Outline, by_path, is_array, name_of
 
@@ -33,6 +36,15 @@ class Piece:
     def __str__(self) -> str:
         return f"{self.spec.name} at '{name_of(self.where)}'" if self.where else self.spec.name
 
+    @functools.cached_property
+    def by_name(self) -> dict[str | None, dict[Path, Cell]]:
+        """The arrays that its tables file under each leaf's name."""
+        tables: dict[str | None, dict[Path, Cell]] = {}
+        for path, cell in self.arrays.items():
+            if path[0] in self.spec.filed and len(path) > 1:
+                tables.setdefault(path[1], {})[path] = cell
+        return tables
+
     def has(self, field: str) -> bool:
         """Here and below, a field goes by our name for it, whichever library's state this is."""
         return (self.spec.field(field),) in self.arrays
@@ -42,6 +54,9 @@ class Piece:
 
     def number(self, *path: str) -> Any:
         return np.asarray(jax.device_get(self.cell(*path).array)).item()
+
+
+_SPECS = collections.ChainMap(SPECS, {optax.contrib.MuonState: OPTAX_MUON})
 
 
 def _inner_fields() -> set[str]:
@@ -54,7 +69,7 @@ def _by_fields(fields: Set[str]) -> StateSpec | None:
     inner = _inner_fields()
     fitting = [
         ((len(kind._fields), spec.ours), spec)
-        for kind, spec in SPECS.items()
+        for kind, spec in _SPECS.items()
         if spec.role and set(kind._fields) - {*inner, *spec.optional} <= fields <= set(kind._fields)
     ]
     return min(fitting, key=lambda pair: pair[0])[1] if fitting else None
@@ -62,8 +77,8 @@ def _by_fields(fields: Set[str]) -> StateSpec | None:
 
 def _declaration(node: Branch) -> StateSpec | None:
     """What `node` is: by its type, or in a checkpoint by its fields."""
-    if node.kind in SPECS:
-        return SPECS[node.kind] if SPECS[node.kind].role else None
+    if node.kind in _SPECS:
+        return _SPECS[node.kind] if _SPECS[node.kind].role else None
     if "count" in node.fields and not is_array(node.fields["count"]):  # It is the name of a stage.
         return None
     spec = _by_fields(node.fields.keys())
