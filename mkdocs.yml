@@ -6,6 +6,7 @@ nav:
   - index.md
   - choosing.md
   - matrix-methods.md
+  - matrices.md
   - memory.md
   - fine-tuning.md
   - porting.md

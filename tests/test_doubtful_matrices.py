@@ -124,11 +124,20 @@ DOUBTS = {
     "unknown head": {"Embed_0/embedding": ((50257, 16), None), "Dense_9/kernel": ((16, 50257), None)} | BODY,
     "named head": {"Embed_0/embedding": ((99, 16), None), "output/kernel": ((16, 99), None)} | BODY,
     "no matrices": {"cls": ((1, 1, 16), None), "mixer/A_log": ((32, 16), None), "rel_pos_h": ((7, 4), None)},
-    "experts": {"experts": ((4, 16, 32), EXPERT), "other": ((16, 8), FIRST)},
+    "experts": {"experts": ((4, 16, 32), EXPERT), "other": ((4, 8), FIRST)},
     "mirrored": {"a": ((4, 16, 32), EXPERT), "c": ((4, 32, 16), EXPERT), "b1": ((4, 32), None)} | BODY,
     "routed": {"m/w": ((4, 16, 16), EXPERT), "m/router": ((4, 16), FIRST)},
     "beside a bias": {"a/kernel": ((3, 16, 32), EXPERT), "a/bias": ((3, 32), None)} | BODY,
     "beside a scale": {"h/a/kernel": ((3, 8, 8), EXPERT), "h/n/scale": ((3, 8), None), "h/D": ((3, 8), None)},
+    "gated": {"mlp/gating_einsum": ((2, 16, 64), EXPERT), "mlp/linear": ((64, 16), FIRST)},
+    "gated experts": {"mlp/w_in": ((8, 2, 16, 64), ((0, 1), (2,))), "mlp/w_out": ((8, 64, 16), EXPERT)},
+    "many experts": {"moe/w1": ((32, 16, 64), EXPERT), "moe/router/kernel": ((16, 32), FIRST)},
+    "one key head": {"attn/kv_einsum/w": ((2, 1, 64, 16), ((0, 1), (2,)))},
+    **{name: {f"{name}/kernel": ((3, 16, 32), EXPERT)} for name in ("ScanB_0/a", "a/Dense_0", "blocks/up")},
+    "two-layer classifier": {
+        "classifier/0/kernel": ((64, 32), FIRST),
+        "classifier/1/kernel": ((32, 10), None),
+    },
     "bare scan": {"h/wq": ((2, 16, 16), EXPERT), "h/wo": ((2, 16, 16), EXPERT)} | BODY,
     **{name: {f"{name}/kernel": ((64, 8, 16), FIRST)} for name in ("qkv_proj", "wq", "to_q", "c_attn")},
     "by its bias": {"a/kernel": ((6, 8, 8), FIRST), "a/bias": ((8, 8), None)},
@@ -199,6 +208,8 @@ class Ordinary(nn.Module):
         x += self.param("pos_embedding", nn.zeros_init(), (1, 4, self.width))
         x = nn.MultiHeadAttention(self.heads, normalize_qk=True, **bias)(nn.LayerNorm()(x))
         x = nn.Conv(self.width, (4,), **bias)(nn.Conv(24, (4,), **bias)(x))
+        x = nn.MultiHeadAttention(self.heads, **bias)(x, x[..., :3])
+        x = nn.Conv(self.width, (4,), name="up_0", **bias)(nn.Conv(24, (4,), name="down_0", **bias)(x))
         image = nn.Conv(8, (3, 3), name="up", **bias)(x[..., None])
         image = nn.ConvTranspose(3, (3, 3), transpose_kernel=True, **bias)(nn.GroupNorm(2)(image))
         x = nn.RNN(nn.LSTMCell(8))(nn.Dense(16384, name="fc", **bias)(image.reshape(1, 4, -1)))

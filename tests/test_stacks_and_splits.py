@@ -225,7 +225,7 @@ def test_a_config_keeps_the_new_options(stacked):
         ({"stacked": (3,)}, r"`stacked` is \(3,\) for 'w'"),
         ({"stacked": (1, -2)}, "an axis once"),
         ({"stacked": (0, 0, 1, 2)}, "an axis once"),
-        ({"stacked": [1]}, "write several axes as a tuple"),
+        ({"stacked": [1]}, "write several axes as a tuple, which a config spells"),
         ({"stacked": (1,), "input_axes": (2,)}, "without the `stacked` ones"),
         ({"splits": 4}, "'w', which does not divide its 6 outputs"),
         ({"splits": (3, 1)}, "does not divide"),

@@ -67,6 +67,8 @@ def _betas(key: str, value: Any, first: str, parameters: Parameters) -> Iterator
     if not text.is_list(betas) or len(betas) != len(names):
         raise ValueError(
             f"`{key}` must be a list of {len(names)} numbers ({', '.join(names)}), got {brief(value)}."
+            + " Those of the leaves that take AdamW are `adam_b1` and `adam_b2`."
+            * (first == "b1" and "adam_b1" in parameters)
         )
     return zip(names, betas, strict=True)
 

@@ -106,7 +106,7 @@ def doubts(reading: Reading, leaves: Leaves) -> str | None:
             if dataclasses.replace(new, input_axes=input_axes).matrices != before:
                 new.input_axes, reasons = input_axes, [*reasons, reason]
         if old.matrices != new.matrices:
-            probably = " and ".join(reasons) + (f": {new.matrices}" if new.matrices else "")
+            probably = " and ".join(reasons) + (f": {new.matrices}" if new.matrices else ", for AdamW")
             alike[f"read as {old.matrices}, but probably {probably}"].append(old.entry)
     if not alike:
         return None

@@ -1,6 +1,7 @@
 """Guesses at a leaf's input axes, and at the leaves that are no hidden matrix."""
 
 import collections
+import dataclasses
 import functools
 import math
 import re
@@ -35,7 +36,10 @@ def _is_no_matrix(leaf: Leaf) -> bool:
 class AxesGuesser:
     def __init__(self, model: Model) -> None:
         self._model, self._verdict = model, functools.cache(self._vote)
-        leaves = [leaf for leaf in model.leaves if len(leaf.shape) >= 2]
+        # As a layout reads them, so that following one suggestion leads to no further one.
+        leaves = [
+            dataclasses.replace(leaf, input_axes="torch") for leaf in model.leaves if len(leaf.shape) >= 2
+        ]
         # Sides are counted by distinct shapes, since a table and its head are alike.
         shapes = {frozenset(leaf.shape) for leaf in leaves if leaf.matrices}
         self._uses = collections.Counter(side for shape in shapes for side in shape)

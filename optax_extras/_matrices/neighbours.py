@@ -66,7 +66,7 @@ class Leaf:
 
     @property
     def is_vector(self) -> bool:
-        return self.purpose in ("bias", "scale")
+        return self.purpose in ("bias", "scale") or bool(re.fullmatch(r"b(\d|_.*)?", self.name))
 
     @property
     def leads_into_heads(self) -> bool:
@@ -85,16 +85,21 @@ class Model:
     def __init__(self, leaves: Iterable[Leaf]) -> None:
         self.leaves = list(leaves)
         self.shapes = {np.shape(leaf.entry.value) for leaf in self.leaves}
+        vectors = (leaf.shape for leaf in self.leaves if leaf.is_vector and len(leaf.shape) == 2)
+        # For each stack of vectors, the axis that is shorter, and its length.
+        self.stacks_of_vectors = {(shape.index(min(shape)), min(shape)) for shape in vectors}
         self._named = {leaf.levels: leaf for leaf in self.leaves}
         self.below: dict[Path, list[Leaf]] = collections.defaultdict(list)
         for leaf in self.leaves:
             for depth in range(len(leaf.levels)):
                 self.below[leaf.levels[:depth]].append(leaf)
 
+    def shape_at(self, levels: Path) -> tuple[int, ...]:
+        """`()` where there is no leaf."""
+        return self._named[levels].shape if levels in self._named else ()
+
     def shape_beside(self, leaf: Leaf, name: str) -> tuple[int, ...]:
-        """The shape of the leaf with this name in the same layer, or `()`."""
-        other = self._named.get((*leaf.layer, name))
-        return () if other is None else other.shape
+        return self.shape_at((*leaf.layer, name))
 
     def bias_of(self, leaf: Leaf) -> tuple[int, ...]:
         return self.shape_beside(leaf, "bias") if leaf.name in ("kernel", "weight") else ()

@@ -14,6 +14,7 @@ from optax_extras._tree.paths import Entry
 from optax_extras._tree.rules import LeafRule
 
 T = TypeVar("T")
+_IN_A_CONFIG = ', which a config spells {"axes": [1]}'
 
 
 def is_value(option: Any) -> bool:
@@ -86,13 +87,15 @@ class Option(Generic[T], Frozen):
     def _check_used(self, table: dict[Path, Any], found: Sequence[Entry], is_list: bool) -> None:
         prefixes = {entry.path[:end] for entry in found for end in range(len(entry.path) + 1)}
         absent = {entry.path for entry in found if paths.is_absent(entry.value)}
+        in_a_config = _IN_A_CONFIG * (self.name == "stacked")
         for path, value in table.items():
             if path in prefixes or value is None or any(path[:end] in absent for end in range(len(path))):
                 continue
             raise ValueError(
                 f"`{self.name}` has a value at '{'/'.join(path)}', which is not among the"
                 f" parameters: {paths.list_names(found)}."
-                + (" A list is read as a tree: write several axes as a tuple." if is_list else "")
+                + f" A list is read as a tree: write several axes as a tuple{in_a_config}."
+                * is_list
             )
 
 
@@ -117,8 +120,8 @@ def read_stacked(label: str, value: Any) -> Sequence[int]:
     if is_integers(value):
         return tuple(map(int, value))
     message = (
-        f"{label} must be a number of leading axes (an integer >= 0, or True), or a tuple of axes,"
-        f" got {checks.brief(value)}."
+        f"{label} must be a number of leading axes (an integer >= 0, or True), or a tuple of axes"
+        f"{_IN_A_CONFIG * isinstance(value, list)}, got {checks.brief(value)}."
     )
     if not isinstance(value, int | None):
         raise TypeError(message)
