@@ -1,5 +1,6 @@
-import collections
 import gc
+import itertools
+import math
 import os
 import zlib
 from pathlib import Path
@@ -30,18 +31,34 @@ settings.register_profile("seeded", derandomize=True, max_examples=12, deadline=
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--one-in", type=int, default=1, metavar="N", help="run one in N of each test's cases")
+
+
+def _sample(cases, one_in):
+    """Each next case brings the most values that have not been tried. A hash decides among equals."""
+    left = sorted(cases, key=lambda case: zlib.crc32(case.nodeid.encode()))
+    values = {case: set(enumerate(case.name.strip("]").split("-"))) for case in cases}
+    tried = set()
+    for _ in range(math.ceil(len(cases) / one_in)):
+        left.remove(case := max(left, key=lambda case: len(values[case] - tried)))
+        tried |= values[case]
+        yield case
+
+
+def _samples(items, one_in):
+    tests = itertools.groupby(items, lambda item: item.nodeid.split("[")[0])
+    return {case for _, cases in tests for case in _sample(list(cases), one_in)}
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Of a test's cases, `make test` runs every fifth. Each test starts at a case of its own."""
-    tests = collections.defaultdict(list)
-    for item in items:
-        if not (item.get_closest_marker("slow") or item.get_closest_marker("cheap")):
-            tests[item.nodeid.split("[")[0]].append(item)
-    for name, cases in tests.items():
-        first = zlib.crc32(name.encode()) % min(len(cases), 5)
-        for index, case in enumerate(cases):
-            if index % 5 != first:
-                case.add_marker(pytest.mark.slow)
+def pytest_collection_modifyitems(config, items):
+    """Of a test's cases, `make test` runs one in five."""
+    sampled = [item for item in items if not any(map(item.get_closest_marker, ("slow", "cheap")))]
+    for case in set(sampled) - _samples(sampled, 5):
+        case.add_marker(pytest.mark.slow)
+    if (one_in := config.getoption("one_in")) > 1:
+        items[:] = filter(_samples(items, one_in).__contains__, items)
     gc.freeze()  # Every full collection would go through all that has been imported.
     gc.set_threshold(50_000)  # Tracing makes so many objects that the default collects too often.
 

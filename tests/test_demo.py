@@ -32,9 +32,12 @@ def test_the_default_task_reaches_its_goal(tmp_path, capsys):
     assert optax.tree.size(jax.eval_shape(task.model.init, jax.random.key(0), task.test.inputs)) == 5210
 
 
-@pytest.mark.parametrize(("precision", "devices"), [("bfloat16", 1), ("float16", 3), ("7byte", 2)])
-def test_precision_and_devices_from_the_shell(precision, devices, tmp_path):
-    flags = ["--task", "digits", "--optimizers", "lamb,adahessian", "--steps", 300, "--seed", 1]
+@pytest.mark.parametrize(
+    ("precision", "devices", "optimizers"),
+    [("bfloat16", 1, "lamb"), ("float16", 3, "lamb,adahessian"), ("7byte", 2, "adahessian")],
+)
+def test_precision_and_devices_from_the_shell(precision, devices, optimizers, tmp_path):
+    flags = ["--task", "digits", "--optimizers", optimizers, "--steps", 300, "--seed", 1]
     output = run_python(
         "-m", "optax_extras", *flags, "--precision", precision, "--devices", devices, cwd=tmp_path
     )

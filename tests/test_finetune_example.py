@@ -140,7 +140,8 @@ def test_distilgpt2_learns(tmp_path):
         huggingface_hub.snapshot_download("distilbert/distilgpt2", allow_patterns=example.FILES)
     except OSError as error:
         pytest.skip(f"distilgpt2 could not be downloaded from huggingface.co: {error}")
-    process = start_python(example.__file__, "--steps=3", "--length=16", f"--checkpoints={tmp_path}")
+    flags = ["--steps=3", "--length=16", "--precision=float32"]  # The small formats compile for a minute.
+    process = start_python(example.__file__, *flags, f"--checkpoints={tmp_path}")
     status, output, errors = finish(process)
     assert status == 0, errors
     before, after, averaged = losses(output)

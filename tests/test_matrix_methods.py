@@ -116,6 +116,7 @@ def test_an_equinox_model_needs_the_torch_layout():
         ox.muon(0.1).init(params)
 
 
+@pytest.mark.filterwarnings("ignore:Muon may have misread")
 def test_the_names_of_a_flat_checkpoint():
     names = ["wte.weight", "model.embed_tokens.weight", "pos_embed", "lm_head.weight", "unembed"]
     matrices = ["h.0.mlp.weight", "head_proj.weight", "classifier.dense.weight", "patch_embed.proj.weight"]

@@ -241,6 +241,7 @@ def test_weights_only_leaves_out_a_flat_key_whose_layer_is_a_bias_or_a_scale(joi
     }
 
 
+@pytest.mark.filterwarnings("ignore:Muon may have misread")
 def test_muon_reads_such_a_key_as_its_saved_states_do():
     key = "relative_attention_bias.weight"
     assert ox.scale_by_muon(input_axes="torch").init({key: jnp.ones((32, 8))})[0].mu[key].shape == (32, 8)

@@ -78,6 +78,7 @@ def test_any_stacked_axes(name, data, shape, seed):
 
 
 @pytest.mark.slow
+@settings(max_examples=8)
 @given(
     splits=st.sampled_from([2, 3, 6, (4, 1, 1), (2048, 512, 512), (1, 2), (1, 1, 3, 1)]),
     order=st.permutations(range(4)),

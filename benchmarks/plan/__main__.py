@@ -33,6 +33,7 @@ class Case(NamedTuple):
     # On one card, and on eight.
     most_milliseconds: tuple[float, float] = (math.inf, math.inf)
     most_scratch_on_one: float = math.inf
+    most_bytes_on_eight: float = math.inf
 
 
 _CLIPPED = ox.adamw(**OPTIONS, max_grad_norm=5.0)
@@ -54,13 +55,10 @@ def _matched(name: str, *limits: float) -> Case:
     return Case(MATCHES[name].ours, MATCHES[name].peer, *limits)
 
 
-def _small(
-    name: str, most_bytes: float, most_state: float, reduces: int = 0, scratch: float = 0.5
-) -> dict[str, Case]:
+def _small(name: str, most_bytes: float, most_state: float, reduces: int = 0, **more: Any) -> dict[str, Case]:
     ours, match = SMALL[name]
-    return {
-        name: Case(ours, MATCHES[match].peer, most_bytes, math.inf, scratch, most_state, reduces, "bfloat16")
-    }
+    case = Case(ours, MATCHES[match].peer, most_bytes, math.inf, 0.5, most_state, reduces, "bfloat16")
+    return {name: case._replace(**{"most_bytes_on_eight": most_bytes} | more)}
 
 
 CASES = {
@@ -106,12 +104,12 @@ CASES = {
     **_small("adamw, 6 bytes", 15, 2.15),
     **_small("adamw, 7 bytes, clipped and guarded", 19, 3.15, 1),
     **_small("adan, 24 bits", 24.5, 5.3),
-    **_small("lamb, 24 bits", 24, 3.15, 1, scratch=1.1),
-    **_small("ralars, 24 bits", 24, 3.15, 1, scratch=1.1),
+    **_small("lamb, 24 bits", 24, 3.15, 1, most_scratch=1.1, most_bytes_on_eight=25),
+    **_small("ralars, 24 bits", 24, 3.15, 1, most_scratch=1.1, most_bytes_on_eight=25),
     **_small("adahessian, 24 bits", 19, 3.15, 1),
     **_small("optax.adamw, 7 bytes", 17, 3.15),
     "adamw, 6 bytes, fine-tuning": Case(
-        _fine_tuning(), _PEER_CLIPPED, 41, math.inf, 0.5, 10.15, 1, "bfloat16"
+        _fine_tuning(), _PEER_CLIPPED, 41, math.inf, 0.5, 10.15, 1, "bfloat16", most_bytes_on_eight=41
     ),
 }
 
@@ -146,7 +144,7 @@ def misses(case: Case, counts: Counts, cards: int) -> Iterator[str]:
     limits = Counts(case.most_state, case.most_bytes, scratch, case.most_kernels, 0, 0, math.inf, roofline)
     if cards > 1:
         limits = limits._replace(
-            moved=math.inf,
+            moved=case.most_bytes_on_eight,
             scratch=case.most_scratch,
             kernels=math.inf,
             all_reduces=case.most_all_reduces,
@@ -163,7 +161,7 @@ def main() -> None:
     parser.add_argument("--cards", nargs="+", type=int, choices=[1, 8], default=[1, 8])
     parser.add_argument("--only", nargs="+", choices=steps, default=steps, metavar="STEP")
     parser.add_argument(
-        "--no-peers", action="store_true", help="leave out optax's steps, which have no limits"
+        "--quick", action="store_true", help="leave out optax's steps, and the small formats on one card"
     )
     parser.add_argument("--largest", action="store_true", help=f"instead: {largest.__doc__}")
     options, failures = parser.parse_args(), []
@@ -175,8 +173,10 @@ def main() -> None:
         rows = []
         for name in filter(CASES.__contains__, options.only):
             case = CASES[name]
+            if options.quick and cards == 1 and case.dtype == "bfloat16":
+                continue  # These take longest to compile, and are held to the same bytes on eight cards.
             ours = count(case.ours, cards, case.dtype, name.startswith(CURVED))
-            peer = "-" * len(ours) if options.no_peers else count_peer(case.peer, cards)
+            peer = "-" * len(ours) if options.quick else count_peer(case.peer, cards)
             rows.append([name, *(f"{a} / {b}" for a, b in zip(ours, peer, strict=True))])
             failures += [f"{name}, on {cards} H100: {miss}" for miss in misses(case, ours, cards)]
         header = [
@@ -193,7 +193,7 @@ def main() -> None:
         if rows:
             reporting.print_table(f"{cards} H100, for each parameter of 168M-wide", header, rows)
     if "large" in options.only:
-        failures += large_muon.main(with_peer=not options.no_peers)
+        failures += large_muon.main(with_peer=not options.quick)
     sys.exit("\n".join(failures) or None)
 
 

@@ -90,11 +90,15 @@ def _as_given(reading: Reading, leaves: Leaves) -> list[Leaf]:
     return given
 
 
+def _is_flattened(leaf: Leaf) -> bool:
+    """A bare vector that is long enough to hold a matrix."""
+    shape = leaf.entry.value.shape
+    return not leaf.entry.path and len(shape) == 1 and shape[0] >= 4 and isinstance(leaf.input_axes, str)
+
+
 def doubts(reading: Reading, leaves: Leaves) -> str | None:
     given = _as_given(reading, leaves)
-    if [(leaf.entry.path, leaf.entry.value.ndim) for leaf in given] == [((), 1)] and isinstance(
-        given[0].input_axes, str
-    ):
+    if len(given) == 1 and _is_flattened(given[0]):
         return _FLATTENED
     model = Model(map(dataclasses.replace, given))
     guess_stacks(model)

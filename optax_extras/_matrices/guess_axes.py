@@ -29,7 +29,7 @@ def _is_no_matrix(leaf: Leaf) -> bool:
         return True
     if leaf.name in ("kernel", "weight", "w"):
         return False
-    is_one_vector = len(leaf.shape) > 2 and math.prod(leaf.shape) == max(leaf.shape)
+    is_one_vector = len(leaf.shape) > 2 and math.prod(leaf.shape) == max(leaf.shape) > 1
     return is_one_vector or bool(re.search(_NO_MATRIX, leaf.name) and not re.search(_WEIGHT, leaf.name))
 
 

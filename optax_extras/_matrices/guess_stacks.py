@@ -45,11 +45,8 @@ def _has_an_axis_too_many(leaf: Leaf, model: Model) -> bool:
         return True
     if leaf.name == "kernel":  # By its shape alone, it could as well be a convolution without a bias.
         is_unnumbered = leaf.says("^(layers|blocks)$") and not leaf.says(r"^\d+$")
-        return (
-            is_unnumbered
-            or leaf.says("^(scan|vmap)")
-            or leaf.says(r"^(dense|linear|fc)_?\d*$", slice(-2, -1))
-        )
+        is_scanned = not leaf.stacked and (is_unnumbered or leaf.says("^(scan|vmap)"))
+        return is_scanned or leaf.says(r"^(dense|linear|fc)_?\d*$", slice(-2, -1))
     # An expert's two matrices are each other's transposes in shape.
     *leading, inputs, outputs = leaf.entry.value.shape
     is_mirrored = inputs != outputs and (*leading, outputs, inputs) in model.shapes
