@@ -68,6 +68,7 @@ CATALOGUE = {
     "adahessian-mindspore": Entry(ox.adahessian, {**STEP, "convention": "mindspore", "hessian_power": 0.5}),
     "muon": Entry(ox.muon, CLIPPED, formulas.muon),
     "muon-neurons": Entry(ox.muon, {**STEP, "neuron_b2": 0.9, "scale": "spectral"}),
+    "muon-parts": Entry(ox.muon, {**STEP, "splits": (1, 1), "adam_learning_rate": 0.02}, shape=(4, 16)),
     "soap": Entry(ox.soap, CLIPPED | DECIDED, formulas.soap),
     "sophia": Entry(ox.sophia, CLIPPED, formulas.sophia),
     "own_rule": Entry(own_rule, CLIPPED, formulas.own_rule),

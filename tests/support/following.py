@@ -30,10 +30,15 @@ def _build(name, layers, generator):
         # At Sophia's default, these curvatures make nearly every step a sign, which hides them.
         **accepted(name, rho=4.0),
     }
-    tx = CATALOGUE[name].factory(**options)
+    # In half of the nestings, the kernel's columns step apart, and Muon's bias has a rate of its own.
+    parts = accepted(name, splits=ox.by_path({"kernel": 3}), adam_learning_rate=RATE / 2)
+    parts = (parts or accepted(name, stacked=ox.by_path({"kernel": (1,)}))) if len(layers) % 2 else {}
+    tx = CATALOGUE[name].factory(**options, **parts)
     defaults = {key: p.default for key, p in inspect.signature(CATALOGUE[name].factory).parameters.items()}
     used = [*inspect.signature(CATALOGUE[name].formula).parameters, "b1", "b2", "eps", "eps_root"]
-    models = [nestings.Optimizer(name, **{key: defaults[key] for key in used if key in defaults} | options)]
+    models = [
+        nestings.Optimizer(name, parts, **{key: defaults[key] for key in used if key in defaults} | options)
+    ]
     for layer in reversed(layers):
         wrap, model = LAYERS[layer]
         tx = wrap(tx)

@@ -20,8 +20,8 @@ FIRST_SCALE, WINDOW, FACTOR, DECAY = 64.0, 4, 6.0, 0.5
 
 
 class Optimizer:
-    def __init__(self, name, **options):
-        self.formula, self.options = CATALOGUE[name].formula, options
+    def __init__(self, name, parts, **options):
+        self.formula, self.parts, self.options = CATALOGUE[name].formula, parts, options
         self.gradients, self.estimates = [], []
 
     def hears_of_a_skip(self):
@@ -36,12 +36,17 @@ class Optimizer:
         if self.formula is formulas.adahessian and not self.estimates:
             return weights
 
-        def leaf(i, w):
-            estimates = {"estimates": np.array([past[i] for past in self.estimates])} if curved else {}
-            history = np.array([past[i] for past in self.gradients])
-            return self.formula(w, history, rate, decay, **options, **estimates)
+        def part(i, at=...):
+            estimates = {"estimates": np.array([past[i][at] for past in self.estimates])} if curved else {}
+            w, history = weights[i][at], np.array([past[i][at] for past in self.gradients])
+            own_rate = self.parts.get("adam_learning_rate", rate) if w.ndim < 2 else rate
+            return self.formula(w, history, own_rate, decay, **options, **estimates)
 
-        return [leaf(i, w) for i, w in enumerate(weights)]
+        new = list(map(part, range(len(weights))))
+        if self.parts:  # They are of the kernel, which follows the bias.
+            columns = (np.s_[:, j : j + 1] if "splits" in self.parts else np.s_[:, j] for j in range(3))
+            new[1] = np.column_stack([part(1, column) for column in columns])
+        return new
 
 
 class Transparent:
