@@ -119,12 +119,9 @@ def load(name: str, dtype: Any) -> tuple[Any, nnx.State, Tokenizer]:
             raise ValueError(f"its {stored} has shape {array.shape}, but its config asks for {wanted.shape}")
         return jnp.asarray(array.astype(dtype))
 
-    # A tokenizer may be saved with padding or truncation, which would change the text.
-    settings = json.loads((folder / "tokenizer.json").read_text("utf-8")) | {
-        "padding": None,
-        "truncation": None,
-    }
-    return graph, jax.tree.map_with_path(read, shapes), Tokenizer.from_str(json.dumps(settings))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.padding = tokenizer.truncation = None  # If it was saved with these, they would change the text.
+    return graph, jax.tree.map_with_path(read, shapes), tokenizer
 
 
 def text_of(file: Path | None) -> str:

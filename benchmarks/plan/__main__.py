@@ -174,7 +174,7 @@ def main() -> None:
         for name in filter(CASES.__contains__, options.only):
             case = CASES[name]
             if options.quick and cards == 1 and case.dtype == "bfloat16":
-                continue  # These take longest to compile, and are held to the same bytes on eight cards.
+                continue  # These take longest to compile, and their bytes have a limit on eight cards too.
             ours = count(case.ours, cards, case.dtype, name.startswith(CURVED))
             peer = "-" * len(ours) if options.quick else count_peer(case.peer, cards)
             rows.append([name, *(f"{a} / {b}" for a, b in zip(ours, peer, strict=True))])

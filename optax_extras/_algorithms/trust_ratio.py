@@ -53,9 +53,8 @@ class TrustRatio(Stage):
         for index, (name, axes, shard_spec) in enumerate(options):
             leaf = leaves.entries[index].value
             if axes:
-                ratios[name] = Layers(index, name, axes, np.ndim(leaf), leaves.split(index, shard_spec)).ones(
-                    leaf
-                )
+                layers = Layers(index, name, axes, np.ndim(leaf), leaves.split(index, shard_spec))
+                ratios[name] = layers.ones(leaf)
             else:
                 ratios[name] = leaves.scalar(1)
         return TrustRatioState(ratios)
