@@ -5,11 +5,17 @@ from optax_extras._algorithms.adahessian import HutchinsonState, adahessian, hut
 from optax_extras._algorithms.adamw import ScaleByAdamState, adamw, scale_by_adam
 from optax_extras._algorithms.adan import ScaleByAdanState, adan, scale_by_adan
 from optax_extras._algorithms.clipping import ClipByGlobalNormState, clip_by_global_norm
-from optax_extras._algorithms.descent import ScheduleState, add_decayed_weights, scale_by_proximal_step
+from optax_extras._algorithms.descent import (
+    ScheduleState,
+    add_decayed_weights,
+    scale_by_learning_rate,
+    scale_by_proximal_step,
+)
 from optax_extras._algorithms.lamb import lamb, scale_by_lamb_trust_ratio
 from optax_extras._algorithms.momentum import MomentumState
 from optax_extras._algorithms.muon import NeuronState, muon, scale_by_muon
-from optax_extras._algorithms.own_rule import Rule, RuleState
+from optax_extras._algorithms.orthogonalize import orthogonalize
+from optax_extras._algorithms.own_rule import Rule, RuleState, RuleStatisticsState
 from optax_extras._algorithms.ralars import ralars, scale_by_lars_trust_ratio, scale_by_rectified_adam
 from optax_extras._algorithms.registration import register
 from optax_extras._algorithms.soap import ScaleBySoapState, scale_by_soap, soap
@@ -67,6 +73,7 @@ __all__ = [
     "NeuronState",
     "Rule",
     "RuleState",
+    "RuleStatisticsState",
     "ScaleByAdamState",
     "ScaleByAdanState",
     "ScaleBySoapState",
@@ -102,6 +109,7 @@ __all__ = [
     "layerwise_decay",
     "migrate",
     "muon",
+    "orthogonalize",
     "partition",
     "ralars",
     "register",
@@ -109,6 +117,7 @@ __all__ = [
     "scale_by_adan",
     "scale_by_lamb_trust_ratio",
     "scale_by_lars_trust_ratio",
+    "scale_by_learning_rate",
     "scale_by_muon",
     "scale_by_proximal_step",
     "scale_by_rectified_adam",

@@ -16,9 +16,10 @@ NEVER_A_NUMBER = [float("nan"), -0.1, "1e-3", (0.9, 0.999), True, 1j, np.ones(2)
 BAD = {
     **{name: [1, 1.5, None, *NEVER_A_NUMBER] for name in ("b1", "b2", "b3", "adam_b1", "adam_b2")},
     "neuron_b2": [1, *NEVER_A_NUMBER],
+    **{name: [float("inf"), None, *NEVER_A_NUMBER] for name in ("eps", "eps_root", "adam_eps", "rho")},
     **{
-        name: [float("inf"), None, *NEVER_A_NUMBER]
-        for name in ("learning_rate", "weight_decay", "eps", "eps_root", "adam_eps", "rho")
+        name: [float("inf"), None, (0.9, "x"), *(bad for bad in NEVER_A_NUMBER if not isinstance(bad, tuple))]
+        for name in ("learning_rate", "weight_decay")
     },
     **{
         name: [0, *NEVER_A_NUMBER]
@@ -72,7 +73,7 @@ BAD = {
 def test_every_argument_refuses_bad_values_by_name(name):
     factory, arguments, *_ = CATALOGUE[name]
     for argument in inspect.signature(factory).parameters:
-        any_number = (name, argument) == ("own_rule", "b1")
+        any_number = name.endswith("_rule") and argument == "b1"
         for value in [float("nan"), "0.9", None, True] if any_number else BAD.get(argument, [object()]):
             with pytest.raises((TypeError, ValueError), match=rf"(?s)^{name.split('-')[0]}: .*`{argument}"):
                 factory(**arguments | {argument: value})

@@ -84,7 +84,10 @@ def test_the_catalogue_is_complete():
     functions = [function for function in map(vars(ox).get, ox.__all__) if inspect.isfunction(function)]
     returns = {f.__name__: inspect.signature(f).return_annotation for f in functions}
     factories = {name for name, kind in returns.items() if kind is optax.GradientTransformationExtraArgs}
-    assert factories - {"from_config"} == {name.split("-")[0] for name in CATALOGUE} - {"own_rule"}
+    assert factories - {"from_config"} == {name.split("-")[0] for name in CATALOGUE} - {
+        "own_rule",
+        "matrix_rule",
+    }
     assert all(CATALOGUE[name].formula for name in OPTIMIZERS)
 
 

@@ -38,7 +38,7 @@ def warnings_of(tx, params):
 def readings(tx, params):
     """For each leaf that holds matrices: its stacked axes and its input axes."""
     leaves, reading = Leaves(params), tx.init.__self__.node.stages[1].reading
-    return {leaves.names[index]: found[1:3] for index, (found, _) in reading.matrices(leaves).items()}
+    return {leaves.names[index]: found[1:3] for index, (found, *_) in reading.matrices(leaves).items()}
 
 
 def mended(params, **options):

@@ -10,12 +10,13 @@ pytestmark = pytest.mark.optimized
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["linen_adahessian", "nnx_adahessian", "equinox_adahessian", "sparse_recommender"]
+    "name", ["linen_adahessian", "nnx_adahessian", "equinox_adahessian", "sparse_recommender", "rules"]
 )
 def test_example_learns(name, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
-    assert losses[-1] < losses[0] / 3
+    runs = zip(losses[::2], losses[1::2], strict=True) if name == "rules" else [(losses[0], losses[-1])]
+    assert losses and all(last < first / 3 for first, last in runs)
 
 
 @pytest.mark.slow

@@ -132,7 +132,7 @@ def rule(**body):
         ("mine", rule(moments=("mu", "mu")), "`moments`"),
         ("mine", rule(__annotations__={"weight_decay": float}), "`weight_decay` needs another name"),
         ("mine", rule(__annotations__={"moments": tuple}), "no annotation"),
-        ("mine", rule(__annotations__={"betas": tuple}), "`betas` must be annotated"),
+        ("mine", rule(__annotations__={"betas": list}), "`betas` must be annotated"),
     ],
 )
 def test_register_refuses(name, given, message):

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.optimized
 
 
 def test_every_record_is_present():
-    assert len(NAMES) == 23
+    assert len(NAMES) == 24
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -89,6 +89,7 @@ def adamw(
     loss_scale: kinds.Positive = 1.0,
     weight_decay: kinds.Rate = 0.0,
     mask: kinds.Mask = None,
+    cautious_decay: kinds.Flag = False,
     max_grad_norm: kinds.OptionalLimit = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
@@ -107,6 +108,7 @@ def adamw(
         loss_scale: The fixed factor that the loss was multiplied by. It is removed before clipping.
         weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
         mask: The leaves that decay; by default all.
+        cautious_decay: Decay an element only where its direction `u` has `u·w ≥ 0`, and so shrinks it too.
         max_grad_norm: Clip the gradient to this global norm first.
         shard_axes: How the parameters are split inside `shard_map`.
 
@@ -121,6 +123,6 @@ def adamw(
         Unscale(loss_scale),
         clipping(max_grad_norm, shard_axes),
         Elementwise(Adam(b1, b2, eps, eps_root, mu_dtype)),
-        Decay(weight_decay, mask),
+        Decay(weight_decay, mask, cautious=cautious_decay),
         Descend(learning_rate),
     )

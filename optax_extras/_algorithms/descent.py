@@ -1,18 +1,20 @@
 """What surrounds a direction: unscaling, weight decay and the learning rate."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from optax_extras._base.types import Scalar, ScalarOrSchedule
+from optax_extras._base.types import Scalar
 from optax_extras._engine import Leaves, Stage, Step, Transformation, kinds, public
 from optax_extras._engine.rates import Instead, Rates, Value, each_leaf
 from optax_extras._numerics.dtypes import is_zero, like
 from optax_extras._state import Role, state_type
 from optax_extras._tree.options import Option, StackedOption
-from optax_extras._tree.rules import LeafRule
+from optax_extras._tree.paths import Entry
+from optax_extras._tree.rates import GivenRate
 
 
 @state_type(Role.SCHEDULE, "schedule")
@@ -27,8 +29,17 @@ def _scale(step: Step, formula: Callable[..., Value], *columns: Sequence[Value])
     step.map(lambda index, update: update * like(factors[index], update))
 
 
-def _add_weights(step: Step, decays: Sequence[Value]) -> None:
-    step.map(lambda i, u: u if is_zero(decays[i]) else u + like(decays[i], u) * step.params[i])
+def _agreeing(w: jax.Array, u: jax.Array) -> jax.Array:
+    """`w·[u·w ≥ 0]`. It multiplies the signs, since the product itself may underflow."""
+    return jnp.where(jnp.real(jnp.sign(u).conj() * jnp.sign(w)) >= 0, w, 0)
+
+
+def _add_weights(step: Step, decays: Sequence[Value], cautious: bool = False) -> None:
+    def decayed(index: int, u: jax.Array) -> jax.Array:
+        w = step.params[index]
+        return u + like(decays[index], u) * (_agreeing(w, u) if cautious else w)
+
+    step.map(lambda index, u: u if is_zero(decays[index]) else decayed(index, u))
 
 
 class Unscale(Stage):
@@ -59,7 +70,7 @@ class _Scheduled(Stage):
 
 
 class Descend(_Scheduled):
-    learning_rate: ScalarOrSchedule | LeafRule
+    learning_rate: GivenRate
     instead: Instead | None = None
 
     def rates(self) -> list[Rates]:
@@ -70,20 +81,25 @@ class Descend(_Scheduled):
 
 
 class Decay(_Scheduled):
-    weight_decay: ScalarOrSchedule | LeafRule
+    weight_decay: GivenRate
     mask: Option[bool]
     stacked: StackedOption | None = None
     instead: Instead | None = None
+    cautious: Any = False
 
     def rates(self) -> list[Rates]:
         return [Rates("weight_decay", self.weight_decay, 0.0, self.mask, self.stacked, self.instead)]
 
+    def facts(self, leaves: Leaves) -> Iterator[tuple[str, Entry, Any]]:
+        yield from super().facts(leaves)
+        yield from (("cautious", entry, True) for entry in leaves.entries if self.cautious)
+
     def apply(self, step: Step, *rates: Sequence[Value]) -> None:
-        _add_weights(step, *rates)
+        _add_weights(step, rates[0], self.cautious)
 
 
 class ProximalStep(_Scheduled):
-    learning_rate: ScalarOrSchedule | LeafRule
+    learning_rate: GivenRate
     decay: Decay
 
     def rates(self) -> list[Rates]:
@@ -105,12 +121,15 @@ class DecayAfterStep(ProximalStep):
 
 
 @public
-def add_decayed_weights(weight_decay: kinds.Rate = 0.0, mask: kinds.Mask = None) -> Transformation:
+def add_decayed_weights(
+    weight_decay: kinds.Rate = 0.0, mask: kinds.Mask = None, *, cautious: kinds.Flag = False
+) -> Transformation:
     """Adds `weight_decay * w` to the updates.
 
     Args:
         weight_decay: A number >= 0, a schedule, or a rule such as `by_path`.
         mask: The leaves that decay; by default all.
+        cautious: Decay an element only where its update `u` has `u·w ≥ 0`, and so shrinks it too.
 
     Examples:
         >>> tx = ox.add_decayed_weights(0.5, mask=ox.weights_only)
@@ -119,7 +138,24 @@ def add_decayed_weights(weight_decay: kinds.Rate = 0.0, mask: kinds.Mask = None)
         >>> float(updates["bias"]), float(updates["kernel"])
         (1.0, 3.0)
     """
-    return Decay(weight_decay, mask).transformation()
+    return Decay(weight_decay, mask, cautious=cautious).transformation()
+
+
+@public
+def scale_by_learning_rate(learning_rate: kinds.Rate) -> Transformation:
+    """Multiplies the updates by `-η`. After any of optax's `scale_by_*`, it gives learning rates by path.
+
+    Args:
+        learning_rate: `η`: a number >= 0, a schedule, or a rule such as `by_path`.
+
+    Examples:
+        >>> rates = ox.by_path({"embedding": 0.5}, default=0.25)
+        >>> tx = ox.chain(optax.scale_by_lion(), ox.scale_by_learning_rate(rates))
+        >>> params = {"embedding": 3.0, "kernel": 3.0}
+        >>> jax.tree.map(float, tx.update(params, tx.init(params), params)[0])
+        {'embedding': -0.5, 'kernel': -0.25}
+    """
+    return Descend(learning_rate).transformation()
 
 
 @public

@@ -1,6 +1,6 @@
 """Muon and NorMuon."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,19 +11,15 @@ from optax_extras._algorithms.adamw import Adam
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend
 from optax_extras._algorithms.momentum import PlainMomentum
-from optax_extras._algorithms.orthogonalize import Form, Orthogonalize
-from optax_extras._base.notices import notice
-from optax_extras._engine import Leaves, Stage, Step, Transformation, kinds, layer_state, pipeline, public
+from optax_extras._algorithms.orthogonalize import Orthogonalize
+from optax_extras._engine import Leaves, Step, Transformation, kinds, layer_state, pipeline, public
 from optax_extras._engine.elementwise import Elementwise
-from optax_extras._engine.rates import Instead
-from optax_extras._engine.whole_layers import LayerPlan, step_layers
-from optax_extras._matrices.doubts import doubts
-from optax_extras._matrices.reading import InputAxes, Matrices, Reading, Run, Splits
+from optax_extras._engine.whole_layers import step_layers
+from optax_extras._matrices.reading import Found, InputAxes, Matrices, Reading, Splits
+from optax_extras._matrices.stage import MatricesOrAdam, States
 from optax_extras._numerics.dtypes import dtype_of, real_dtype
-from optax_extras._sharding.splits import Shard, ShardSpec
+from optax_extras._sharding.splits import Shard
 from optax_extras._state import Role, state_type
-from optax_extras._tree.paths import Entry
-from optax_extras._tree.stacks import lengths
 from optax_extras._xla.fusion import written_out
 
 # As NumPy scalars, which `optax.inject_hyperparams` leaves alone.
@@ -37,32 +33,12 @@ class NeuronState(NamedTuple):
     mean_squares: Any
 
 
-class Muon(Stage):
-    """Its state is the matrices' momentum, their neurons' averages, and Adam's for the other leaves."""
+class Muon(MatricesOrAdam):
+    """The state of its matrices is their momentum and their neurons' averages."""
 
     momentum: Elementwise
     rule: Orthogonalize
-    adam: Elementwise
     scale: str
-    reading: Reading
-    adams_name: str = "adamw"
-
-    def _plan(self, matrices: Matrices, shard: Shard, shard_spec: ShardSpec) -> LayerPlan:
-        ins, outs, runs = matrices.input_axes, matrices.output_axes, matrices.runs
-        inputs, outputs, by_neuron = matrices.size(ins), matrices.size(outs), self.rule.neuron_b2 is not None
-        if runs != (Run(1, outputs),):
-            within, form = (*outs, *ins), Form(outputs, True, runs)
-        # A matrix and its transpose then share a batch. A square one keeps its order, which costs no copy.
-        elif (inputs, ins) < (outputs, outs):
-            within, form = (*ins, *outs), Form(inputs, not by_neuron)
-        else:
-            within, form = (*outs, *ins), Form(outputs, True)
-        shapes = (*lengths(matrices.shape, matrices.stacked), outputs) if by_neuron else None
-        return LayerPlan(matrices.stacked, shard, True, shapes, form, shard_spec, within)
-
-    def _plans(self, leaves: Leaves, found: dict[int, tuple[Matrices, Shard]]) -> list[LayerPlan]:
-        shard_specs = leaves.option(self.reading.shard_axes)
-        return [self._plan(*pair, shard_specs[index]) for index, pair in found.items()]
 
     def _scaled(self, x: jax.Array, matrices: Matrices, shard: Shard) -> jax.Array:
         """`c·X`, where each part of a leaf has its own `c`."""
@@ -76,41 +52,22 @@ class Muon(Stage):
         shape = [size if axis in matrices.output_axes else 1 for axis, size in enumerate(matrices.shape)]
         return shard.part_of(np.repeat(factors, parts * outputs).reshape(shape).astype(x.dtype)) * x
 
-    def facts(self, leaves: Leaves) -> Iterator[tuple[str, Entry, Any]]:
-        found = self.reading.matrices(leaves)
-        for index, entry in enumerate(leaves.entries):
-            yield (
-                ("matrices", entry, found[index][0])
-                if index in found
-                else ("instead", entry, self.adams_name)
-            )
+    def first_for_matrices(self, leaves: Leaves, found: Sequence[Found]) -> States:
+        neurons = {}
+        for name, entry, each in zip(leaves.names, leaves.entries, found, strict=True):
+            if shape := self.rule.plan(*each).shapes:
+                dtype = real_dtype(dtype_of(entry.value))
+                neurons[name] = layer_state.whole_zeros(entry.value, each.shard, shape, dtype)
+        table = None if self.rule.neuron_b2 is None else layer_state.filed(leaves, neurons)
+        return self.momentum.first_state(leaves), NeuronState(table)
 
-    def first_state(self, leaves: Leaves) -> tuple[Any, ...]:
-        found, neurons = self.reading.matrices(leaves), {}
-        if text := doubts(self.reading, leaves):
-            notice(text)
-        for index, plan in zip(found, self._plans(leaves, found), strict=True):
-            if plan.shapes:
-                leaf = leaves.entries[index].value
-                dtype = real_dtype(dtype_of(leaf))
-                neurons[leaves.names[index]] = layer_state.whole_zeros(leaf, plan.shard, plan.shapes, dtype)
-        return (
-            self.momentum.first_state(leaves.part(list(found))),
-            NeuronState(None if self.rule.neuron_b2 is None else layer_state.filed(leaves, neurons)),
-            self.adam.first_state(leaves.part([i for i in range(len(leaves)) if i not in found])),
-        )
-
-    def advance(self, step: Step, state: Sequence[Any]) -> tuple[Any, ...]:
-        found = self.reading.matrices(step)
-        ours, adams = step.part(list(found)), step.part([i for i in range(len(step)) if i not in found])
-        momentum = self.momentum.advance(ours, state[0])
-        ours.map(lambda _, x: written_out(x))
-        plans, matrices = self._plans(step, found), list(found.values())
-        _, (neurons,) = step_layers(ours, self.rule, plans, tables=[state[1].mean_squares])
-        ours.map(lambda index, x: self._scaled(x, *matrices[index]))
-        adam = self.adam.advance(adams, state[2])
-        step.join(ours, adams)
-        return momentum, NeuronState(neurons), adam
+    def advance_matrices(self, step: Step, found: Sequence[Found], state: Sequence[Any]) -> States:
+        momentum = self.momentum.advance(step, state[0])
+        step.map(lambda _, x: written_out(x))
+        plans = [self.rule.plan(*each) for each in found]
+        _, (neurons,) = step_layers(step, self.rule, plans, tables=[state[1].mean_squares])
+        step.map(lambda index, x: self._scaled(x, found[index].matrices, found[index].shard))
+        return momentum, NeuronState(neurons)
 
 
 @public
@@ -148,7 +105,7 @@ def scale_by_muon(
     rule = Orthogonalize(newton_schulz.table_of(coefficients, ns_steps), eps, ns_dtype, neuron_b2)
     reading = Reading(input_axes, stacked, splits, shard_axes)
     return Muon(
-        Elementwise(momentum), rule, Elementwise(adam), scale, reading, "scale_by_adam"
+        reading, Elementwise(adam), "Muon", "scale_by_adam", Elementwise(momentum), rule, scale
     ).transformation()
 
 
@@ -174,6 +131,7 @@ def muon(
     adam_weight_decay: kinds.OptionalRate = None,
     weight_decay: kinds.Rate = 0.0,
     mask: kinds.Mask = None,
+    cautious_decay: kinds.Flag = False,
     max_grad_norm: kinds.OptionalLimit = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
@@ -209,6 +167,7 @@ def muon(
         adam_weight_decay: `λ` for those of them that `mask` selects, if it is not `weight_decay`.
         weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
         mask: The leaves that decay; by default all.
+        cautious_decay: Decay an element only where its direction `u` has `u·w ≥ 0`, and so shrinks it too.
         max_grad_norm: Clip the gradient to this global norm first.
         shard_axes: How the parameters are split, inside `shard_map` or on a mesh with Auto axes.
 
@@ -222,13 +181,15 @@ def muon(
     momentum, adam = PlainMomentum(b1, nesterov), Adam(adam_b1, adam_b2, adam_eps, 0.0, None)
     rule = Orthogonalize(newton_schulz.table_of(coefficients, ns_steps), eps, ns_dtype, neuron_b2)
     reading = Reading(input_axes, stacked, splits, shard_axes)
-
-    def for_adam(name: str, rate: Any) -> Instead | None:
-        return None if rate is None else Instead(name, rate, reading.others, (input_axes, stacked))
-
     return pipeline(
         clipping(max_grad_norm, shard_axes),
-        Muon(Elementwise(momentum), rule, Elementwise(adam), scale, reading),
-        Decay(weight_decay, mask, stacked, for_adam("adam_weight_decay", adam_weight_decay)),
-        Descend(learning_rate, instead=for_adam("adam_learning_rate", adam_learning_rate)),
+        Muon(reading, Elementwise(adam), "Muon", "adamw", Elementwise(momentum), rule, scale),
+        Decay(
+            weight_decay,
+            mask,
+            stacked,
+            reading.for_adam("adam_weight_decay", adam_weight_decay),
+            cautious_decay,
+        ),
+        Descend(learning_rate, reading.for_adam("adam_learning_rate", adam_learning_rate)),
     )

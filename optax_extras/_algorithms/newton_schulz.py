@@ -43,20 +43,18 @@ class Table:
     rows: tuple[Row, ...]
 
 
-def repeated(row: tuple[float, ...], steps: int | np.integer) -> tuple[Any, ...]:
+def repeated(row: tuple[float, ...], steps: int | np.integer, name: str = "ns_steps") -> tuple[Any, ...]:
     if steps > _MOST_STEPS:
-        raise ValueError(f"`ns_steps` may be at most {_MOST_STEPS:,}, got {brief(steps)}.")
+        raise ValueError(f"`{name}` may be at most {_MOST_STEPS:,}, got {brief(steps)}.")
     return (row,) * steps
 
 
-def table_of(coefficients: str | tuple[Row, ...], steps: int | np.integer) -> Table:
+def table_of(coefficients: str | tuple[Row, ...], steps: int | np.integer, name: str = "ns_steps") -> Table:
     if coefficients == "jordan":
-        return Table(repeated(JORDAN, steps))
+        return Table(repeated(JORDAN, steps, name))
     rows = POLAR_EXPRESS if isinstance(coefficients, str) else coefficients
     if steps not in (len(rows), 5):
-        raise ValueError(
-            f"`ns_steps` is {steps}, but `coefficients` has {len(rows)} rows. Leave out `ns_steps`."
-        )
+        raise ValueError(f"`{name}` is {steps}, but `coefficients` has {len(rows)} rows. Leave out `{name}`.")
     return Table(rows)
 
 

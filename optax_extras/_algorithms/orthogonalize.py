@@ -10,14 +10,21 @@ import numpy as np
 from jax import lax
 
 from optax_extras._algorithms import newton_schulz
+from optax_extras._base import checks
+from optax_extras._base.checks import errors_from
 from optax_extras._base.types import Scalar
+from optax_extras._engine import kinds
 from optax_extras._engine.batches import LayerRule
 from optax_extras._engine.spreading import Arrays, Stack, spread
-from optax_extras._matrices.reading import Run
+from optax_extras._engine.whole_layers import LayerPlan, results_of
+from optax_extras._matrices.reading import Matrices, Run
 from optax_extras._numerics.averages import average, root, safe_sqrt
-from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast
+from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, is_inexact
 from optax_extras._sharding.dealing import cutting_axes
 from optax_extras._sharding.slices import UNCUT, Cut
+from optax_extras._sharding.splits import WHOLE, Shard, ShardSpec
+from optax_extras._tree.stacks import lengths
+from optax_extras._xla.interception import stand_in
 from optax_extras._xla.tracing import self_contained, with_derivative_of
 
 # What float32 matrices are iterated in. A GPU takes float16, in which the cheaper Gram form is stable.
@@ -46,6 +53,19 @@ class Orthogonalize(LayerRule):
     neuron_b2: Any
 
     statistics = "averages"
+
+    def plan(self, matrices: Matrices, shard: Shard, shard_spec: ShardSpec) -> LayerPlan:
+        ins, outs, runs = matrices.input_axes, matrices.output_axes, matrices.runs
+        inputs, outputs, by_neuron = matrices.size(ins), matrices.size(outs), self.neuron_b2 is not None
+        if runs != (Run(1, outputs),):
+            within, form = (*outs, *ins), Form(outputs, True, runs)
+        # A matrix and its transpose then share a batch. A square one keeps its order, which costs no copy.
+        elif (inputs, ins) < (outputs, outs):
+            within, form = (*ins, *outs), Form(inputs, not by_neuron)
+        else:
+            within, form = (*outs, *ins), Form(outputs, True)
+        shapes = (*lengths(matrices.shape, matrices.stacked), outputs) if by_neuron else None
+        return LayerPlan(matrices.stacked, shard, True, shapes, form, shard_spec, within)
 
     def _narrowed(self, dtype: np.dtype, stack: Stack) -> Stack:
         (x,), layer = stack.arrays.like_leaf, stack.shard.after(stack.layer_axes)
@@ -118,3 +138,42 @@ class Orthogonalize(LayerRule):
         return (
             Arrays((x.reshape(g.shape),)) if s is None else Arrays((cast(x, g.dtype).reshape(g.shape),), (s,))
         )
+
+
+@errors_from("orthogonalize")
+def orthogonalize(
+    x: jax.typing.ArrayLike,
+    *,
+    coefficients: Any = "jordan",
+    steps: int = 5,
+    dtype: Any = None,
+    eps: Scalar = 1e-7,
+) -> jax.Array:
+    """Muon's iteration, which takes a matrix's singular values to about 1 and keeps its singular vectors.
+
+    `X` starts as `x / (‖x‖ + eps)`. For each row `(a, b, c)` of the coefficients, `R = XXᵀ` and
+    `X ← (aI + bR + cR²)X`. The result has the shape and the dtype of `x`, and no further scale factor.
+
+    Args:
+        x: A matrix, or a batch of them on the last two axes.
+        coefficients: `"jordan"`, `"polar_express"` or a triple for each iteration, as for `muon`.
+        steps: The number of iterations.
+        dtype: The dtype to iterate in, as `muon`'s `ns_dtype`.
+        eps: Added to each matrix's norm.
+
+    Examples:
+        >>> print(jnp.diag(ox.orthogonalize(jnp.diag(jnp.array([100.0, 1.0])))).round(1))
+        [0.7 0.7]
+    """
+    rows, count = kinds.coefficients("coefficients", coefficients), checks.positive_integer("steps", steps)
+    table = newton_schulz.table_of(rows, count, "steps")
+    rule = Orthogonalize(table, checks.NON_NEGATIVE("eps", eps), kinds.product_dtype("dtype", dtype), None)
+    if (x := jnp.asarray(x)).ndim < 2:
+        raise ValueError(f"`x` must be a matrix or a batch of them, got shape {x.shape}.")
+    if (function := stand_in()) is not None:
+        return function(rule, x)
+    wide = cast(x, at_least_float32(x.dtype))
+    if x.size:
+        plan = rule.plan(Matrices(x.shape, tuple(range(x.ndim - 2)), (x.ndim - 1,)), WHOLE, None)
+        (wide,) = results_of(rule, None, [plan], [Arrays((wide,))])[0].like_leaf
+    return cast(wide, x.dtype) if is_inexact(x) else wide

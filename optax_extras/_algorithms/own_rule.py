@@ -1,48 +1,54 @@
 """The public form of a rule, and the stage that runs one."""
 
-import copy
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
+from optax_extras._algorithms.rule_calls import RuleCall, View, declared
 from optax_extras._base.types import Axes, Frozen, PyTree
-from optax_extras._engine import Leaves, Stage, Step
-from optax_extras._engine.batches import LayerRule
-from optax_extras._engine.elementwise import in_precision_of
-from optax_extras._engine.spreading import Arrays
-from optax_extras._engine.whole_layers import LayerPlan, step_layers
-from optax_extras._numerics.dtypes import cast, real_dtype
+from optax_extras._engine import Leaves, Stage, Step, layer_state
+from optax_extras._engine.whole_layers import LayerPlan, Work, results_of, step_layers
 from optax_extras._sharding.splits import WHOLE, ShardSpec
 from optax_extras._state import Moment, Role, state_type
 from optax_extras._tree.options import Option, StackedOption
-from optax_extras._tree.stacks import other_axes
+from optax_extras._tree.stacks import lengths, other_axes
 
 
 class Rule(Frozen):
     """The maths of your own algorithm. `register` makes an optimizer of a subclass.
 
-    A subclass is an immutable dataclass, and its annotated fields are its hyperparameters. A `float`
-    may be traced, as by `optax.inject_hyperparams`. An `int`, a `bool` or a `str` is a constant.
+    A subclass is an immutable dataclass, and its annotated fields are its hyperparameters. A `float` may be
+    given as a schedule, or be traced. An `int`, a `bool`, a `str` or a `tuple` is a constant.
+
+    A subclass may define `init_statistics(self, shape)`, which gives a dict with the first values of further
+    arrays for one layer. They may have any shape, and stay in float32 in every format, unless they start
+    with an integer dtype.
 
     Attributes:
         moments: The names of the arrays that it keeps. Each has its parameter's shape, and starts at 0.
         elementwise: Set it if each element's step depends on nothing but that element. A step inside
             `shard_map` then needs neither `shard_axes` nor communication.
+        takes_weights: Set it, and `step` also gets the layer's weights as the keyword `w`.
+        takes_matrices: Set it, and `step` sees one matrix, outputs × inputs. Leaves are read as `muon`
+            reads them, and those that hold no matrix take AdamW's step.
     """
 
+    # The other attributes have no default here, which a hyperparameter of that name would inherit.
     moments: ClassVar[Sequence[str]] = ()
     elementwise: ClassVar[bool] = False
 
     def step(self, t: jax.Array, g: jax.Array, /, *moments: Any) -> tuple[jax.Array, ...]:
-        """The direction `u` of `w ← w - η(u + λw)`, and then the next value of each moment.
+        """The direction `u` of `w ← w - η(u + λw)`, and then the next value of each moment and statistic.
 
         Args:
             t: The number of this step, from 1, as a float.
             g: The gradient of one whole layer, in at least float32.
-            *moments: Its moments, in the order of their names and in the dtype of `g`.
+            *moments: Its moments, in the order of their names and in the dtype of `g`; then its statistics.
         """
         raise NotImplementedError
 
@@ -55,27 +61,64 @@ class RuleState(NamedTuple):
     moments: dict[str, PyTree]
 
 
-class _Checked(LayerRule):
-    """A user's rule, apart from those of its hyperparameters that are arrays."""
+@state_type(
+    Role.MOMENTS,
+    "rule",
+    moments={"moments": Moment(by_name=True)},
+    optional=("moments",),
+    filed=("statistics",),
+)
+class RuleStatisticsState(NamedTuple):
+    """The same for a rule with `init_statistics`, and its statistics by path and name."""
 
-    constants: Rule
-    arrays: dict[str, jax.Array]
+    count: jax.Array  # type: ignore[assignment]
+    moments: dict[str, PyTree]
+    statistics: Any
 
-    def on_layer(self, t: jax.Array, option: None, layer: Arrays) -> Arrays:
-        g, rule = layer.like_leaf[0], copy.copy(self.constants)
-        vars(rule).update(in_precision_of(g, self.arrays))
-        with jax.numpy_dtype_promotion("standard"):
-            results = rule.step(t.astype(real_dtype(g.dtype)), *layer.like_leaf)
-        results = results if isinstance(results, tuple | list) else (results,)
-        found = [getattr(result, "shape", type(result).__name__) for result in results]
-        if found != [g.shape] * len(layer.like_leaf):
-            raise ValueError(
-                f"`{type(rule).__name__}.step` must give the direction and then the moments"
-                f" {tuple(rule.moments)}, each an array of the gradient's shape {g.shape}. It gave {found}."
-            )
-        if not jnp.iscomplexobj(g) and any(map(jnp.iscomplexobj, results)):
-            raise TypeError(f"`{type(rule).__name__}.step` gave a complex array for a real gradient.")
-        return Arrays(tuple(cast(result, g.dtype) for result in results))
+
+def rule_plans(rule: Rule, plans: Sequence[LayerPlan], shapes: Sequence[Sequence[int]]) -> list[LayerPlan]:
+    """Adds the names and the shapes of the rule's statistics, for whole leaves of these shapes."""
+    if not declared(rule, "init_statistics"):
+        return list(plans)
+
+    @functools.cache
+    def kept(view: View) -> tuple[View, dict[str, Any]]:
+        return view.for_rule(rule), jax.eval_shape(functools.partial(view.first_values, rule))
+
+    def completed(plan: LayerPlan, shape: Sequence[int]) -> LayerPlan:
+        (view, values), layers = kept(plan.option), lengths(shape, plan.stacked)
+        return plan._replace(option=view, shapes={key: (*layers, *v.shape) for key, v in values.items()})
+
+    return list(map(completed, plans, shapes))
+
+
+def first_rule_state(rule: Rule, leaves: Leaves, plans: Callable[[], Sequence[LayerPlan]]) -> Any:
+    state = RuleState(leaves.counter(), {name: leaves.zeros() for name in rule.moments})
+    if not declared(rule, "init_statistics"):
+        return state
+    table = {
+        name: jax.tree.map(
+            functools.partial(layer_state.for_each_layer, entry.value, plan.shard, plan.stacked),
+            plan.option.first_values(rule),
+        )
+        for name, entry, plan in zip(leaves.names, leaves.entries, plans(), strict=True)
+        if plan.shapes
+    }
+    return RuleStatisticsState(*state, layer_state.filed(leaves, table))
+
+
+def advance_rule(
+    rule: Rule, step: Step, plans: Sequence[LayerPlan], state: Any, work: Work = results_of
+) -> Any:
+    if set(state.moments) != set(rule.moments):
+        raise ValueError(f"the state has the moments {tuple(state.moments)}, not {rule.moments}.")
+    t = optax.safe_increment(jnp.asarray(state.count))
+    moments = [(state.moments[name], Moment()) for name in rule.moments]
+    tables = [state.statistics] if declared(rule, "init_statistics") else []
+    reads = [step.params] if declared(rule, "takes_weights") else []
+    trees, tables = step_layers(step, RuleCall.of(rule), plans, t, moments, tables, reads=reads, work=work)
+    kind = RuleStatisticsState if tables else RuleState
+    return kind(step.counted(state.count), dict(zip(rule.moments, trees, strict=True)), *tables)
 
 
 class OwnRule(Stage):
@@ -83,25 +126,24 @@ class OwnRule(Stage):
     stacked: StackedOption
     shard_axes: Option[Any]
 
-    def first_state(self, leaves: Leaves) -> RuleState:
+    def _plans(self, leaves: Leaves) -> list[LayerPlan]:
+        has_statistics, shapes = bool(declared(self.rule, "init_statistics")), []
+
+        def plan(index: int, stacked: Axes, shard_spec: ShardSpec) -> LayerPlan:
+            is_local = self.rule.elementwise and not has_statistics
+            shard = WHOLE if is_local else leaves.shard(index, shard_spec, "this rule")
+            shapes.append(shape := shard.whole_shape(np.shape(leaves.entries[index].value)))
+            within = other_axes(stacked, len(shape))
+            # Each device holds the statistics of all layers, and a batch finds those of its own.
+            is_cut = any(map(shard.axes_of, range(len(shape)) if has_statistics else within))
+            return LayerPlan(stacked, shard, is_cut and 0 not in shape, option=View(lengths(shape, within)))
+
+        options = leaves.stacked_axes(self.stacked), leaves.option(self.shard_axes)
+        return rule_plans(self.rule, list(map(plan, range(len(leaves)), *options)), shapes)
+
+    def first_state(self, leaves: Leaves) -> Any:
         leaves.stacked_axes(self.stacked)
-        return RuleState(leaves.counter(), {name: leaves.zeros() for name in self.rule.moments})
+        return first_rule_state(self.rule, leaves, lambda: self._plans(leaves))
 
-    def _plan(self, step: Step, index: int, stacked: Axes, shard_spec: ShardSpec) -> LayerPlan:
-        shard = WHOLE if self.rule.elementwise else step.shard(index, shard_spec, "this rule")
-        g = step.updates[index]
-        is_cut = any(map(shard.axes_of, other_axes(stacked, g.ndim)))
-        return LayerPlan(stacked, shard, batched=is_cut and g.size > 0)
-
-    def advance(self, step: Step, state: RuleState) -> RuleState:
-        if set(state.moments) != set(self.rule.moments):
-            raise ValueError(f"the state has the moments {tuple(state.moments)}, not {self.rule.moments}.")
-        traced = {name: value for name, value in vars(self.rule).items() if isinstance(value, jax.Array)}
-        constants = copy.copy(self.rule) if traced else self.rule
-        vars(constants).update(dict.fromkeys(traced))  # `jit`'s cache would keep a tracer alive.
-        options = enumerate(zip(step.stacked_axes(self.stacked), step.option(self.shard_axes), strict=True))
-        plans = [self._plan(step, index, *leaf) for index, leaf in options]
-        t = optax.safe_increment(jnp.asarray(state.count))
-        moments = [(state.moments[name], Moment()) for name in self.rule.moments]
-        trees, _ = step_layers(step, _Checked(constants, traced), plans, t, moments)
-        return RuleState(step.counted(state.count), dict(zip(self.rule.moments, trees, strict=True)))
+    def advance(self, step: Step, state: Any) -> Any:
+        return advance_rule(self.rule, step, self._plans(step), state)

@@ -1,27 +1,32 @@
 """Makes an optimizer of a user's rule, with a name in configs."""
 
 import dataclasses
+import functools
 import inspect
-import math
 import re
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 
+from optax_extras._algorithms.adamw import Adam
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend
+from optax_extras._algorithms.matrix_rule import MatrixRule
 from optax_extras._algorithms.own_rule import OwnRule, Rule
-from optax_extras._base import checks
+from optax_extras._algorithms.rule_calls import declared
 from optax_extras._base.checks import errors_from
-from optax_extras._engine import Transformation, kinds, pipeline, public
+from optax_extras._engine import Stage, Transformation, kinds, pipeline, public
+from optax_extras._engine.elementwise import Elementwise
 from optax_extras._engine.node import FACTORIES, REGISTERED
+from optax_extras._matrices.reading import InputAxes, Reading, Splits
 
 _KINDS = {
-    "float": Annotated[Any, checks.Range(-math.inf, math.inf, "[]")],
+    "float": kinds.Real,
     "int": kinds.Integer,
     "bool": kinds.Flag,
     "str": kinds.Text,
+    "tuple": kinds.Tuple,
 }
 # As a config's reader spells its keys.
 _NAME = re.compile(r"[a-z][a-z0-9_]*")
@@ -40,8 +45,30 @@ def _common(
     """The arguments that every such optimizer has."""
 
 
+def _optional(*, cautious_decay: kinds.Flag = False) -> None:
+    """It has these too, unless one of its rule's hyperparameters has that name."""
+
+
+def _for_matrices(
+    *,
+    input_axes: InputAxes = "flax",
+    splits: Splits = None,
+    adam_b1: kinds.DecayRate = 0.9,
+    adam_b2: kinds.DecayRate = 0.95,
+    adam_eps: kinds.NonNegative = 1e-8,
+    adam_learning_rate: kinds.OptionalRate = None,
+    adam_weight_decay: kinds.OptionalRate = None,
+) -> None:
+    """And likewise these, if its rule takes matrices."""
+
+
+def _further(rule: type[Rule]) -> dict[str, inspect.Parameter]:
+    groups = (_for_matrices, _optional) if declared(rule, "takes_matrices") else (_optional,)
+    return {name: each for group in groups for name, each in inspect.signature(group).parameters.items()}
+
+
 def _signature(rule: Any) -> inspect.Signature:
-    common, own = inspect.signature(_common).parameters, []
+    common, own = inspect.signature(_common).parameters, {}
     for field in dataclasses.fields(rule):
         if field.name in ("moments", "elementwise"):
             raise TypeError(f"`{field.name}` is no hyperparameter, so it must have no annotation.")
@@ -49,17 +76,39 @@ def _signature(rule: Any) -> inspect.Signature:
             raise ValueError(
                 f"the hyperparameter `{field.name}` needs another name: a free one, in lower case."
             )
-        kind = _KINDS.get(getattr(field.type, "__name__", str(field.type)))
+        kind = _KINDS.get(getattr(field.type, "__name__", str(field.type)).partition("[")[0].lower())
         if kind is None:
             raise TypeError(f"the hyperparameter `{field.name}` must be annotated {' or '.join(_KINDS)}.")
         parameter = inspect.signature(rule).parameters[field.name].replace(annotation=kind)
-        if (
-            kind == kinds.Integer and type(field.default) is int
-        ):  # `optax.inject_hyperparams` would trace an int.
-            parameter = parameter.replace(default=np.int64(field.default))
-        own.append(parameter)
+        # `optax.inject_hyperparams` would trace an int.
+        is_int = kind == kinds.Integer and type(parameter.default) is int
+        own[field.name] = parameter.replace(default=np.int64(parameter.default)) if is_int else parameter
     rate, *others = common.values()
-    return inspect.Signature([rate, *own, *others], return_annotation=Transformation)
+    further = (parameter for name, parameter in _further(rule).items() if name not in own)
+    return inspect.Signature([rate, *own.values(), *others, *further], return_annotation=Transformation)
+
+
+def _optimizer(rule: type[Rule], /, *args: Any, **kwargs: Any) -> Transformation:
+    given = _signature(rule).bind(*args, **kwargs).arguments
+    maths = rule(**{field.name: given.pop(field.name) for field in dataclasses.fields(rule)})
+    for name, parameter in _further(rule).items():
+        given.setdefault(name, parameter.annotation.__metadata__[0](name, parameter.default))
+    stacked, shard_axes = given["stacked"], given["shard_axes"]
+    direction: Stage = OwnRule(maths, stacked, shard_axes)
+    rate = decay = None
+    if declared(rule, "takes_matrices"):
+        reading = Reading(given["input_axes"], stacked, given["splits"], shard_axes)
+        adam = Elementwise(Adam(given["adam_b1"], given["adam_b2"], given["adam_eps"], 0.0, None))
+        direction = MatrixRule(reading, adam, rule.__name__, "adamw", maths)
+        rate, decay = (
+            reading.for_adam(name, given[name]) for name in ("adam_learning_rate", "adam_weight_decay")
+        )
+    return pipeline(
+        clipping(given["max_grad_norm"], shard_axes),
+        direction,
+        Decay(given["weight_decay"], given["mask"], stacked, decay, given["cautious_decay"]),
+        Descend(given["learning_rate"], rate),
+    )
 
 
 def _check(name: Any, rule: Any) -> None:
@@ -85,7 +134,8 @@ def register(name: str, rule: type[Rule]) -> Callable[..., Transformation]:
 
     Returns:
         A function like `adamw`. It takes `learning_rate`, then the rule's hyperparameters, and as
-        keywords `stacked`, `weight_decay`, `mask`, `max_grad_norm` and `shard_axes`.
+        keywords `stacked`, `weight_decay`, `mask`, `cautious_decay`, `max_grad_norm` and `shard_axes`.
+        For a rule that takes matrices, it also has `muon`'s `input_axes`, `splits` and `adam_*` arguments.
 
     Examples:
         >>> class Sign(ox.Rule):
@@ -97,19 +147,9 @@ def register(name: str, rule: type[Rule]) -> Callable[..., Transformation]:
         -0.5
     """
     _check(name, rule)
-    signature = _signature(rule)
-
-    def factory(*args: Any, **kwargs: Any) -> Transformation:
-        given = signature.bind(*args, **kwargs).arguments
-        maths = rule(**{field.name: given[field.name] for field in dataclasses.fields(rule)})
-        return pipeline(
-            clipping(given["max_grad_norm"], given["shard_axes"]),
-            OwnRule(maths, given["stacked"], given["shard_axes"]),
-            Decay(given["weight_decay"], given["mask"], given["stacked"]),
-            Descend(given["learning_rate"]),
-        )
-
-    factory.__name__ = factory.__qualname__ = name
-    factory.__doc__, vars(factory)["__signature__"] = rule.__doc__, signature
+    factory = functools.partial(_optimizer, rule)  # Unlike a closure, it can be pickled.
+    vars(factory).update(
+        __name__=name, __qualname__=name, __doc__=rule.__doc__, __signature__=_signature(rule)
+    )
     REGISTERED.add(name)
     return public(factory)

@@ -7,7 +7,7 @@ import numbers
 import re
 import reprlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -35,6 +35,16 @@ class Range:
 
     def __call__(self, name: str, value: Any) -> Scalar:
         return number(name, value, self)
+
+
+@dataclasses.dataclass(frozen=True)
+class OrSchedule:
+    """Reads what `read` does, or a schedule whose values `read` then reads at each step."""
+
+    read: Callable[[str, Any], Any]
+
+    def __call__(self, name: str, value: Any) -> Any:
+        return value if callable(value) else self.read(name, value)
 
 
 DECAY_RATE = Range(0, 1)
@@ -99,15 +109,15 @@ def _is_half(dtype: np.dtype) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating)) and dtype.itemsize < 4
 
 
-def number_or_schedule(name: str, value: Any) -> ScalarOrSchedule:
+def number_or_schedule(name: str, value: Any, where: str = "") -> ScalarOrSchedule:
     if callable(value):
         return value
     try:
         return number(name, value, NON_NEGATIVE, half_precision_ok=True)
     except TypeError:
+        forms = " or a schedule" if where else ", a schedule, or a `by_path` rule or a pytree of those"
         raise TypeError(
-            f"`{name}` must be a number >= 0, a schedule, or a `by_path` rule of those,"
-            f" got {brief(value)}.{_complex_hint(value)}"
+            f"`{name}`{where} must be a number >= 0{forms}, got {brief(value)}.{_complex_hint(value)}"
         ) from None
 
 
@@ -146,6 +156,21 @@ def text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError(f"`{name}` must be text, got {brief(value)}.")
     return value
+
+
+def constant_tuple(name: str, value: Any) -> tuple[Any, ...]:
+    def item(given: Any) -> Any:
+        if isinstance(given, tuple | list):
+            return tuple(map(item, given))
+        if not isinstance(given := static(name, given), int | float | str | None):
+            raise TypeError(
+                f"`{name}` must hold only numbers, flags, text or tuples of those, got {brief(value)}."
+            )
+        return given
+
+    if not isinstance(value, tuple | list):
+        raise TypeError(f"`{name}` must be a tuple, got {brief(value)}.")
+    return item(value)
 
 
 def positive_integer(name: str, value: Any) -> int:

@@ -65,8 +65,9 @@ def _betas(key: str, value: Any, first: str, parameters: Parameters) -> Iterator
     names = [name for digit in "123" if (name := first.replace("1", digit)) in parameters]
     betas = text.listed(value)
     if not text.is_list(betas) or len(betas) != len(names):
+        count = f"{len(names)} numbers" if len(names) != 1 else "one number"
         raise ValueError(
-            f"`{key}` must be a list of {len(names)} numbers ({', '.join(names)}), got {brief(value)}."
+            f"`{key}` must be a list of {count} ({', '.join(names)}), got {brief(value)}."
             + " Those of the leaves that take AdamW are `adam_b1` and `adam_b2`."
             * (first == "b1" and "adam_b1" in parameters)
         )

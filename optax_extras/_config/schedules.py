@@ -1,4 +1,4 @@
-"""optax's schedules, by name."""
+"""optax's schedules by name, and warmup-stable-decay."""
 
 import dataclasses
 import functools
@@ -15,6 +15,27 @@ from optax_extras._base.checks import errors_from
 from optax_extras._base.types import is_traced
 from optax_extras._config import text
 from optax_extras._tree.rules import option_type
+
+
+def warmup_stable_decay_schedule(
+    peak_value: float, warmup_steps: int, decay_steps: int, total_steps: int, end_value: float = 0.0
+) -> optax.Schedule:
+    if 0 < warmup_steps < 1 or 0 < decay_steps < 1:
+        raise ValueError(
+            f"`warmup_steps` ({warmup_steps}) and `decay_steps` ({decay_steps}) must be numbers of"
+            " steps, not shares of the run."
+        )
+    if warmup_steps + decay_steps > total_steps:
+        raise ValueError(
+            f"`warmup_steps` ({warmup_steps}) and `decay_steps` ({decay_steps}) must fit in `total_steps`"
+            f" ({total_steps})."
+        )
+    rising = optax.linear_schedule(0.0, peak_value, warmup_steps)
+    falling = optax.linear_schedule(
+        peak_value, end_value, decay_steps, total_steps - decay_steps - warmup_steps
+    )
+    return optax.join_schedules([rising, falling], [warmup_steps])
+
 
 # A fixed list, so that a config can never reach anything else in optax.
 _SCHEDULES: dict[str, Callable[..., optax.Schedule]] = {
@@ -35,7 +56,7 @@ _SCHEDULES: dict[str, Callable[..., optax.Schedule]] = {
         "warmup_cosine_decay_schedule",
         "warmup_exponential_decay_schedule",
     )
-}
+} | {"warmup_stable_decay_schedule": warmup_stable_decay_schedule}
 
 
 @option_type
@@ -115,6 +136,10 @@ def _check_joints(schedules: list[Any], boundaries: list[float]) -> None:
 
 def schedule(name: str, **kwargs: Any) -> NamedSchedule:
     """One of optax's schedules that remembers its name and arguments, so a config can hold it.
+
+    There is one more, `"warmup_stable_decay"`. It rises linearly from 0 to `peak_value` in `warmup_steps`,
+    stays there, and falls linearly to `end_value`, by default 0, over the last `decay_steps` of
+    `total_steps`.
 
     Args:
         name: The name in `optax.schedules`. The ending `_schedule` may be left out.

@@ -26,6 +26,7 @@ VERSION = 1
 # In the place of a rate that has a problem, so that what surrounds it can still be checked.
 _STAND_IN = schedule("constant", value=1)
 _MAX_UNORDERED_PATTERNS = 200
+_NAMES_A_SCHEDULE = ("schedule", "name", "_target_", "class_name")
 
 
 def kind_of(factory: str, argument: str) -> Any:
@@ -166,7 +167,28 @@ def _layerwise(name: str, config: Any, problems: Problems) -> LeafRule | NamedSc
     return _STAND_IN if rule is None else rule
 
 
+def _rate_tree(name: str, value: Any, problems: Problems) -> Any:
+    if text.is_list(value):
+        return [_rate_tree(name, item, problems) for item in value]
+    if not isinstance(value, Mapping):
+        return text.scalar(value)
+    # A parameter may have such a name too, but its value is no text.
+    if any(
+        text.spelling(key) in _NAMES_A_SCHEDULE and isinstance(text.scalar(item), str)
+        for key, item in value.items()
+    ):
+        return _schedule(value, problems.of_block(f"`{name}`"))
+    return {str(key): _rate_tree(name, item, problems) for key, item in value.items()}
+
+
 def _rate(name: str, value: Any, problems: Problems) -> Any:
+    if _has_key(value, "tree") and len(value) == 1:
+        return _rate_tree(name, next(iter(value.values())), problems)
+    if text.is_list(value):
+        raise TypeError(
+            f"`{name}` must be a number >= 0, a schedule or a rule, got {checks.brief(value)}."
+            ' Write a pytree as {"tree": ...}.'
+        )
     if _has_key(value, "by_path"):
         return _by_path(name, value, _rate, problems)
     if _has_key(value, "layerwise_decay"):
@@ -199,10 +221,13 @@ def read_value(name: str, kind: Any, value: Any, problems: Problems) -> Any:
     """The value of the argument `name`, whose annotation is `kind`."""
     if name == "labels" or is_per_leaf(kind):
         return _per_leaf(name, value, problems)
-    if kind in (kinds.Rate, kinds.OptionalRate) or (
-        kind == kinds.CountOrSchedule and isinstance(value, Mapping)
-    ):
+    if kind in (kinds.Rate, kinds.OptionalRate):
         return _rate(name, value, problems)
+    takes_schedule = kind in (kinds.CountOrSchedule, kinds.DecayRate, kinds.OptionalDecayRate, kinds.Real)
+    if takes_schedule and isinstance(value, Mapping):
+        return _schedule(value, problems.of_block(f"`{name}`"))
+    if kind == kinds.Tuple:
+        return _numbers(text.listed(value))
     if kind == kinds.AxisName:
         return tuple(value) if text.is_list(value) else None if text.scalar(value) is None else value
     if kind == kinds.Text:

@@ -12,13 +12,15 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_extras._base.checks import brief, errors_from
 from optax_extras._base.types import is_traced
+from optax_extras._config import text
 from optax_extras._config.limits import bounded_copy
 from optax_extras._config.schedules import NamedSchedule
 from optax_extras._config.values import VERSION, is_per_leaf, kind_of
-from optax_extras._engine.kinds import Dtype, ProductDtype
+from optax_extras._engine.kinds import Dtype, OptionalRate, ProductDtype, Rate, Tuple
 from optax_extras._engine.node import Described, seen_node
 from optax_extras._tree import paths
 from optax_extras._tree.options import is_function, is_integers, is_value
+from optax_extras._tree.rates import RateTree, is_one_rate, is_rate_tree
 from optax_extras._tree.rules import ByPath, LeafRule, WeightsOnly
 
 
@@ -52,6 +54,8 @@ def _rule(name: str, rule: LeafRule) -> Any:
         # Pairs, since the first match wins and a writer may sort a mapping's keys.
         data = {"by_path": [[pattern, _plain(name, value)] for pattern, value in rule.patterns]}
         return data if rule.default is ... else data | {"default": _plain(name, rule.default)}
+    if isinstance(rule, RateTree):
+        return _per_leaf(name, rule.tree, is_one_rate)
     if isinstance(rule, WeightsOnly):
         return "weights_only"
     fields = vars(rule).items()
@@ -98,6 +102,10 @@ def _argument(name: str, kind: Any, value: Any) -> Any:
             return _per_leaf(name, value, paths.is_absent)
     if kind in (Dtype, ProductDtype) and value is not None:
         return jnp.dtype(value).name
+    if kind == Tuple and (odd := [x for x in jax.tree.leaves(value) if text.scalar(x) is not x]):
+        raise ValueError(f"`{name}` holds the text {odd[0]!r}, which a config would not read back as text.")
+    if kind in (Rate, OptionalRate) and is_rate_tree(value):
+        return _per_leaf(name, value, is_one_rate)
     return _per_leaf(name, value) if is_per_leaf(kind) else _plain(name, value)
 
 

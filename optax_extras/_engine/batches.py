@@ -22,6 +22,8 @@ class LayerRule(FrozenTree):
     statistics: ClassVar[str] = "statistics"
     # Saves scratch memory, but keeps one batch's communication from overlapping another's arithmetic.
     one_batch_at_a_time: ClassVar[bool] = False
+    # If not, its branches and loops would fail `shard_map`'s checks of which arrays differ between devices.
+    written_for_shard_map: ClassVar[bool] = True
 
     def on_layer(self, t: Any, option: Any, layer: Arrays) -> Arrays:
         """From the gradient, the moments and the statistics, to the direction and their next values."""
@@ -36,7 +38,7 @@ class LayerRule(FrozenTree):
 
     def on_batch(self, t: Any, stacks: list[Stack]) -> list[Arrays]:
         """The same for leaves that are alike. Override it to do some of the work where their shards lie."""
-        return spreading.spread(_in_full_precision, (self, t), stacks)
+        return spreading.spread(_in_full_precision, (self, t), stacks, checked=self.written_for_shard_map)
 
 
 def _in_full_precision(rule: LayerRule, t: Any, option: Any, layer: Arrays) -> Arrays:

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_extras._base import checks
-from optax_extras._base.types import Frozen, PerLeaf, Scalar, ScalarOrSchedule
+from optax_extras._base.types import Frozen, PerLeaf, Scalar
 from optax_extras._numerics.dtypes import has_short_range
 from optax_extras._sharding.splits import axis_names, read_shard_spec
-from optax_extras._tree.layerwise import read_rate
 from optax_extras._tree.options import Option, read_flag, read_stacked
-from optax_extras._tree.rules import LeafRule
+from optax_extras._tree.rates import GivenRate, read_rate
 
 
 class EachLeaf(Frozen):
@@ -49,7 +48,7 @@ def _moment_dtype(name: str, given: Any) -> np.dtype | None:
     return dtype
 
 
-def _product_dtype(name: str, given: Any) -> np.dtype | None:
+def product_dtype(name: str, given: Any) -> np.dtype | None:
     dtype = checks.floating_dtype(name, given)
     if dtype is not None and (dtype.kind == "c" or dtype.itemsize < 2):
         raise ValueError(
@@ -58,7 +57,7 @@ def _product_dtype(name: str, given: Any) -> np.dtype | None:
     return dtype
 
 
-def _coefficients(name: str, given: Any) -> Any:
+def coefficients(name: str, given: Any) -> Any:
     if isinstance(given, str):
         return checks.choice(name, given, ("jordan", "polar_express"))
     try:
@@ -93,26 +92,29 @@ def one_of(*allowed: str) -> Callable[[str, Any], str]:
     return lambda name, given: checks.choice(name, given, allowed)
 
 
-DecayRate: TypeAlias = Annotated[Scalar, checks.DECAY_RATE]
-OptionalDecayRate: TypeAlias = Annotated[Scalar | None, OrNone(checks.DECAY_RATE)]
+# A caller may pass a schedule for these three, but a factory always gets one step's number.
+DecayRate: TypeAlias = Annotated[Any, checks.OrSchedule(checks.DECAY_RATE)]
+OptionalDecayRate: TypeAlias = Annotated[Any, checks.OrSchedule(OrNone(checks.DECAY_RATE))]
+Real: TypeAlias = Annotated[Any, checks.OrSchedule(checks.Range(-math.inf, math.inf, "[]"))]
 NonNegative: TypeAlias = Annotated[Scalar, checks.NON_NEGATIVE]
 Positive: TypeAlias = Annotated[Scalar, checks.POSITIVE]
 Limit: TypeAlias = Annotated[Scalar, checks.LIMIT]
 OptionalLimit: TypeAlias = Annotated[Scalar | None, OrNone(checks.LIMIT)]
 Cap: TypeAlias = Annotated[Scalar | None, OrNone(checks.LIMIT, math.inf)]
-Rate: TypeAlias = Annotated[ScalarOrSchedule | LeafRule, read_rate]
-OptionalRate: TypeAlias = Annotated[ScalarOrSchedule | LeafRule | None, OrNone(read_rate)]
+Rate: TypeAlias = Annotated[GivenRate, read_rate]
+OptionalRate: TypeAlias = Annotated[GivenRate | None, OrNone(read_rate)]
 Flag: TypeAlias = Annotated[bool | np.bool_, checks.flag]
 Count: TypeAlias = Annotated[int | np.integer, checks.positive_integer]
 CountOrSchedule: TypeAlias = Annotated[int | np.integer | Callable[[Any], Any], _count_or_schedule]
 AxisName: TypeAlias = Annotated[str | Sequence[str] | None, lambda _, given: axis_names(given)]
 Window: TypeAlias = Annotated[int | np.integer, _window]
 Integer: TypeAlias = Annotated[int | np.integer, checks.integer]
+Tuple: TypeAlias = Annotated[tuple[Any, ...], checks.constant_tuple]
 Text: TypeAlias = Annotated[str, checks.text]
 OptionalCount: TypeAlias = Annotated[int | np.integer | None, OrNone(checks.positive_integer)]
 Dtype: TypeAlias = Annotated[Any, _moment_dtype]
-ProductDtype: TypeAlias = Annotated[Any, _product_dtype]
-Coefficients: TypeAlias = Annotated[Any, _coefficients]
+ProductDtype: TypeAlias = Annotated[Any, product_dtype]
+Coefficients: TypeAlias = Annotated[Any, coefficients]
 Scale: TypeAlias = Annotated[str, one_of("adamw", "spectral")]
 Convention: TypeAlias = Annotated[str, one_of("paper", "mindspore")]
 Mask: TypeAlias = Annotated[PerLeaf, EachLeaf(read_flag)]

@@ -6,9 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from optax_extras._base.types import Axes, PyTree
 from optax_extras._engine.leaves import Leaves
+from optax_extras._numerics.dtypes import cast, dtype_of, is_inexact, real_dtype
 from optax_extras._sharding import dealing, placement
 from optax_extras._sharding.splits import Shard
 from optax_extras._tree.stacks import lengths, other_axes
@@ -26,6 +28,18 @@ def whole_zeros(leaf: Any, shard: Shard, shape: tuple[int, ...], dtype: np.dtype
     return placement.vary_over(
         zeros, tuple(a for a in placement.varying_axes(leaf) if a not in dealing.cutting_axes(shard))
     )
+
+
+def for_each_layer(leaf: Any, shard: Shard, stacked: Axes, value: jax.Array) -> jax.Array:
+    """`value`, with floats as precise as the leaf. Outside `shard_map`, it splits as the layers do."""
+    dtype = real_dtype(dtype_of(leaf))
+    if placement.manual_axes() or shard.by_dimension or not stacked:
+        zeros = whole_zeros(leaf, shard, lengths(shard.whole_shape(np.shape(leaf)), stacked), dtype)
+    else:
+        zeros = placement.zeros_like(leaf, dtype).sum(other_axes(stacked, np.ndim(leaf)))
+    dtype = np.promote_types(dtype, np.complex64) if jnp.iscomplexobj(value) else dtype
+    zeros, value = (cast(array, dtype if is_inexact(value) else value.dtype) for array in (zeros, value))
+    return jnp.expand_dims(zeros, range(-value.ndim, 0)) + lax.broadcast(value, zeros.shape)
 
 
 def square_zeros(leaf: Any, shard: Shard, stacked: Axes, axis: int, dtype: np.dtype) -> jax.Array:

@@ -6,10 +6,9 @@ import inspect
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
-import numpy as np
 import optax
 
 from optax_extras._base.checks import errors_from
@@ -21,8 +20,6 @@ from optax_extras._sharding.placement import readable, with_scalars_beside
 from optax_extras._tree.paths import Entry, without_empty_refs
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
-P = ParamSpec("P")
-_MUTABLE = (list, dict, np.ndarray)
 # Everything that a config can name, and those of the names that users have registered.
 FACTORIES: dict[str, Callable[..., Transformation]] = {}
 REGISTERED: set[str] = set()
@@ -129,25 +126,3 @@ class Described(Node):
                     f"`state` must be {expected}, as this optimizer's `init` gives, got {given}."
                     " Was it made with other options or wrappers?"
                 ) from error
-
-
-def public(factory: Callable[P, Transformation]) -> Callable[P, Transformation]:
-    """Marks a public factory: configs can name it, and each argument's annotation reads and checks it."""
-    name, signature = factory.__name__, inspect.signature(factory)
-
-    @functools.wraps(factory)
-    def build(*args: P.args, **kwargs: P.kwargs) -> Transformation:
-        with errors_from(name):
-            bound = signature.bind(*args, **kwargs)
-            bound.apply_defaults()
-            # What the caller could change later is copied.
-            given = {k: v.copy() if type(v) in _MUTABLE else v for k, v in bound.arguments.items()}
-            for key, value in given.items():
-                for read in getattr(signature.parameters[key].annotation, "__metadata__", ()):
-                    bound.arguments[key] = read(key, value)
-            node = seen_node(factory(*bound.args, **bound.kwargs))
-        assert node is not None
-        return Described(name, tuple(given.items()), node).transformation()
-
-    FACTORIES[name] = build
-    return build

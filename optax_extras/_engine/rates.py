@@ -16,6 +16,7 @@ from optax_extras._sharding.splits import Shard, read_shard_spec
 from optax_extras._tree import paths
 from optax_extras._tree.layerwise import LayerwiseDecay, Scaled
 from optax_extras._tree.options import Option, StackedOption
+from optax_extras._tree.rates import GivenRate, require_a_schedule
 from optax_extras._tree.rules import LeafRule, rules_in
 
 Value: TypeAlias = float | jax.Array
@@ -33,7 +34,7 @@ class Instead(NamedTuple):
     """An argument that takes the place of a rate for some leaves, as Muon's `adam_learning_rate` does."""
 
     name: str
-    given: ScalarOrSchedule | LeafRule
+    given: GivenRate
     # Finds the places of those leaves, by these options.
     places: Callable[[Leaves], Sequence[int]]
     options: tuple[Option[Any], ...]
@@ -43,14 +44,14 @@ class Rates(NamedTuple):
     """An argument's name, what was given for it, its value where a rule sets none, and where it applies."""
 
     name: str
-    given: ScalarOrSchedule | LeafRule
+    given: GivenRate
     default: float | None = None
     mask: Option[bool] | None = None
     stacked: StackedOption | None = None
     instead: Instead | None = None
 
     @property
-    def arguments(self) -> dict[str, ScalarOrSchedule | LeafRule]:
+    def arguments(self) -> dict[str, Any]:
         return {each.name: each.given for each in (self, self.instead) if each is not None}
 
     def of(self, leaves: Leaves, shards: Sequence[Shard] = ()) -> list[Any]:
@@ -69,6 +70,9 @@ class Rates(NamedTuple):
 
     def check(self, leaves: Leaves) -> None:
         """A rule that does not fit should fail in `init`, not in a step."""
+        for name, given in self.arguments.items():
+            if callable(given):
+                require_a_schedule(name, given, leaves.tree)
         if not self.needs_whole_shapes():
             self.of(leaves)
 
@@ -133,5 +137,6 @@ def _chosen(
     try:
         rates = argument.given.values(found, wanted, [0] * len(wanted))
     except ValueError as error:
-        raise ValueError(f"in `{argument.name}`, {error}") from None
+        is_named = str(error).startswith(f"`{argument.name}`")
+        raise ValueError(f"in `{argument.name}`, " * (not is_named) + str(error)) from None
     return {index: rate for index, rate in zip(places, rates, strict=True) if rate is not ...}

@@ -94,11 +94,15 @@ def _on_one_device(
     maths: Callable[..., Arrays],
     rank: int,
     cut: Cut,
+    copies: AxisNames,
     shards: tuple[Shard, PyTree],
     shared: Any,
     leaves: list[Arrays],
 ) -> list[Arrays]:
-    """The work of one device, which holds `shards` of the leaves. `rank` axes index their layers."""
+    """The work of one device, which holds `shards` of the leaves. `rank` axes index their layers.
+
+    Along the mesh axes `copies`, devices differ in nothing but their `shards`.
+    """
     layers, layer = leaves[0].like_leaf[0].shape[:rank], functools.partial(maths, shared)
     count, apart = len(leaves) * math.prod(layers), sum(shards[0].by_dimension[:rank], ())
     batch = jax.tree.map(lambda *arrays: jnp.stack(arrays).reshape(count, *arrays[0].shape[rank:]), *leaves)
@@ -111,8 +115,9 @@ def _on_one_device(
     if cut.axis is not None:
         results = jax.vmap(functools.partial(layer, cut=cut))(recut(batch, cut.axis, back=False))
         results = recut(results, cut.axis, back=True)
-    elif axes := dealing.dealing_axes(shards[0].after(rank), count, (shared, leaves), apart):
+    elif axes := dealing.dealing_axes(shards[0].after(rank), count, (a for a in copies if a not in apart)):
         results = _in_turns(layer, _exchanged(functools.partial(dealing.deal, axes=axes), parts, batch))
+        parts = parts._replace(like_leaf=parts.like_leaf[: len(results.like_leaf)])
         results = _exchanged(functools.partial(dealing.take_back, axes=axes, count=count), parts, results)
     else:
         results = _in_turns(layer, batch)
@@ -139,9 +144,16 @@ def _by_hand(
     def work(shared: Any, leaves: list[Arrays]) -> list[Arrays]:
         leaves = [leaf._replace(beside=jax.tree.map(own_layers, leaf.beside)) for leaf in leaves]
         shards = first.shard, jax.tree.map(lambda _: WHOLE, first.arrays.beside)
-        results = run(UNCUT, shards, shared, leaves)
+        results = run(UNCUT, dealing.copied_over((shared, leaves)), shards, shared, leaves)
         return [leaf._replace(beside=jax.tree.map(all_layers, leaf.beside)) for leaf in results]
 
+    return left_to_the_compiler(work, shared, leaves)
+
+
+def left_to_the_compiler(
+    work: Callable[..., list[Arrays]], shared: Any, leaves: list[Arrays]
+) -> list[Arrays]:
+    """Treats the axes of an Explicit mesh as Auto, and splits the results as `leaves` are split."""
     if not any(map(explicit_sharding, jax.tree.leaves(leaves))):
         return work(shared, leaves)
     placed = jax.tree.map(lambda array: jax.typeof(array).sharding, leaves)
@@ -172,7 +184,7 @@ def _cut_of(stacks: list[Stack], most: int) -> Cut:
 
 
 def _on_mesh(
-    cut: Cut, run: Callable[..., list[Arrays]], first: Stack, shared: Any, leaves: list[Arrays]
+    cut: Cut, checked: bool, run: Callable[..., list[Arrays]], first: Stack, shared: Any, leaves: list[Arrays]
 ) -> list[Arrays]:
     """Under `jit`. Left to itself, the partitioner would repeat the work or sum every product."""
     leaf = leaves[0].like_leaf[0]
@@ -189,9 +201,8 @@ def _on_mesh(
         lambda s: dealing.partition_spec(s, mesh.axis_names), shards, is_leaf=_is_shard
     )
     specs = [Arrays(like_leaf, others)] * len(leaves)
-    mapped = jax.shard_map(
-        functools.partial(run, cut, shards), mesh=mesh, in_specs=(jax.P(), specs), out_specs=specs
-    )
+    work = functools.partial(run, cut, mesh.axis_names, shards)
+    mapped = jax.shard_map(work, mesh=mesh, in_specs=(jax.P(), specs), out_specs=specs, check_vma=checked)
     return list(map(_placed_like, mapped(shared, [_each(placed, shards, leaf) for leaf in leaves]), leaves))
 
 
@@ -211,12 +222,18 @@ def _has_free_axes(stack: Stack) -> bool:
 
 
 def spread(
-    maths: Callable[..., Arrays], shared: tuple[Any, ...], stacks: list[Stack], *, most_sliced: int = 0
+    maths: Callable[..., Arrays],
+    shared: tuple[Any, ...],
+    stacks: list[Stack],
+    *,
+    most_sliced: int = 0,
+    checked: bool = True,
 ) -> list[Arrays]:
     """`maths(*shared, option, arrays)` for each layer of stacks that are all alike.
 
     What is beside a leaf must keep its structure and shapes. Up to `most_sliced` layers may
-    stay split instead, and `maths` then gets their `cut` too.
+    stay split instead, and `maths` then gets their `cut` too. Unless `checked`, `maths` need not
+    say which of its arrays differ between devices.
     """
     first, (bound, traced) = stacks[0], traced_apart(maths, shared)
 
@@ -228,5 +245,5 @@ def spread(
     way: Callable[..., list[Arrays]] = functools.partial(_by_hand, run, first)
     if not manual_axes() and first.devices > 1 and _has_free_axes(first):
         cut = _cut_of(stacks, most_sliced) if most_sliced else UNCUT
-        way = unless_transformed(functools.partial(_on_mesh, cut, run, first), way)
+        way = unless_transformed(functools.partial(_on_mesh, cut, checked, run, first), way)
     return way(traced, [stack.arrays for stack in stacks])

@@ -1,8 +1,8 @@
 """The loop for rules that need a whole layer at once: Muon, SOAP and users' own."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -55,6 +55,23 @@ def _transposed(arrays: Arrays, order: Sequence[int]) -> Arrays:
     return arrays._replace(like_leaf=tuple(a.transpose(order) for a in arrays.like_leaf))
 
 
+def results_of(
+    rule: LayerRule,
+    t: Any,
+    plans: Sequence[LayerPlan],
+    arrays: Sequence[Arrays],
+    wanted: jax.Array | None = None,
+) -> list[Arrays]:
+    """The rule's results for each leaf. Where `wanted` is false, those from a batch are zeros."""
+    stacks = dict(enumerate(map(LayerPlan.stack, plans, arrays)))
+    results = {i: rule.in_place(t, stacks.pop(i)) for i, plan in enumerate(plans) if not plan.batched}
+    results |= in_batches(rule, t, stacks, wanted)
+    return [plan.unstacked(results[index]) for index, plan in enumerate(plans)]
+
+
+Work: TypeAlias = Callable[[Any, Any, Sequence[LayerPlan], Sequence[Arrays], jax.Array | None], list[Arrays]]
+
+
 def step_layers(
     step: Step,
     rule: LayerRule,
@@ -63,23 +80,23 @@ def step_layers(
     moments: Sequence[tuple[PyTree, Moment]] = (),
     tables: Sequence[Any] = (),
     only_if: jax.Array | None = None,
+    *,
+    reads: Sequence[Sequence[jax.Array]] = (),
+    work: Work = results_of,
 ) -> tuple[list[PyTree], list[Any]]:
     """Replaces the updates by the rule's directions. Gives the moments and the tables to store.
 
     Where `only_if` is false the moments stay as they were, but the statistics in the tables still advance.
+    `reads` are further arrays like the updates, which the rule gets after the moments and does not return.
     """
-    olds, stacks, results = [step.take(tree) for tree, _ in moments], {}, {}
+    olds, inputs = [step.take(tree) for tree, _ in moments], []
     for index, (name, g, plan) in enumerate(zip(step.names, step.updates, plans, strict=True)):
         slots = zip((slot_of(old[index]) for old in olds), moments, strict=True)
         loaded = [cast(slot.load(), moment.working_dtype(g.dtype)) for slot, (_, moment) in slots]
         beside = [_looked_up(table, name, plan.shapes, rule.statistics) for table in tables if plan.shapes]
-        arrays = Arrays((split_like(g, loaded[0]) if loaded else g, *loaded), tuple(beside))
-        if plan.batched:
-            stacks[index] = plan.stack(arrays)
-        else:
-            results[index] = rule.in_place(t, plan.stack(arrays))
-    results |= in_batches(rule, t, stacks, step.context.gate if step.context.seldom else None)
-    results = {i: plans[i].unstacked(arrays) for i, arrays in results.items()}
+        g = split_like(g, loaded[0]) if loaded else g
+        inputs.append(Arrays((g, *loaded, *(split_like(each[index], g) for each in reads)), tuple(beside)))
+    results = work(rule, t, plans, inputs, step.context.gate if step.context.seldom else None)
     directions, *news = ([results[i].like_leaf[n] for i in range(len(step))] for n in range(1 + len(olds)))
     step.replace(directions)
 

@@ -25,7 +25,7 @@ from optax_extras._tree import paths
 
 _MOST_NAMES = 300
 _FLATTENED = (
-    "The parameters are one flat vector, as `optax.flatten` makes them, so Muon finds no matrix and takes"
+    "The parameters are one flat vector, as `optax.flatten` makes them, so {} finds no matrix and takes"
     " AdamW's step. Remove `optax.flatten`. If AdamW's step is what you want, pass:\ninput_axes=None"
 )
 
@@ -96,10 +96,10 @@ def _is_flattened(leaf: Leaf) -> bool:
     return not leaf.entry.path and len(shape) == 1 and shape[0] >= 4 and isinstance(leaf.input_axes, str)
 
 
-def doubts(reading: Reading, leaves: Leaves) -> str | None:
+def doubts(name: str, reading: Reading, leaves: Leaves) -> str | None:
     given = _as_given(reading, leaves)
     if len(given) == 1 and _is_flattened(given[0]):
-        return _FLATTENED
+        return _FLATTENED.format(name)
     model = Model(map(dataclasses.replace, given))
     guess_stacks(model)
     guesser, alike = AxesGuesser(model), collections.defaultdict(list)
@@ -119,4 +119,4 @@ def doubts(reading: Reading, leaves: Leaves) -> str | None:
         "A leaf whose `input_axes` is a tuple or None is never doubted. To read them as suggested, pass:",
         ", ".join(_arguments(given, model.leaves)),
     )
-    return "\n".join(itertools.chain(["Muon may have misread these leaves:"], lines, advice))
+    return "\n".join(itertools.chain([f"{name} may have misread these leaves:"], lines, advice))

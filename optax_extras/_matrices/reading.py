@@ -10,6 +10,7 @@ import numpy as np
 from optax_extras._base.checks import brief
 from optax_extras._base.types import Axes, Frozen, PerLeaf
 from optax_extras._engine import Leaves, kinds
+from optax_extras._engine.rates import Instead
 from optax_extras._matrices.layouts import input_axes_of
 from optax_extras._sharding.splits import Shard, ShardSpec
 from optax_extras._tree.options import Option, StackedOption, is_integers, read_axes
@@ -71,6 +72,14 @@ class Matrices(NamedTuple):
         return " + ".join(f"{count} × ({inputs}→{outputs})" for outputs, count in counts.items())
 
 
+class Found(NamedTuple):
+    """A leaf's matrices, the part of it that this device holds, and its value of `shard_axes`."""
+
+    matrices: Matrices
+    shard: Shard
+    shard_spec: ShardSpec
+
+
 class Reading(Frozen):
     """The options that say what the matrices are."""
 
@@ -89,14 +98,18 @@ class Reading(Frozen):
         """The places of the leaves that hold no matrix."""
         return [index for index, (_, inputs) in enumerate(self._axes(leaves)) if not inputs]
 
-    def matrices(self, leaves: Leaves) -> dict[int, tuple[Matrices, Shard]]:
-        """By the place of their leaf, with the part of it that this device holds."""
+    def for_adam(self, name: str, rate: Any) -> Instead | None:
+        """An argument that takes the place of a rate for those leaves."""
+        return None if rate is None else Instead(name, rate, self.others, (self.input_axes, self.stacked))
+
+    def matrices(self, leaves: Leaves) -> dict[int, Found]:
+        """By the place of their leaf."""
         options, found = (self._axes(leaves), leaves.option(self.splits), leaves.option(self.shard_axes)), {}
         for index, ((stacked, inputs), splits, shard_spec) in enumerate(zip(*options, strict=True)):
             if inputs:
                 entry, shard = leaves.entries[index], leaves.shard(index, shard_spec, "a matrix step")
                 matrices = Matrices(shard.whole_shape(np.shape(entry.value)), stacked, inputs, splits)
-                found[index] = _checked(matrices, entry), shard
+                found[index] = Found(_checked(matrices, entry), shard, shard_spec)
         return found
 
 

@@ -63,13 +63,17 @@ def cutting_axes(shard: Shard) -> AxisNames:
     return tuple(axis for axes in shard.by_dimension for axis in reversed(axes))
 
 
-def dealing_axes(shard: Shard, count: int, inputs: Any, apart: AxisNames) -> AxisNames:
-    """The axes that cut the layers, and then those along which all `inputs` are known to be copies."""
+def copied_over(inputs: Any) -> AxisNames:
+    """The axes along which `shard_map` knows all `inputs` to be copies."""
+    differing = {axis for array in jax.tree.leaves(inputs) for axis in varying_axes(array)}
+    return tuple(axis for axis in manual_axes() if axis not in differing and tracks_variation(axis))
+
+
+def dealing_axes(shard: Shard, count: int, free: Iterable[str]) -> AxisNames:
+    """The axes that cut the layers, and then as many of the `free` ones as there are layers for."""
     axes = cutting_axes(shard)
-    differing = {*apart, *axes, *(axis for array in jax.tree.leaves(inputs) for axis in varying_axes(array))}
-    for axis in manual_axes():
-        has_more = count > math.prod(map(lax.axis_size, axes))
-        if has_more and axis not in differing and lax.axis_size(axis) > 1 and tracks_variation(axis):
+    for axis in free:
+        if axis not in axes and count > math.prod(map(lax.axis_size, axes)) and lax.axis_size(axis) > 1:
             axes += (axis,)
     return axes
 
@@ -102,6 +106,8 @@ def likely_shard(leaf: jax.Array, stacked: Axes, hint: ShardSpec) -> Shard:
 
 def shard_beside(shard: Shard, layer_axes: int, shape: Sequence[int], mesh: Any) -> Shard:
     """For an array that a leaf keeps for each layer: the same layers, and its rows cut as often."""
+    if len(shape) == layer_axes:
+        return Shard(shard.by_dimension[:layer_axes])
     axes = cutting_axes(shard.after(layer_axes))[::-1]
     fits = shape[layer_axes] % math.prod(mesh.shape[axis] for axis in axes) == 0
     rest = [()] * (len(shape) - layer_axes - 1)

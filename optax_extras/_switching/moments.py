@@ -78,9 +78,24 @@ class MomentCarrier:
             return theirs[ours.index(piece)] if len(ours) == len(theirs) else None
         return counterpart(piece, ours, theirs, name_of(next(iter(piece.arrays))), leaf)
 
+    def _keeper(self, piece: Piece, leaf: Path) -> Piece | None:
+        """`_donor`, for a rule that keeps statistics and no moment."""
+        ours, theirs = (
+            [
+                p
+                for p in pieces.of(Role.MOMENTS)
+                if p.spec.name == piece.spec.name and self._names[leaf] in p.by_name
+            ]
+            for pieces in (self._target, self._source)
+        )
+        if not theirs and self._left_over(leaf):
+            raise ValueError(f"`source` lacks the `statistics` of this rule{about(leaf)}. {_ANEW}")
+        return counterpart(piece, ours, theirs, "statistics", leaf)
+
     def carry(self, piece: Piece) -> None:
-        held = sorted(piece.leaves) if piece.trees else []
-        found: dict[Path | None, Piece | None] = {leaf: self._donor(piece, leaf) for leaf in held}
+        filed = [leaf for leaf, name in self._names.items() if name in piece.by_name]
+        held, find = (sorted(piece.leaves), self._donor) if piece.trees else (filed, self._keeper)
+        found: dict[Path | None, Piece | None] = {leaf: find(piece, leaf) for leaf in held}
         found = found or {leaf: self._twin(piece, leaf) for leaf in places(piece)}
         donors = {leaf: donor for leaf, donor in found.items() if donor is not None}
         if not donors:
@@ -93,7 +108,7 @@ class MomentCarrier:
             if leaf in donors:
                 _carry_leaf(donors[leaf], piece, leaf)
                 _carry_seen(donors[leaf], piece, leaf)
-                _carry_bases(donors[leaf], piece, leaf, self._names.get(leaf))
+                _carry_filed(donors[leaf], piece, leaf, self._names.get(leaf))
 
     def require_same_matrices(self) -> None:
         """optax's Muon takes every leaf of rank 2 for a matrix, and no other. Ours goes by names too."""
@@ -133,8 +148,9 @@ def _require_own_group(piece: Piece, new: Set[Path], donors: Mapping[Path | None
     donor = next(iter(donors.values()))
     if new and piece.arrays and not (donor.has("count") and donor.number("count") == 0):
         count = f"`count` of {donor.number('count'):g}" if donor.has("count") else "counts"
+        field = next(iter(piece.trees), "statistics")
         raise ValueError(
-            f"`source` has no `{next(iter(piece.trees))}` for {listed(new)}. New leaves cannot share the old"
+            f"`source` has no `{field}` for {listed(new)}. New leaves cannot share the old"
             f" {count}: without their own bias correction, their steps would be several times too large."
             ' Give them a group, as in `partition({"old": tx, "new": tx},'
             f' by_path({{"{name_of(min(new))}": "new"}}, default="old"))`.'
@@ -185,10 +201,13 @@ def _carry_seen(donor: Piece, piece: Piece, leaf: Path) -> None:
             )
 
 
-def _carry_bases(donor: Piece, piece: Piece, leaf: Path, name: str | None) -> None:
+def _carry_filed(donor: Piece, piece: Piece, leaf: Path, name: str | None) -> None:
     if not piece.spec.filed:
         return
     theirs, ours = (each.by_name.get(name, {}) for each in (donor, piece))
+    if theirs.keys() != ours.keys() and "bases" not in piece.spec.filed:
+        old, new = (sorted(path[-1] for path in table) for table in (theirs, ours))
+        raise ValueError(f"the `statistics`{about(leaf)} are {old} in `source`, but {new} in `tx`. {_ANEW}")
     if theirs.keys() != ours.keys():
         had, needed = (sorted({int(path[-1]) for path in table}) for table in (theirs, ours))
         raise ValueError(

@@ -14,6 +14,7 @@ from optax_extras._base.checks import errors_from
 from optax_extras._base.types import Path, PyTree
 from optax_extras._config.schedules import NamedSchedule
 from optax_extras._engine import Context, Leaves, Node
+from optax_extras._engine.factories import Scheduled
 from optax_extras._engine.node import Described
 from optax_extras._interop.opaque import OPAQUE, node_of
 from optax_extras._sharding.placement import readable
@@ -50,7 +51,9 @@ class _Survey:
         )
         self.nests = dict.fromkeys(_nests(tx, params))
         self.schedules: list[Any] = []
+        self.scheduled: list[Scheduled] = []
         for node, seen in tx.descendants(params, Context({})):
+            self.scheduled += [node] if isinstance(node, Scheduled) else []
             for column, entry, fact in _facts(node, Leaves(seen)):
                 facts = self.facts[entry.path]
                 facts[column].append(fact)
@@ -98,6 +101,12 @@ class _Survey:
         yield from (
             f"Wrappers{whose}, from the outside in: {', '.join(nest)}." for nest in self.nests if nest
         )
+        for node in self.scheduled:
+            for name, (schedule, _) in node.schedules.items():
+                yield f"{name} of {node.name} follows {self._one_amount(schedule).by_layer[0]}."
+        decaying = [facts["cautious"] for facts in self.facts.values() if facts["weight_decay"]]
+        if any(decaying):
+            yield f"Weight decay is cautious{'' if all(decaying) else ' in a part of the model'}."
         for number, schedule in enumerate(self.schedules, 1):
             if isinstance(schedule, NamedSchedule):
                 arguments = ", ".join(

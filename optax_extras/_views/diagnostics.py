@@ -57,6 +57,7 @@ def diagnostics(state: PyTree, tx: optax.GradientTransformation | None = None) -
     | `step` | With `tx`: the steps taken, without skipped calls and those that only accumulate |
     | `learning_rate`, `weight_decay` | With `tx`: the next step's. A rule adds `/<path>` for each leaf |
     | `adam_learning_rate`, `adam_weight_decay` | With `tx`: the same for Muon's other leaves, if given |
+    | `b1`, `decay` and so on | With `tx`: the next value of each schedule, as `<stage>/b1` if `b1` is taken |
 
     A key is present only if a stage records it. Where several record the same one, their labels
     or positions tell them apart, as in `grad_norm/encoder`.
@@ -77,9 +78,8 @@ def diagnostics(state: PyTree, tx: optax.GradientTransformation | None = None) -
     records = _records(Place(state))
     uses = collections.Counter(key[:2] for key in records)
     if tx is not None:
-        rates = next_step(
-            node_of(tx), getattr(state, "opt_state", state) if not isinstance(state, tuple) else state
-        )
+        own_state = state if isinstance(state, tuple) else getattr(state, "opt_state", state)
+        rates = next_step(node_of(tx), own_state, {key.name for key in records})
         records |= rates
         # One part's rate does not speak for the leaves of another, which a rule may have listed.
         places = collections.Counter(name for name, _ in {(key.name, key.labels) for key in rates})

@@ -1,6 +1,6 @@
 """The number of steps taken, and the rates of the next, read from an optimizer and its state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ import optax
 from optax_extras._algorithms.descent import ScheduleState
 from optax_extras._base.types import Path, PyTree
 from optax_extras._engine import Leaves, Node, Stage
+from optax_extras._engine.factories import Scheduled, steps_taken
 from optax_extras._engine.rates import Rates
 from optax_extras._engine.stage import Pipeline
 from optax_extras._state import Role, find, outermost, spec_of, unboxed, walk
@@ -87,7 +88,7 @@ def _counts_in(state: PyTree) -> Iterator[Any]:
         yield from list(_counts_in(inside)) or ([place.node.count] if is_of_steps else [])
 
 
-def next_step(tx: Node, state: PyTree) -> dict[Key, jax.Array]:
+def next_step(tx: Node, state: PyTree, taken: Container[str] = ()) -> dict[Key, jax.Array]:
     try:
         counted = [
             (node.rates(), unboxed(part.count), labels, around)
@@ -98,14 +99,24 @@ def next_step(tx: Node, state: PyTree) -> dict[Key, jax.Array]:
         raise ValueError(
             "`state` is not a state of `tx`. Was it made with other options or wrappers?"
         ) from None
-    if any(count.ndim for _, count, *_ in counted):  # It came out of `pmap` or `vmap`.
-        return jax.vmap(lambda one: next_step(tx, one))(state)
+    stages = _stages(tx, state)
+    scheduled = [(n, steps_taken(part), labels) for n, part, labels, _ in stages if isinstance(n, Scheduled)]
+    counts = [count for _, count, _, _ in counted] + [count for _, count, _ in scheduled]
+    if any(count.ndim for count in counts):  # It came out of `pmap` or `vmap`.
+        return jax.vmap(lambda one: next_step(tx, one, taken))(state)
     records = {
         Key(name, leaf, labels): jnp.asarray(value, float)
         for applied, count, labels, around in counted
         for rates in applied
         for name, leaf, value in _values(rates, count, around)
     }
+    for node, count, labels in scheduled:
+        for name, value in node.values(count).items():
+            # A hyperparameter may have any name, and nested stages have the same labels.
+            key = Key(name, (), labels)
+            while key in records or key.name in taken:
+                key = key._replace(name=f"{node.name}/{key.name}")
+            records[key] = jnp.asarray(value, float)
     schedules = [each.count for each in find(state, ScheduleState) or find(state, optax.ScaleByScheduleState)]
     counts = [count for _, count, *_ in counted] or list(map(unboxed, schedules or _counts_in(state)))
     return records | ({Key("step"): jnp.stack(counts).max(0)} if counts else {})

@@ -59,7 +59,9 @@ class WeightAverage(Wrapper):
         t = jnp.asarray(optax.safe_increment(state.count))
         # The average is stored corrected, so it can be read without knowing `decay`.
         correction = bias_correction(self.decay, t.astype(step.scalar_dtype))
-        share = jnp.where(t == 1, 1, like(1 - self.decay, correction) * correction)
+        share = like(1 - self.decay, correction) * correction
+        # A schedule may end at a decay of 1, where the limit of that share is 1 / t.
+        share = jnp.where((t == 1) | (self.decay == 1), 1 / like(t, share), share)
         weights = {entry.path: entry.value for entry in paths.entries(self._weights_after(step, inner_state))}
 
         def advanced(entry: paths.Entry) -> Any:

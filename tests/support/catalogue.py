@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 import optax_extras as ox
 from support import formulas
 
@@ -32,7 +34,23 @@ class Damped(ox.Rule):
         return (mu + g) / (nu + 0.5), self.b1 * mu + (1 - self.b1) * g, nu
 
 
+class Leaning(ox.Rule):
+    """A user's rule for matrices, which reads the weights and keeps a statistic."""
+
+    b1: float = 0.9
+    moments = ("mu",)
+    takes_matrices = takes_weights = True
+
+    def init_statistics(self, shape):
+        return {"rows": jnp.ones(shape[0])}
+
+    def step(self, t, g, mu, rows, w):
+        mu, rows = self.b1 * mu + (1 - self.b1) * g, rows + jnp.mean(abs(g) ** 2, 1)
+        return (mu + 0.1 * w) / rows[:, None], mu, rows
+
+
 own_rule = ox.register("own_rule", Damped)
+matrix_rule = ox.register("matrix_rule", Leaning)
 
 
 def _chain(learning_rate):
@@ -53,6 +71,7 @@ BY_PATH = {
     "weight_decay": ox.by_path({}, default=ox.by_path({"*": 0.1})),
 }
 WINDOWS = ox.schedule("linear", init_value=2, end_value=1, transition_steps=1)
+MOMENTUM = ox.schedule("linear", init_value=0.5, end_value=0.9, transition_steps=2)
 SPIKE_WINDOW = 7
 HALF = {"shape": (4, 256), "dtype": "bfloat16"}
 INNER = ox.adahessian(**STEP)
@@ -72,6 +91,8 @@ CATALOGUE = {
     "soap": Entry(ox.soap, CLIPPED | DECIDED, formulas.soap),
     "sophia": Entry(ox.sophia, CLIPPED, formulas.sophia),
     "own_rule": Entry(own_rule, CLIPPED, formulas.own_rule),
+    "matrix_rule": Entry(matrix_rule, CLIPPED, formulas.matrix_rule),
+    "adamw-recipes": Entry(ox.adamw, {**STEP, "b1": MOMENTUM, "cautious_decay": True}),
     "sparse_adan": Entry(ox.sparse_adan, STEP),
     "scale_by_adam": Entry(ox.scale_by_adam, {}),
     "scale_by_rectified_adam": Entry(ox.scale_by_rectified_adam, {}),
@@ -83,6 +104,7 @@ CATALOGUE = {
     "scale_by_lamb_trust_ratio": Entry(ox.scale_by_lamb_trust_ratio, {}),
     "scale_by_lars_trust_ratio": Entry(ox.scale_by_lars_trust_ratio, {}),
     "add_decayed_weights": Entry(ox.add_decayed_weights, {"weight_decay": 0.1}),
+    "scale_by_learning_rate": Entry(ox.scale_by_learning_rate, {"learning_rate": 0.01}),
     "scale_by_proximal_step": Entry(ox.scale_by_proximal_step, STEP),
     "clip_by_global_norm": Entry(ox.clip_by_global_norm, {"max_norm": 2.0}),
     "chain": Entry(_chain, {"learning_rate": 0.01}),
@@ -124,4 +146,4 @@ def build(name):
 
 OPTIMIZERS = tuple(name for name in CATALOGUE if "-" not in name and takes(name, "max_grad_norm"))
 # These need each layer whole, and so must move it between devices.
-MATRIX_METHODS = ("muon", "soap")
+MATRIX_METHODS = ("muon", "soap", "matrix_rule")

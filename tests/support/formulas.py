@@ -141,6 +141,13 @@ def clipped(grads, max_norm):
     return [g * (max_norm / max(total, max_norm) if max_norm else 1) for g in grads]
 
 
+def matrix_rule(w, grads, rate, decay, b1, adam_b1, adam_b2, adam_eps):
+    if w.ndim < 2 or not w.size:
+        return adamw(w, grads, rate, decay, b1=adam_b1, b2=adam_b2, eps=adam_eps, eps_root=0)
+    rows = 1 + np.sum(np.mean(np.abs(grads.reshape(len(grads), -1, w.shape[-1])) ** 2, 1), 0)
+    return w - rate * ((from_zero(grads, b1) + 0.1 * w) / rows + decay * w)
+
+
 def run(formula, params, gradients, learning_rate, weight_decay, max_grad_norm, **options):
     history, params = [], list(params)
     for grads in gradients:
