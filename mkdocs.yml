@@ -7,6 +7,7 @@ nav:
   - choosing.md
   - matrix-methods.md
   - matrices.md
+  - recipes.md
   - memory.md
   - fine-tuning.md
   - porting.md

@@ -1,6 +1,7 @@
-"""Muon, SOAP and Sophia against AdamW on the character transformer, all closely tuned."""
+"""Matrix methods and Sophia against AdamW on the character transformer, all closely tuned."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,83 +10,132 @@ import optax
 import optax_extras as ox
 from benchmarks import reporting, study, transformer
 from benchmarks.transformer import SMALL, Size
+from examples import rules
 
-# A cosine schedule does its best work at its end, so "fewer steps" needs schedules of their own.
+# A schedule does its best work at its end, so "fewer steps" needs schedules of their own.
 SHORTER = (0.7, 0.5)
-SHORTENED = ("muon", "normuon", "soap", "optax.contrib.muon")
-FINE = study.GRID_FACTOR**0.5
-DEFAULT_B1 = (
-    {"adamw": 0.9} | dict.fromkeys(SHORTENED, 0.95) | {"sophia": 0.965, "optax.contrib.sophia": 0.965}
-)
+SHORTENED = ("muon", "normuon", "soap", "soap_muon", "optax.contrib.muon")
+_MOST_ROUNDS = 3
 
 
-def _muon(rate: Any, b1: Any = 0.95, **options: Any) -> optax.GradientTransformation:
-    return ox.muon(rate, b1, adam_b1=jnp.minimum(b1, 0.9), **options)
+class Setting(NamedTuple):
+    """The peak learning rate of the hidden matrices, and that of the other leaves as a multiple of it."""
+
+    rate: float
+    others: float = 1.0
+    one_minus_b1: float = 0.1
+    # The share of the steps over which the learning rate falls to 0.
+    decay_share: float = 0.4
+
+
+# How far apart the values are that tuning tries, and the largest that makes sense.
+_SPACING = Setting(study.GRID_FACTOR**0.5, 2, 2, 2)
+_LARGEST = Setting(1.0, 100.0, 1.0, 0.95)
+
+
+def _with_adam(factory: Callable[..., Any], rate: Any, b1: Any = 0.95, **options: Any) -> Any:
+    return factory(rate, b1, adam_b1=jnp.minimum(b1, 0.9), **options)
+
+
+def _by_path(tx: optax.GradientTransformation, rate: Any) -> optax.GradientTransformation:
+    """For one of optax's optimizers at a learning rate of 1."""
+    return ox.chain(tx, optax.scale(-1), ox.scale_by_learning_rate(rate))
 
 
 def _optax_muon(rate: Any, b1: Any, weight_decay: Any, mask: Any) -> optax.GradientTransformation:
-    # With steps of AdamW's size, as ours has, so that one rate suits both its parts.
+    # With steps of AdamW's size, as ours has.
     options = {"adam_b1": jnp.minimum(b1, 0.9), "adam_b2": 0.95, "consistent_rms": 0.2}
-    return optax.contrib.muon(rate, beta=b1, weight_decay=weight_decay, weight_decay_mask=mask, **options)
+    tx = optax.contrib.muon(1.0, beta=b1, weight_decay=weight_decay, weight_decay_mask=mask, **options)
+    return _by_path(tx, rate)
 
 
 def _optax_sophia(rate: Any, b1: Any, weight_decay: Any, mask: Any) -> optax.GradientTransformation:
-    return optax.contrib.sophia(rate, b1, weight_decay=weight_decay, weight_decay_mask=mask)
+    return _by_path(optax.contrib.sophia(1.0, b1, weight_decay=weight_decay, weight_decay_mask=mask), rate)
+
+
+def _head(size: Size) -> str:
+    return f"params/Dense_{2 * size.layers}/*"  # Its name does not say what it is.
 
 
 def contestants(size: Size = SMALL) -> dict[str, study.Contestant]:
-    head = ox.by_path({f"params/Dense_{2 * size.layers}/*": None})  # Its name does not say what it is.
+    def matrix_method(factory: Callable[..., Any] = ox.muon, **options: Any) -> study.Contestant:
+        input_axes = ox.by_path({_head(size): None})
+        return study.Contestant(
+            functools.partial(_with_adam, factory, input_axes=input_axes, **options), 0.03
+        )
+
     return {
         "adamw": study.CONTESTANTS["adamw"],
         **study.FEWER_STEPS,
-        "muon": study.Contestant(functools.partial(_muon, input_axes=head), 0.03),
-        "normuon": study.Contestant(functools.partial(_muon, input_axes=head, neuron_b2=0.95), 0.03),
+        "muon": matrix_method(),
+        "normuon": matrix_method(neuron_b2=0.95),
+        "soap_muon": matrix_method(rules.soap_muon),
+        "muon, Polar Express": matrix_method(coefficients="polar_express"),
+        "muon, cautious decay": matrix_method(cautious_decay=True),
         "optax.contrib.muon": study.Contestant(_optax_muon, 0.03),
         "optax.contrib.sophia": study.Contestant(_optax_sophia, 0.003),
     }
 
 
-class Tuned(NamedTuple):
-    """The best setting with the default `b1` and its seeds' losses, and the best with any `b1`."""
+def trainer_for(entry: study.Contestant, size: Size, steps: int) -> study.Trainer:
+    def optimizer(setting: Setting) -> optax.GradientTransformation:
+        def rate(count: Any) -> Any:
+            """Warmup-stable-decay, with traced arguments so that tuning compiles once."""
+            rising, falling = 20 * count / steps, (1 - count / steps) / setting.decay_share
+            return setting.rate * jnp.clip(jnp.minimum(rising, falling), 0, 1)
 
+        def others(count: Any) -> Any:
+            return setting.others * rate(count)
+
+        return entry.factory(
+            ox.by_path({_head(size): others, "*/kernel": rate}, default=others),
+            b1=1 - setting.one_minus_b1,
+            weight_decay=transformer.SHRINK / setting.rate,
+            mask=ox.weights_only.resolve,
+        )
+
+    problem = transformer.language_modelling(steps, size)
+    return study.Trainer(problem, entry, own_optimizer=(optimizer, Setting(1.0)))
+
+
+class Tuned(NamedTuple):
     trainer: study.Trainer
-    by_rate: study.Setting
-    losses: list[float]
-    best: study.Setting
+    best: Setting
     trials: int
 
 
-def tune(name: str, size: Size, steps: int) -> Tuned:
+def tune(name: str, size: Size, steps: int, start: Setting | None = None) -> Tuned:
+    """Moves one value after another to its best, until none moves."""
     entry = contestants(size)[name]
-    trainer = study.Trainer(transformer.language_modelling(steps, size), entry, with_b1=True)
+    trainer, best = trainer_for(entry, size, steps), start or Setting(entry.first_rate * size.rate_factor)
     remembered = trainer.scorer()
 
-    def rounded(setting: study.Setting) -> study.Setting:  # As printed, and so that no point runs twice.
-        return setting._replace(rate=float(f"{setting.rate:.2g}"), b1=round(max(setting.b1, 0.0), 3))
-
-    def with_best_rate(setting: study.Setting) -> study.Setting:
-        rate = study.best_on_grid(
-            lambda rate: remembered(rounded(setting._replace(rate=rate))), setting.rate, FINE
+    def rounded(setting: Setting) -> Setting:  # As printed, and so that no point runs twice.
+        return Setting(
+            *(float(f"{min(value, most):.2g}") for value, most in zip(setting, _LARGEST, strict=True))
         )
-        return setting._replace(rate=rate)
 
-    by_rate = with_best_rate(
-        study.Setting(entry.first_rate * size.rate_factor, transformer.SHRINK, DEFAULT_B1[name])
-    )
-    gap = study.best_on_grid(lambda gap: remembered(rounded(by_rate._replace(b1=1 - gap))), 1 - by_rate.b1, 2)
-    by_rate, best = rounded(by_rate), rounded(with_best_rate(by_rate._replace(b1=1 - gap)))
-    losses = [trainer.run(by_rate, seed).validation[-1] for seed in study.SEEDS]
-    print(
-        f"  {name}, {steps} steps: rate {best.rate}, b1 {best.b1}, score {remembered(best):.3f}", flush=True
-    )
-    return Tuned(trainer, by_rate, losses, best, remembered.cache_info().currsize)
+    def improved(setting: Setting, field: str) -> Setting:
+        def score(value: float) -> float:
+            return remembered(rounded(setting._replace(**{field: value})))
+
+        value = study.best_on_grid(score, getattr(setting, field), getattr(_SPACING, field))
+        return setting._replace(**{field: value})
+
+    for _ in range(_MOST_ROUNDS):
+        before, best = best, functools.reduce(improved, Setting._fields, best)
+        if rounded(best) == rounded(before):
+            break
+    best = rounded(best)
+    print(f"  {name}, {steps} steps: {best}, score {remembered(best):.3f}", flush=True)
+    return Tuned(trainer, best, remembered.cache_info().currsize)
 
 
 def main() -> None:
     size = transformer.SIZES[transformer.size_parser("fewer_steps", __doc__).parse_args().size]
-    races = [(name, size.steps) for name in DEFAULT_B1]
-    races += [(name, round(share * size.steps)) for share in SHORTER for name in SHORTENED]
-    tuned = {(name, steps): tune(name, size, steps) for name, steps in races}
+    tuned = {(name, size.steps): tune(name, size, size.steps) for name in contestants(size)}
+    for steps in (round(share * size.steps) for share in SHORTER):
+        tuned |= {(name, steps): tune(name, size, steps, tuned[name, size.steps].best) for name in SHORTENED}
     print("  Timing the best settings.", flush=True)
     # Seed by seed, so that all see the same machine.
     rounds = [
@@ -95,14 +145,23 @@ def main() -> None:
         race: study.Outcome(t.best, t.trials, [runs[race] for runs in rounds]) for race, t in tuned.items()
     }
     reporting.print_table(
-        "Character transformer: validation loss with the rate tuned, and with `b1` tuned too",
-        ["Optimizer", "Steps", "Rate", "Loss", "Rate, `b1`", "Trials", "Loss", "Test loss", "Seconds"],
+        "Character transformer, with warmup-stable-decay and two learning rates",
+        [
+            "Optimizer",
+            "Steps",
+            "Learning rate",
+            "Others",
+            "`b1`",
+            "Decay share",
+            "Trials",
+            "Loss",
+            "Test loss",
+            "Seconds",
+        ],
         [
             [
                 *race,
-                tuned[race].by_rate.rate,
-                reporting.spread(tuned[race].losses, ".3f"),
-                f"{setting.rate}, {setting.b1}",
+                *(f"{value:g}" for value in setting._replace(one_minus_b1=1 - setting.one_minus_b1)),
                 trials,
                 reporting.spread((run.validation[-1] for run in runs), ".3f"),
                 reporting.spread((run.test[-1] for run in runs), ".3f"),

@@ -64,7 +64,6 @@ class Setting(NamedTuple):
 
     rate: float
     shrink: float
-    b1: float | None = None
 
 
 class Run(NamedTuple):
@@ -77,7 +76,7 @@ class Run(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    setting: Setting
+    setting: Any
     trials: int
     runs: list[Run]
 
@@ -91,18 +90,17 @@ class Trainer:
         contestant: Contestant,
         recipe: Recipe = RECIPES["float32"],
         *,
-        with_b1: bool = False,
+        own_optimizer: tuple[Callable[[Any], optax.GradientTransformation], Any] | None = None,
     ) -> None:
+        """For another kind of setting, pass a function from that to an optimizer, and one example."""
         self.problem, self.every = problem, contestant.curvature_every
 
-        def optimizer(setting: Setting) -> optax.GradientTransformation:
+        def usual(setting: Setting) -> optax.GradientTransformation:
             rate = warmup_cosine(setting.rate, problem.steps)
             options = {"weight_decay": setting.shrink / setting.rate, "mask": ox.weights_only.resolve}
-            return recipe.around(
-                contestant.factory(rate, **options, **({"b1": setting.b1} if with_b1 else {}))
-            )
+            return recipe.around(contestant.factory(rate, **options))
 
-        first = Setting(1.0, 0.0, 0.9 if with_b1 else None)
+        optimizer, first = own_optimizer or (usual, Setting(1.0, 0.0))
 
         def step(carry: Any, setting: Setting, refresh: bool) -> Any:
             params, state, key = carry
@@ -139,7 +137,7 @@ class Trainer:
             for refresh in {self.every > 0, self.every == 1}
         }
 
-    def run(self, setting: Setting, seed: int, points: int = 1) -> Run:
+    def run(self, setting: Any, seed: int, points: int = 1) -> Run:
         carry, on_device = self.start(jax.random.key(seed)), jax.device_put(jax.tree.map(np.float32, setting))
         rows, seconds, done = [], 0.0, 0
         for target in np.linspace(0, self.problem.steps, points + 1).astype(int)[1:]:

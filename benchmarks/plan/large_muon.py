@@ -12,6 +12,7 @@ from benchmarks.plan import costs, h100
 from benchmarks.speed import matrices
 from benchmarks.speed.optimizers import OPTIONS
 from benchmarks.speed.trees import llama
+from examples import rules
 
 LLAMA = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in llama(2048).items()}
 # By the number of cards: milliseconds, and the bytes sent and the scratch for each parameter on a card.
@@ -28,6 +29,13 @@ def _tokens_for_five_percent(milliseconds: float, cards: int) -> str:
     """A forward and a backward pass take at least six operations for each weight and token."""
     each = 6 * optax.tree.size(LLAMA) / costs.PEAK["half"] / cards
     return f"{19e-3 * milliseconds / each:,.0f}"
+
+
+def _as_a_rule(ours: float) -> Iterator[str]:
+    roofline, sent, scratch = _llama(rules.own_muon(**OPTIONS, stacked=1), 8)
+    print(f"Muon as a user's rule on 8 H100s: {roofline} ms, {sent} bytes sent, {scratch} of scratch.")
+    if roofline > 1.1 * ours:
+        yield "Muon as a user's rule is over a tenth slower than ours"
 
 
 def _experts() -> Iterator[str]:
@@ -53,9 +61,10 @@ def _experts() -> Iterator[str]:
 
 
 def main(with_peer: bool) -> list[str]:
-    rows, failures = [], []
+    rows, failures, rooflines = [], [], {}
     for cards, limits in LIMITS.items():
         ours = _llama(ox.muon(**OPTIONS, stacked=1), cards)
+        rooflines[cards] = ours[0]
         peer = _llama(matrices.peer(stacked=1), cards) if with_peer else "-" * len(ours)
         cells = (f"{a} / {b}" for a, b in zip(ours, peer, strict=True))
         rows.append([cards, *cells, _tokens_for_five_percent(ours[0], cards)])
@@ -66,4 +75,4 @@ def main(with_peer: bool) -> list[str]:
         ["H100s", "Roofline, ms", "Bytes sent", "Scratch bytes", "Tokens at which it is 5% of a step"],
         rows,
     )
-    return [*failures, *_experts()]
+    return [*failures, *_as_a_rule(rooflines[8]), *_experts()]

@@ -18,6 +18,8 @@ NAMES = sorted(path.stem for path in RECORDS.glob("*.json"))
 TOLERANCES = {"adan_authors_clip": 1e-4, "radam_torch": 1e-4}
 # These iterate in bfloat16, and find their bases in float32.
 TOLERANCES |= {"muon_torch_rms": 2e-2, "soap_authors": 1e-4}
+# Its momentum is a sum, and so meets `eps` at another scale.
+TOLERANCES |= {"muon_splits": 1e-5}
 OUR_ARGUMENTS = {
     "adahessian_authors": {"average_axes": "torch"},
     "adahessian_authors_blocks": {"block_size": 2},
@@ -29,6 +31,7 @@ OUR_ARGUMENTS = {
     "lamb_timm": {"max_ratio": None},
     "lamb_timm_trust_clip": {"max_ratio": 1.0},
     "muon_authors": {"input_axes": "torch", "scale": "spectral"},
+    "muon_splits": {"input_axes": "torch", "coefficients": "polar_express", "cautious_decay": True},
     "muon_torch_rms": {"input_axes": "torch"},
     "normuon_authors": {"name": "muon", "input_axes": "torch", "scale": "spectral"},
 }
