@@ -218,7 +218,13 @@ def test_moments_are_born_and_stay_sharded(name, tx, expected, kind, params, gra
         eager, jitted = tx.init(params), jax.jit(tx.init)(params)
         params, last = train(tx, params, gradients, jitted)
     assert types(eager) == types(jitted) == types(last)
-    for leaf in jax.tree.leaves((eager, jitted, last), lambda node: isinstance(node, ox.NeuronState)):
+    # One layer's statistics start whole.
+    states = jax.tree.map(
+        lambda node: node.moments if isinstance(node, ox.RuleStatisticsState) else node,
+        (eager, jitted, last),
+        is_leaf=lambda node: isinstance(node, ox.RuleStatisticsState),
+    )
+    for leaf in jax.tree.leaves(states, lambda node: isinstance(node, ox.NeuronState)):
         assert (
             getattr(leaf, "shape", ()) in ((), (SPIKE_WINDOW,))
             or leaf.addressable_shards[0].data.size == leaf.size // 4

@@ -231,9 +231,9 @@ def test_a_split_leaf_that_a_rule_leaves_out_is_an_error():
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    # SOAP's `init` needs the whole shape, and refuses the state that it then gets.
+    # An `init` of statistics needs the whole shape, and `update` refuses the state that it then gets.
     [
-        *((name, {}) for name in OPTIMIZERS if name != "soap"),
+        *((name, {}) for name in OPTIMIZERS if name not in ("soap", "matrix_rule")),
         ("lamb", {"stacked": 1}),
         ("adamw", {"max_grad_norm": 1.0}),
     ],

@@ -1,6 +1,7 @@
 """Random nestings of wrappers and combinators, with random dtypes and bad steps, against float64."""
 
 import inspect
+import itertools
 
 import numpy as np
 import pytest
@@ -28,14 +29,21 @@ def draw_layers(generator):
     ]
 
 
+# A new optimizer gets seeds of its own, so that the others keep their cases.
+NAMES = [
+    *itertools.islice(itertools.cycle(n for n in OPTIMIZERS if n != "matrix_rule"), 120),
+    *["matrix_rule"] * 12,
+]
+
+
 def case(seed):
     generator = np.random.default_rng(seed)
-    name, layers = OPTIMIZERS[seed % len(OPTIMIZERS)], draw_layers(generator)
+    name, layers = NAMES[seed], draw_layers(generator)
     dtype = str(generator.choice(["float32", "bfloat16", "float16"]))
     marks = () if seed < 25 else pytest.mark.slow
     return pytest.param(name, layers, dtype, seed, id=",".join([*layers, name, dtype]), marks=marks)
 
 
-@pytest.mark.parametrize(("name", "layers", "dtype", "seed"), list(map(case, range(120))))
+@pytest.mark.parametrize(("name", "layers", "dtype", "seed"), list(map(case, range(len(NAMES)))))
 def test_a_nesting_follows_its_model(name, layers, dtype, seed):
     assert_follows_its_model(name, layers, dtype, np.random.default_rng([seed, 1]))

@@ -166,7 +166,7 @@ def test_rules_go_into_configs_and_pickles():
         (lambda: ox.by_path({"h/*": -0.1}, 0.1), "`learning_rate` must be in"),
         (lambda: ox.by_path({"h/*": 0.1}, ox.by_path({"typo": 0.1}, 0.1)), "'typo' matches no leaf"),
         (lambda: ox.weights_only, "`learning_rate` must be a number"),
-        (lambda: {"h": 0.1}, "`by_path`"),
+        (lambda: {"h": 0.1}, "no value for the leaf 'embed'"),
         (lambda: ox.layerwise_decay(0.1, 0.5, layers="blocks/{}/*"), "`layers` pattern.*h/0/bias"),
         (lambda: ox.layerwise_decay(0.1, 0.5, layers="h/{}/*", before="wte"), "`before` pattern"),
         (lambda: ox.layerwise_decay(0.1, 0.5, layers="h/{}/*", before="*"), "both"),

@@ -63,6 +63,8 @@ def optimizer(record: dict[str, Any], **options: Any) -> optax.GradientTransform
     ours = OUR_NAMES | ({"beta2": "neuron_b2"} if name == "normuon_authors" else {})
     config |= {ours.get(key, key): value for key, value in given.items() if key not in THEIRS_ALONE}
     config |= {"mask": record["decay_mask"]} if "decay_mask" in record else {}
+    if "splits" in given:  # It lists only the leaves that have parts.
+        config["splits"] = {"by_path": given["splits"]}
     return ox.from_config(config | OUR_ARGUMENTS.get(name, {}) | options)
 
 
