@@ -82,6 +82,7 @@ def test_a_schedule_follows_the_steps_and_not_the_estimates_or_a_new_moments_cou
     assert_close(seen, [RISING(1), RISING(2)])
 
 
+@pytest.mark.by_version
 @pytest.mark.parametrize("make", [ox.muon, own_rule])
 def test_a_scheduled_optimizer_is_described_pickled_and_skipped(make):
     tx = pickle.loads(pickle.dumps(ox.skip_nonfinite(seven_bytes(make(0.1, RISING)))))

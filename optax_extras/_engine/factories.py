@@ -91,8 +91,11 @@ def public(factory: Callable[P, Transformation]) -> Callable[P, Transformation]:
             described = name, tuple(given.items()), _node(factory(*bound.args, **bound.kwargs))
         if not schedules:
             return Described(*described).transformation()
-        # Pickle finds a function by its name, and that name now stands for `build`.
-        picklable = build if inspect.isfunction(factory) else factory
+        # Pickle finds a function by its name, which now stands for `build`. A rule's factory is a partial,
+        # and goes without its signature, whose annotations JAX 0.10 cannot pickle.
+        picklable: Any = build
+        if isinstance(factory, functools.partial):
+            picklable = functools.partial(factory.func, *factory.args)
         return Scheduled(*described, picklable, bound.arguments, schedules).transformation()
 
     FACTORIES[name] = build
