@@ -141,7 +141,7 @@ def adahessian(
     See Yao et al., [AdaHessian](https://arxiv.org/abs/2006.00719).
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, or a rule such as `by_path`.
+        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
         b1: Decay rate of the gradient's average `m`, in [0, 1).
         b2: Decay rate of the squared curvature's average `s`, in [0, 1).
         eps: Added to the denominator.
@@ -153,7 +153,7 @@ def adahessian(
         stacked: The axes that index layers: a tuple, or how many lead.
         convention: `"paper"`, or `"mindspore"`: `eps` is added before the bias correction,
             and `λw` is added to the gradient.
-        weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
+        weight_decay: `λ`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
         mask: The leaves that decay; by default all.
         max_grad_norm: Clip the gradient to this global norm first. The curvature is not clipped, so
             steps shrink by as much. To bound the steps instead, use `chain(tx, optax.clip(limit))`.

@@ -99,14 +99,14 @@ def adamw(
     and PyTorch's, it does not decay unless asked to.
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, or a rule such as `by_path`.
+        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
         b1: Decay rate of the gradient's average `m`, in [0, 1).
         b2: Decay rate of the squared gradient's average `v`, in [0, 1).
         eps: Added to the square root.
         eps_root: Added under the square root; keeps derivatives of the step finite.
         mu_dtype: Dtype in which `m` is stored. By default at least float32.
         loss_scale: The fixed factor that the loss was multiplied by. It is removed before clipping.
-        weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
+        weight_decay: `λ`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
         mask: The leaves that decay; by default all.
         cautious_decay: Decay an element only where its direction `u` has `u·w ≥ 0`, and so shrinks it too.
         max_grad_norm: Clip the gradient to this global norm first.

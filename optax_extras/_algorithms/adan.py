@@ -124,14 +124,14 @@ def adan(
     See Xie et al., [Adan](https://arxiv.org/abs/2208.06677). To restart, call `init` again.
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, or a rule such as `by_path`.
+        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
         b1: Decay rate of the gradient's average, in [0, 1).
         b2: Decay rate of the average of the gradient's change, in [0, 1).
         b3: Decay rate of the second moment, in [0, 1).
         eps: Added to the square root.
         eps_root: Added under the square root; keeps derivatives of the step finite.
         proximal: If false, decay as AdamW does: `w ← w - η(u + λw)`.
-        weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
+        weight_decay: `λ`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
         mask: The leaves that decay; by default all.
         max_grad_norm: Clip the gradient to this global norm first.
         shard_axes: How the parameters are split inside `shard_map`.

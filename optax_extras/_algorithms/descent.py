@@ -127,7 +127,7 @@ def add_decayed_weights(
     """Adds `weight_decay * w` to the updates.
 
     Args:
-        weight_decay: A number >= 0, a schedule, or a rule such as `by_path`.
+        weight_decay: A number >= 0, a schedule, a rule such as `by_path`, or a pytree.
         mask: The leaves that decay; by default all.
         cautious: Decay an element only where its update `u` has `u·w ≥ 0`, and so shrinks it too.
 
@@ -146,7 +146,7 @@ def scale_by_learning_rate(learning_rate: kinds.Rate) -> Transformation:
     """Multiplies the updates by `-η`. After any of optax's `scale_by_*`, it gives learning rates by path.
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, or a rule such as `by_path`.
+        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
 
     Examples:
         >>> rates = ox.by_path({"embedding": 0.5}, default=0.25)
@@ -167,8 +167,8 @@ def scale_by_proximal_step(
     This is Adan's last stage. It owns the learning rate and the sign, so nothing should follow it.
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, or a rule such as `by_path`.
-        weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
+        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
+        weight_decay: `λ`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
         mask: The leaves that decay; by default all.
 
     Examples:

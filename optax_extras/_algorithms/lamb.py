@@ -106,7 +106,7 @@ def lamb(
     See You et al., [LAMB](https://arxiv.org/abs/1904.00962).
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, or a rule such as `by_path`.
+        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
         b1: Decay rate of the gradient's average `m`, in [0, 1).
         b2: Decay rate of the squared gradient's average `v`, in [0, 1).
         eps: Added to the square root.
@@ -117,7 +117,7 @@ def lamb(
         stacked: The axes that index layers: a tuple, or how many lead. Each layer gets its own ratio.
         convention: `"paper"`, or `"mindspore"`: the ratio's `u` has `eps` under the root, and
             the ratio is 1 where the gradient is 0.
-        weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
+        weight_decay: `λ`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
         mask: The leaves that decay; by default all.
         max_grad_norm: Clip the gradient to this global norm first.
         shard_axes: How the parameters are split inside `shard_map`.

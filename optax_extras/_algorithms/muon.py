@@ -141,7 +141,7 @@ def muon(
     and Li et al., [NorMuon](https://github.com/zichongli5/NorMuon).
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, or a rule such as `by_path`.
+        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
         b1: Decay rate of a matrix's average gradient `m`, in [0, 1).
         nesterov: If false, `m` itself is orthogonalised.
         ns_steps: The number of Newton-Schulz iterations.
@@ -165,7 +165,7 @@ def muon(
         adam_eps: AdamW's `eps`.
         adam_learning_rate: `η` for the leaves that take AdamW, if it is not `learning_rate`.
         adam_weight_decay: `λ` for those of them that `mask` selects, if it is not `weight_decay`.
-        weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
+        weight_decay: `λ`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
         mask: The leaves that decay; by default all.
         cautious_decay: Decay an element only where its direction `u` has `u·w ≥ 0`, and so shrinks it too.
         max_grad_norm: Clip the gradient to this global norm first.

@@ -167,7 +167,7 @@ def ralars(
     You et al., [LARS](https://arxiv.org/abs/1708.03888).
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, or a rule such as `by_path`.
+        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
         b1: Decay rate of the gradient's average `m`, in [0, 1).
         b2: Decay rate of the squared gradient's average `v`, in [0, 1).
         eps: Added to the square root.
@@ -176,7 +176,7 @@ def ralars(
         scale_clip: The bounds of the weight norm; an upper bound of `None` lifts the cap.
         trust_ratio_mask: The leaves that get a trust ratio; by default all.
         stacked: The axes that index layers: a tuple, or how many lead. Each layer gets its own ratio.
-        weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
+        weight_decay: `λ`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
         mask: The leaves that decay; by default all.
         max_grad_norm: Clip the gradient to this global norm first.
         shard_axes: How the parameters are split inside `shard_map`.

@@ -237,14 +237,14 @@ def soap(
     See Vyas et al., [SOAP](https://github.com/nikhilvyas/SOAP).
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, or a rule such as `by_path`.
+        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
         b1: Decay rate of the gradient's average `m`, in [0, 1).
         b2: Decay rate of the second moment `v` and of the Gram matrices, in [0, 1).
         eps: Added to the square root.
         refresh_every: The steps between two QR decompositions, which bring the bases up to date.
         max_dim: A longer axis is not rotated. An axis of length n keeps two n×n float32 matrices.
         stacked: The axes that index layers: a tuple, or how many lead. Each layer gets its own bases.
-        weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
+        weight_decay: `λ`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
         mask: The leaves that decay; by default all.
         max_grad_norm: Clip the gradient to this global norm first.
         shard_axes: How the parameters are split, inside `shard_map` or on a mesh with Auto axes.

@@ -103,12 +103,12 @@ def sophia(
     See Liu et al., [Sophia](https://github.com/Liuhong99/Sophia).
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, or a rule such as `by_path`.
+        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
         b1: Decay rate of the gradient's average `m`, in [0, 1).
         b2: Decay rate of the curvature's average `h`, in [0, 1). It counts estimates, not steps.
         eps: Added to the denominator.
         rho: The weight of the curvature. A larger one clips fewer elements.
-        weight_decay: `λ`: a number >= 0, a schedule, or a rule such as `by_path`.
+        weight_decay: `λ`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
         mask: The leaves that decay; by default all.
         max_grad_norm: Clip the gradient to this global norm first. The curvature is not clipped, so
             the steps that are below their bound shrink by as much.

@@ -90,16 +90,16 @@ def _counts_in(state: PyTree) -> Iterator[Any]:
 
 def next_step(tx: Node, state: PyTree, taken: Container[str] = ()) -> dict[Key, jax.Array]:
     try:
+        stages = list(_stages(tx, state))
         counted = [
             (node.rates(), unboxed(part.count), labels, around)
-            for node, part, labels, around in _stages(tx, state)
+            for node, part, labels, around in stages
             if isinstance(node, Stage) and node.rates()
         ]
     except (AttributeError, LookupError, TypeError, ValueError):
         raise ValueError(
             "`state` is not a state of `tx`. Was it made with other options or wrappers?"
         ) from None
-    stages = _stages(tx, state)
     scheduled = [(n, steps_taken(part), labels) for n, part, labels, _ in stages if isinstance(n, Scheduled)]
     counts = [count for _, count, _, _ in counted] + [count for _, count, _ in scheduled]
     if any(count.ndim for count in counts):  # It came out of `pmap` or `vmap`.
