@@ -16,7 +16,6 @@ _MOVED = {
     "_core.rules": "._tree.rules",
     "_curvature.labels": "._curvature.probes",
     "_sharding.replicas": "._sharding.splits",
-    "_engine.noise": "._sharding.noise",
     "_engine.arguments": "._engine.kinds",
     "_engine.composition": "._wrappers.composition",
     "_engine.opaque": "._interop.opaque",

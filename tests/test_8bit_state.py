@@ -168,6 +168,35 @@ def test_neighbours_of_a_large_gradient_still_learn(tx):
     )
 
 
+def sophia_steps(tx, gradients, state=None):
+    def step(state, grads):
+        return tx.update(grads, state, grads, hessian_diag=grads**2)[::-1]
+
+    return jax.lax.scan(step, tx.init(gradients[0]) if state is None else state, gradients)[::-1]
+
+
+@pytest.mark.parametrize("ratio", [1e2, 1e3, 1e4])
+def test_sophias_steps_keep_their_size_beside_a_large_curvature(ratio):
+    tx, gradients = ox.sophia(1.0, rho=10.0), NOISY.at[:, :, ::64].mul(ratio)
+    expected, state = sophia_steps(tx, gradients)
+    small = ox.with_8bit_state(tx)
+    assert 0.75 < sophia_steps(small, gradients)[0][100:].mean() / expected[100:].mean() < 1.3
+    moved = ox.migrate(state, small, gradients[0])
+    found, expected = (sophia_steps(t, gradients[:3], s)[0] for t, s in ((small, moved), (tx, state)))
+    assert 0.75 < found.mean() / expected.mean() < 1.3
+
+
+def test_sophias_curvature_may_be_negative_and_survives_a_skip():
+    tx, diag = ox.skip_nonfinite(ox.with_8bit_state(ox.sophia(1.0, b2=0.0))), NOISY[0].at[::2].power(2)
+    state = tx.update(diag, tx.init(diag), diag, hessian_diag=diag)[1]
+    scales = optax.tree.get(state, "hessian").scales
+    assert (scales[::2] < 0).all() and (scales[1::2] > 0).all()
+    assert distance(optax.tree.get(ox.migrate(state, ox.sophia(1.0), diag), "hessian"), diag) < 0.02
+    assert_identical(
+        tx.update(np.nan * diag, state, diag, hessian_diag=-diag)[1].inner_state, state.inner_state
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [SHAPE, (128, 16)], ids=["whole blocks", "shared blocks"])
 @pytest.mark.parametrize("recipe", [seven_bytes, six_bytes])

@@ -281,3 +281,9 @@ def test_flattening_is_a_mistake():
     (message,) = warnings_of(optax.flatten(ox.muon(0.1)), params)
     assert "optax.flatten" in message and message.endswith("input_axes=None")
     assert not warnings_of(optax.flatten(ox.muon(0.1, input_axes=None)), params)
+
+
+def test_the_wide_matrices_of_numbered_layers_are_no_tables():
+    layer = shaped({"up": (2048, 8192), "down": (8192, 2048)})
+    assert not warnings_of(ox.muon(0.1), [layer] * 3)
+    assert warnings_of(ox.muon(0.1), layer)

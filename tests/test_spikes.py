@@ -24,16 +24,19 @@ def skipped(tx, gradients, **columns):
     return np.flatnonzero(scan(tx, gradients, **columns)[1] == 0).tolist()
 
 
-def spikes_in(values, window, factor):
+def spikes_in(series, window, factor):
     """The rule in float64."""
-    past = []
-    for call, value in enumerate(values):
-        recent = past[-window:]
-        if not np.isfinite(value) or (
-            len(recent) >= window / 2 and value > np.mean(recent) + factor * np.std(recent)
-        ):
+    pasts, in_a_row = [[] for _ in series], 0
+    for call, values in enumerate(zip(*series, strict=True)):
+        skips = False
+        for value, past in zip(values, pasts, strict=True):
+            recent = past[-window:]
+            limit = np.mean(recent) + factor * np.std(recent) if len(recent) >= window / 2 else np.inf
+            skips |= not value <= limit
+            past += [value if in_a_row >= 3 else min(value, limit)] if np.isfinite(value) else []
+        in_a_row = in_a_row + 1 if skips else 0
+        if skips:
             yield call
-        past += [value] if np.isfinite(value) else []
 
 
 @pytest.mark.parametrize("size", [1e-15, 1.0, 1e14])
@@ -44,10 +47,10 @@ def test_follows_its_rule(window, factor, size):
     norms[::37], losses[5::41] = np.nan, np.nan
     tx, expected = (
         ox.skip_spikes(SGD, window=window, factor=factor),
-        list(spikes_in(norms.astype(float), window, factor)),
+        list(spikes_in([norms.astype(float)], window, factor)),
     )
     assert skipped(tx, norms) == expected and len(expected) > np.isnan(norms).sum()
-    expected = sorted({*expected, *spikes_in(losses.astype(float) - 3 * size, window, factor)})
+    expected = list(spikes_in([norms.astype(float), losses.astype(float) - 3 * size], window, factor))
     state, updates = scan(tx, norms, value=losses - 3 * size)
     assert np.flatnonzero(updates == 0).tolist() == expected
     report = ox.diagnostics(state)
@@ -67,7 +70,22 @@ def test_a_constant_is_never_a_spike(size):
 
 
 def test_a_lasting_change_is_accepted():
-    assert skipped(ox.skip_spikes(SGD), CALM * 32 + [50.0] * 100) == [128, 129, 130, 131]
+    assert skipped(ox.skip_spikes(SGD), CALM * 32 + [50.0] * 100) == list(range(128, 135))
+
+
+@pytest.mark.parametrize("in_loss", [False, True])
+def test_a_spike_hides_no_later_one(in_loss):
+    series = np.random.default_rng(0).normal(1, 0.05, 300).astype(np.float32)
+    spikes = {100: 1e4, 110: 100, 111: 10, 200: 100}
+    series[list(spikes)] = list(spikes.values())
+    gradients, extra = (np.ones_like(series), {"value": series}) if in_loss else (series, {})
+    assert skipped(ox.skip_spikes(SGD), gradients, **extra) == list(spikes)
+
+
+def test_a_lasting_change_in_every_third_batch_is_accepted():
+    norms = np.random.default_rng(0).normal(1, 0.05, 600).astype(np.float32)
+    norms[128::3] *= 10
+    assert 128 < skipped(ox.skip_spikes(SGD), norms)[-1] < 256
 
 
 @pytest.mark.parametrize("wrap", [ox.chain, optax.chain, six_bytes, lambda tx: ox.accumulate(tx, 2)])

@@ -234,7 +234,7 @@ def read_value(name: str, kind: Any, value: Any, problems: Problems) -> Any:
         return value
     if kind in (kinds.Count, kinds.CountOrSchedule, kinds.Integer, kinds.OptionalCount, kinds.Window):
         return text.whole(value)
-    names = kinds.Coefficients, kinds.Convention, kinds.Dtype, kinds.ProductDtype, kinds.Scale
+    names = kinds.Coefficients, kinds.Convention, kinds.Dtype, kinds.ProductDtype, kinds.SumDtype, kinds.Scale
     if kind in names and isinstance(value, str):
         value = text.spelling(value)
     value = tuple(_numbers(value)) if text.is_list(value) else text.scalar(value)

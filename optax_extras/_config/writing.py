@@ -16,7 +16,7 @@ from optax_extras._config import text
 from optax_extras._config.limits import bounded_copy
 from optax_extras._config.schedules import NamedSchedule
 from optax_extras._config.values import VERSION, is_per_leaf, kind_of
-from optax_extras._engine.kinds import Dtype, OptionalRate, ProductDtype, Rate, Tuple
+from optax_extras._engine.kinds import Dtype, OptionalRate, ProductDtype, Rate, SumDtype, Tuple
 from optax_extras._engine.node import Described, seen_node
 from optax_extras._tree import paths
 from optax_extras._tree.options import is_function, is_integers, is_value
@@ -100,7 +100,7 @@ def _argument(name: str, kind: Any, value: Any) -> Any:
             return _parts(value)
         case "labels":
             return _per_leaf(name, value, paths.is_absent)
-    if kind in (Dtype, ProductDtype) and value is not None:
+    if kind in (Dtype, ProductDtype, SumDtype) and value is not None:
         return jnp.dtype(value).name
     if kind == Tuple and (odd := [x for x in jax.tree.leaves(value) if text.scalar(x) is not x]):
         raise ValueError(f"`{name}` holds the text {odd[0]!r}, which a config would not read back as text.")

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from optax_extras._base.types import AxisNames
-from optax_extras._sharding.noise import random_bits, scramble
+from optax_extras._engine.noise import random_bits, scramble
 from optax_extras._sharding.placement import zeros_like
 from optax_extras._sharding.splits import Shard
 

@@ -48,6 +48,13 @@ def _moment_dtype(name: str, given: Any) -> np.dtype | None:
     return dtype
 
 
+def _sum_dtype(name: str, given: Any) -> np.dtype | None:
+    dtype = checks.floating_dtype(name, given)
+    if dtype is not None and dtype not in (jnp.bfloat16, np.float32):
+        raise ValueError(f"`{name}` must be bfloat16, float32 or None, got {dtype}.")
+    return dtype
+
+
 def product_dtype(name: str, given: Any) -> np.dtype | None:
     dtype = checks.floating_dtype(name, given)
     if dtype is not None and (dtype.kind == "c" or dtype.itemsize < 2):
@@ -113,6 +120,7 @@ Tuple: TypeAlias = Annotated[tuple[Any, ...], checks.constant_tuple]
 Text: TypeAlias = Annotated[str, checks.text]
 OptionalCount: TypeAlias = Annotated[int | np.integer | None, OrNone(checks.positive_integer)]
 Dtype: TypeAlias = Annotated[Any, _moment_dtype]
+SumDtype: TypeAlias = Annotated[Any, _sum_dtype]
 ProductDtype: TypeAlias = Annotated[Any, product_dtype]
 Coefficients: TypeAlias = Annotated[Any, coefficients]
 Scale: TypeAlias = Annotated[str, one_of("adamw", "spectral")]

@@ -1,21 +1,21 @@
 """Moments stored in bfloat16, with stochastic rounding."""
 
+import itertools
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
 
 from optax_extras._base.types import PyTree
 from optax_extras._engine import Context, Leaves, Step, Transformation, public
+from optax_extras._engine.noise import next_count, seeds_at, to_bfloat16_at_random
 from optax_extras._engine.slots import Slot, is_slot
 from optax_extras._formats.find_moments import moments_of
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.dtypes import cast
-from optax_extras._sharding.noise import random_bits, seeds_at
-from optax_extras._state import Role, state_type
+from optax_extras._state import Place, Role, rewrite, state_type
 from optax_extras._tree.paths import is_numeric
 from optax_extras._wrappers.wrapper import Wrapper
 
@@ -37,25 +37,17 @@ class Rounded(Slot):
         return jnp.asarray(self.array, np.float32)
 
     def store(self, value: jax.Array, gate: jax.Array | None) -> Self:
-        return super().store(_round_stochastically(cast(value, np.dtype(np.float32)), self.seeds), gate)
-
-
-@jax.custom_jvp
-def _round_stochastically(value: jax.Array, seeds: jax.Array) -> jax.Array:
-    """Rounds float32 up or down, with the odds that make the mean exact."""
-    # bfloat16 is the upper half of float32, so noise in the lower half carries with those odds.
-    noisy = lax.bitcast_convert_type(value, np.uint32) + (random_bits(value, seeds) >> 16)
-    rounded = lax.bitcast_convert_type(noisy & np.uint32(0xFFFF0000), np.float32)
-    return jnp.where(jnp.isfinite(value), rounded, value).astype(jnp.bfloat16)
-
-
-@_round_stochastically.defjvp
-def _round_stochastically_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _round_stochastically(*primals), tangents[0].astype(jnp.bfloat16)
+        return super().store(to_bfloat16_at_random(cast(value, np.dtype(np.float32)), self.seeds), gate)
 
 
 def _is_narrow(leaf: Any) -> bool:
     return is_numeric(leaf) and np.ndim(leaf) > 0 and leaf.dtype == jnp.bfloat16
+
+
+def _without_sums(place: Place) -> Any:
+    """`accumulate` rounds its own bfloat16 sums."""
+    is_sum = place.holder_spec.ours and place.field in place.holder_spec.like_params
+    return jax.tree.map(lambda _: 0, place.node) if is_sum else ...
 
 
 class Bfloat16Moments(Wrapper):
@@ -67,14 +59,16 @@ class Bfloat16Moments(Wrapper):
         return Bfloat16State(leaves.counter(), narrow)
 
     def advance(self, step: Step, state: Bfloat16State) -> Bfloat16State:
-        stored = jax.tree.leaves(state.inner_state, is_slot)
-        seeds = iter(seeds_at(state.count, range(sum(map(_is_narrow, stored)))))
-        slots = jax.tree.map(
-            lambda x: Rounded(x, next(seeds)) if _is_narrow(x) else x, state.inner_state, is_leaf=is_slot
-        )
-        new, structure = jax.tree.flatten(self.run_inner(step, slots, step.context), is_slot)
-        narrow = [leaf.array if _is_narrow(old) else leaf for leaf, old in zip(new, stored, strict=True)]
-        return Bfloat16State(step.counted(state.count), jax.tree.unflatten(structure, narrow))
+        stored, structure = jax.tree.flatten(state.inner_state, is_slot)
+        chosen = list(map(_is_narrow, jax.tree.leaves(rewrite(state.inner_state, _without_sums), is_slot)))
+        moments = list(itertools.compress(stored, chosen))
+        seeds = iter(seeds_at(state.count, range(len(moments)), moments))
+        slots = [Rounded(x, next(seeds)) if rounds else x for x, rounds in zip(stored, chosen, strict=True)]
+        inner_state = self.run_inner(step, jax.tree.unflatten(structure, slots), step.context)
+        new, structure = jax.tree.flatten(inner_state, is_slot)
+        narrow = [leaf.array if rounds else leaf for leaf, rounds in zip(new, chosen, strict=True)]
+        count = step.commit(next_count(state.count), state.count)
+        return Bfloat16State(count, jax.tree.unflatten(structure, narrow))
 
 
 @public

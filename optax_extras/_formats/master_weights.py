@@ -10,13 +10,17 @@ import optax
 from optax_extras._base import checks
 from optax_extras._base.types import PyTree
 from optax_extras._engine import Context, Leaves, Step, Transformation, kinds, public
-from optax_extras._formats.rounded_weights import MasterWeights24, held_dtypes, with_weights_kept
+from optax_extras._formats.rounded_weights import (
+    MasterWeights24,
+    WeightKeeper,
+    held_dtypes,
+    with_weights_kept,
+)
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.dtypes import cast, firmly_typed, widened
 from optax_extras._numerics.rounding import rounds_to
 from optax_extras._sharding.placement import allocated, split_like
 from optax_extras._state import Role, WeightFormat, state_type
-from optax_extras._wrappers.wrapper import Wrapper
 from optax_extras._xla.tracing import kernel
 
 _FLOAT32 = np.dtype(np.float32)
@@ -53,7 +57,7 @@ class MasterWeightsState(NamedTuple):
     inner_state: PyTree
 
 
-class MasterWeights(Wrapper):
+class MasterWeights(WeightKeeper):
     def start(self, params: PyTree, context: Context) -> MasterWeightsState:
         leaves, wide = Leaves(params), widened(allocated(params))
         # A copy even of float32 leaves: a buffer shared with the parameters could not be donated.

@@ -1,7 +1,7 @@
 """Half-precision weights without a float32 copy: rounded at random, to 24 bits or to their own 16."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,10 @@ import optax
 from optax_extras._base.types import PyTree
 from optax_extras._engine import Context, Leaves, Step, Transformation, kinds, public
 from optax_extras._engine.context import Repeats
+from optax_extras._engine.noise import Noise, next_count, seeds_at, stream_of
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics import rounding
 from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, widened
-from optax_extras._sharding.noise import Noise, seeds_at, stream_of
 from optax_extras._sharding.placement import split_like
 from optax_extras._sharding.splits import ShardSpec
 from optax_extras._state import Role, WeightFormat, state_type
@@ -87,7 +87,14 @@ def with_weights_kept(context: Context) -> Context:
     return context._replace(held=context.held._replace(copied=True))
 
 
-class RoundedWeights(Wrapper):
+class WeightKeeper(Wrapper):
+    """A format for the weights, in which their small steps add up."""
+
+    def facts(self, leaves: Leaves) -> Iterator[tuple[str, paths.Entry, Any]]:
+        return (("weight_format", entry, True) for entry in leaves.entries)
+
+
+class RoundedWeights(WeightKeeper):
     shard_axes: Option[ShardSpec]
 
     def start_inner(self, leaves: Leaves, context: Context, params: PyTree = None) -> PyTree:
@@ -98,7 +105,7 @@ class RoundedWeights(Wrapper):
     def halves(self, step: Step, count: jax.Array) -> Iterator[tuple[int, np.dtype, Noise]]:
         """The index, the dtype and this step's noise for each half-precision leaf."""
         shard_specs = self.shard_specs(self.shard_axes, step, step.context)
-        seeds = seeds_at(count, [stream_of("weight", entry.path) for entry in step.entries])
+        seeds = seeds_at(count, [stream_of("weight", entry.path) for entry in step.entries], step.updates)
         for index, (entry, dtype) in enumerate(zip(step.entries, held_dtypes(step), strict=True)):
             if dtype.itemsize < 4:
                 shard = step.split(index, shard_specs.get(entry.path)).shard(np.ndim(entry.value), entry.name)
@@ -126,7 +133,7 @@ class StochasticRounding(RoundedWeights):
         for index, dtype, noise in self.halves(step, state.count):
             updates[index] = _rounded_update(step.params[index], updates[index], dtype, noise)
         step.replace(updates)
-        return StochasticRoundingState(step.counted(state.count), inner_state)
+        return StochasticRoundingState(step.commit(next_count(state.count), state.count), inner_state)
 
 
 def _require_true_dtypes(leaves: Leaves, context: Context) -> None:
@@ -150,7 +157,8 @@ def _exported(weight: jax.Array, low_byte: jax.Array) -> jax.Array:
     wide = widened(weight)
     value = split_like(_extended(wide, low_byte, weight.dtype), wide)
     # Half way to the next weight, a cast might choose that one. The last bit of float32 decides it.
-    return jnp.where(split_like(low_byte, wide) == -128, jnp.nextafter(value, wide), value)
+    value = jnp.where(split_like(low_byte, wide) == -128, jnp.nextafter(value, wide), value)
+    return jnp.where(wide == 0, wide, value)  # Beside a pruned weight, the byte is left over.
 
 
 _LOW_BYTES = WeightFormat(
@@ -193,7 +201,9 @@ class MasterWeights24(RoundedWeights):
             copies.done(new)
         step.replace(updates)
         return MasterWeights24State(
-            step.counted(state.count), step.put(state.low_bytes, low_bytes), inner_state
+            step.commit(next_count(state.count), state.count),
+            step.put(state.low_bytes, low_bytes),
+            inner_state,
         )
 
 

@@ -69,6 +69,8 @@ class AxesGuesser:
 
     def _is_table_or_head(self, leaf: Leaf) -> bool:
         is_in_block = leaf.is_in_attention or leaf.says(_OF_A_BLOCK) or leaf.says(r"\d", slice(-2))
+        # Among numbered layers, "0/up" is a part of one, but "0/weight" may be one of several heads.
+        is_in_block |= leaf.says(r"^\d+$", slice(-2, -1)) and not re.search(_WEIGHT, leaf.name)
         if len(leaf.shape) != 2 or leaf.stacked or is_in_block:
             return False
         is_dense = leaf.name == "kernel" or leaf.holder.startswith("Linear")

@@ -74,8 +74,8 @@ class Packing(NamedTuple):
 
     # The dtypes of its codes, by which it is known in a checkpoint.
     dtypes: tuple[Any, ...]
-    # From a value and the dtype of its codes to the codes and the scales, and from those two back.
-    pack: Callable[[jax.Array, np.dtype], tuple[jax.Array, jax.Array]]
+    # From a value and what its state declares of it to the codes and the scales, and from those two back.
+    pack: Callable[[jax.Array, Moment | None], tuple[jax.Array, jax.Array]]
     unpack: Callable[[jax.Array, jax.Array], jax.Array]
     # The shape of the scales for a leaf of this shape, or `None` if it has none.
     scales_shape: Callable[[tuple[int, ...]], tuple[int, ...] | None]

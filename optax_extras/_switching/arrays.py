@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding
 
 from optax_extras._engine.slots import saturated
 from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, is_inexact
+from optax_extras._state import Moment
 from optax_extras._switching.outline import Cell
 
 
@@ -19,6 +20,7 @@ class Stored(NamedTuple):
     cell: Cell
     scales: Cell | None = None
     packing: Any = None
+    declared: Moment | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -114,7 +116,7 @@ def store(stored: Stored, value: jax.Array) -> None:
     if stored.scales is None or not stored.is_coded:
         fill(stored.whole, value)
         return
-    codes, scales = stored.packing.pack(cast(value, np.dtype(np.float32)), stored.dtype)
+    codes, scales = stored.packing.pack(cast(value, np.dtype(np.float32)), stored.declared)
     fill(stored.cell, codes)
     fill(stored.scales, scales)
 

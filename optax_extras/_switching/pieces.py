@@ -13,7 +13,7 @@ import optax
 
 from optax_extras._base.checks import brief
 from optax_extras._base.types import Path
-from optax_extras._state import SPECS, Role, StateSpec
+from optax_extras._state import SPECS, Moment, Role, StateSpec
 from optax_extras._state.optax_states import OPTAX_MUON
 from optax_extras._switching.arrays import Stored
 from optax_extras._switching.outline import Branch, Cell, Outline, by_path, is_array, name_of
@@ -167,7 +167,7 @@ class Pieces:
             by_contents = f"a stage with ({', '.join(sorted({*trees, *others}))})"
             spec = StateSpec(Role.MOMENTS, node.kind.__name__ if is_lookalike else by_contents)
         arrays = {(name, *path): cell for name, c in others.items() for path, cell in by_path(c).items()}
-        stored = {name: self._tree(tree) for name, tree in trees.items()}
+        stored = {name: self._tree(tree, spec.moments.get(name)) for name, tree in trees.items()}
         piece = Piece(spec, known is not None, where, around, stored, arrays)
         piece.leaves = frozenset(held_by([piece]))
         return piece
@@ -178,11 +178,14 @@ class Pieces:
         fitting = [leaf in self._leaves and stored.holds_floats for leaf, stored in found.items()]
         return any(fitting) and (all(fitting) or isinstance(node, Cell) or _declaration(node) is None)
 
-    def _tree(self, node: Outline) -> dict[Path, Stored]:
+    def _tree(self, node: Outline, declared: Moment | None = None) -> dict[Path, Stored]:
         for kind, spec in SPECS.items():
             if spec.packing and isinstance(node, Branch) and node.fields.keys() == set(kind._fields):
                 codes, scales = (by_path(node.fields[name], self._leaves) for name in kind._fields)
-                coded = {leaf: Stored(cell, scales.get(leaf), spec.packing) for leaf, cell in codes.items()}
+                coded = {
+                    leaf: Stored(cell, scales.get(leaf), spec.packing, declared)
+                    for leaf, cell in codes.items()
+                }
                 are_codes = (stored.dtype in spec.packing.dtypes for stored in coded.values())
                 if codes.keys() == scales.keys() and all(are_codes):
                     return coded

@@ -17,8 +17,9 @@ from optax_extras._engine import Context, Leaves, Node
 from optax_extras._engine.factories import Scheduled
 from optax_extras._engine.node import Described
 from optax_extras._interop.opaque import OPAQUE, node_of
+from optax_extras._numerics.dtypes import is_half
 from optax_extras._sharding.placement import readable
-from optax_extras._state import Place, walk
+from optax_extras._state import Place, find, walk
 from optax_extras._tree import paths
 from optax_extras._tree.layerwise import Scaled
 from optax_extras._views.description import Amount, Description, Row
@@ -120,6 +121,23 @@ class _Survey:
             yield "An opaque stage is not ours, or hides ours, as optax.chain does. It may change any column."
 
 
+def _lost_steps(survey: _Survey, params: PyTree, state: PyTree) -> Iterator[str]:
+    """A format that an opaque stage hides shows only in the state, which does not say for which leaves."""
+    has_format = bool(find(state, lambda spec: spec.weights))
+
+    def is_at_risk(entry: paths.Entry) -> bool:
+        facts = survey.facts[entry.path]
+        moves = facts["learning_rate"] or (OPAQUE in facts["algorithm"] and not has_format)
+        return bool(is_half(entry.value) and moves and not facts["weight_format"])
+
+    if found := list(filter(is_at_risk, paths.leaves(params))):
+        yield (
+            f"Small steps are lost in the half-precision weights of {paths.list_names(found)}: bfloat16 drops"
+            " a step below about 1/300 of its weight, and float16 one below 1/3,000. Wrap the optimizer in"
+            " with_master_weights or with_stochastic_rounding."
+        )
+
+
 def _bytes(tree: PyTree) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
@@ -175,6 +193,5 @@ def describe(tx: optax.GradientTransformation, params: PyTree) -> Description:
         state, survey = jax.eval_shape(lambda params: tx.init(params), shapes), _Survey(node, shapes)
     sizes = _bytes_by_leaf(state, shapes)
     rows = [survey.row(entry, sizes[entry.path]) for entry in paths.leaves(shapes)]
-    return Description(
-        rows, [*survey.notes(), *(line for text in doubts for line in text.split("\n"))], _bytes(state)
-    )
+    notes = [*survey.notes(), *_lost_steps(survey, shapes, state)]
+    return Description(rows, [*notes, *(line for text in doubts for line in text.split("\n"))], _bytes(state))

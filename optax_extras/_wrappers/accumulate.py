@@ -11,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optax_extras._algorithms.clipping import ClipByGlobalNormState
 from optax_extras._base.types import AxisNames, Frozen, Path, PyTree, is_traced
 from optax_extras._engine import Context, Leaves, Node, Step, Transformation, both, kinds, public, successor
+from optax_extras._engine.noise import scramble, seeds_at, stream_of
 from optax_extras._interop import hidden_scales, lookahead
 from optax_extras._interop.opaque import Opaque, node_of
 from optax_extras._numerics.averages import reached
-from optax_extras._numerics.dtypes import cast, dtype_of, is_inexact, real_dtype
+from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, is_inexact, real_dtype
 from optax_extras._sharding.placement import varying_axes
 from optax_extras._sharding.splits import (
     axis_names,
@@ -52,7 +54,7 @@ class AccumulateState(NamedTuple):
     optional=("hessian_diag_sum", "weight_sum", "loss_sum"), stepped=lambda old, new: new.count != old.count
 )
 class WindowState(NamedTuple):
-    """The state of `accumulate` with `weighted`, `axis_name` or a schedule.
+    """The state of `accumulate` with `weighted`, `axis_name`, bfloat16 sums or a schedule.
 
     It also counts the steps. If `weighted`, `weight_sum` and `estimates` are sums of the calls' weights,
     and `loss_sum` is the weighted sum of their `value`s, with the sum of those calls' weights.
@@ -85,6 +87,16 @@ def _tally(step: Step, sums: PyTree, total: Any) -> Tally:
     return Tally(list(map(jnp.asarray, step.take(sums))), jnp.asarray(total))
 
 
+def _seeds(step: Step, state: WindowState, field: str) -> list[jax.Array]:
+    """For each leaf's rounding in this call."""
+    call = scramble(jnp.asarray(state.count, np.uint32)) + jnp.asarray(state.mini_step, np.uint32)
+    return seeds_at(call, [stream_of(field, entry.path) for entry in step.entries], step.updates)
+
+
+def _takes_a_norm(state: PyTree) -> bool:
+    return bool(find(state, ClipByGlobalNormState) or find(state, Role.GUARD))
+
+
 def _flush(extra: Mapping[str, Any], axes: AxisNames) -> jax.Array:
     flush = extra["flush"]
     if not is_numeric(flush) or np.shape(flush) != () or is_inexact(flush):
@@ -99,18 +111,25 @@ class Accumulate(Wrapper):
     steps: int | optax.Schedule
     weighted: bool
     axes: AxisNames
+    in_bfloat16: bool
 
     def _stored(self, state: WindowState) -> AccumulateState | WindowState:
         """The plain form keeps only the fields that it needs."""
-        is_plain = not (callable(self.steps) or self.weighted or self.axes)
+        is_plain = not (callable(self.steps) or self.weighted or self.axes or self.in_bfloat16)
         return AccumulateState(*state[1:3], *state[5:]) if is_plain else state
 
     def _loaded(self, state: Any) -> WindowState:
         is_plain = not hasattr(state, "weight_sum")
         window = WindowState._make([0, *state[:2], None, None, *state[2:]]) if is_plain else state
         if type(self._stored(window)) is not type(state) or self.weighted == (window.weight_sum is None):
-            raise ValueError("`state` was made with another `weighted`, `axis_name` or kind of `steps`.")
+            raise ValueError(
+                "`state` was made with another `weighted`, `axis_name`, `dtype` or kind of `steps`."
+            )
         return window
+
+    def _sum_dtype(self, leaf: np.dtype) -> np.dtype:
+        dtype = at_least_float32(leaf)
+        return np.dtype(jnp.bfloat16) if self.in_bfloat16 and dtype == np.float32 else dtype
 
     def start(self, params: PyTree, context: Context) -> PyTree:
         leaves = Leaves(params)
@@ -124,7 +143,8 @@ class Accumulate(Wrapper):
         dtype = np.result_type(np.float32, *{real_dtype(dtype_of(entry.value)) for entry in leaves.entries})
         zeros = each_devices_own([leaves.scalar(0, dtype) for _ in range(4)], self.axes)
         totals = (*zeros[:2], tuple(zeros[2:])) if self.weighted else (leaves.counter(), None, None)
-        sums = each_devices_own((leaves.zeros(), leaves.zeros(real_dtype) if curved else None), self.axes)
+        diag_sum = leaves.zeros(lambda leaf: self._sum_dtype(real_dtype(leaf))) if curved else None
+        sums = each_devices_own((leaves.zeros(self._sum_dtype), diag_sum), self.axes)
         return self._stored(
             WindowState._make([leaves.counter(), leaves.counter(), *totals, *sums, inner_state])
         )
@@ -143,6 +163,9 @@ class Accumulate(Wrapper):
 
     def _check_call(self, step: Step, state: WindowState) -> None:
         require_bound(self.axes)
+        found = {dtype_of(leaf) for leaf in step.take(state.grad_sum)}
+        if np.dtype(np.float32 if self.in_bfloat16 else jnp.bfloat16) in found:
+            raise ValueError("`state` holds sums of another `dtype`. Convert it with `migrate`.")
         if (agreed := step.context.held.guarded_over) is not None and not agreed.issuperset(self.axes):
             raise ValueError(
                 "one of optax's combinators hides `axis_name` from a guard further out, so the members of"
@@ -177,14 +200,18 @@ class Accumulate(Wrapper):
             ends |= outer.skipped  # That scale backs off, and the sums so far have the old one.
 
         before = _tally(step, state.grad_sum, state.weight_sum if self.weighted else state.mini_step)
-        gradients = before.plus(step, step.updates, weight, self.axes)
+        gradients = before.plus(step, step.updates, weight, self.axes, _seeds(step, state, "grad_sum"))
+        # While a norm inside waits for the last gradient, only the stored sums need to stay in memory.
+        is_stored_first = self.in_bfloat16 or (outer.gate is None and _takes_a_norm(state.inner_state))
+        if is_stored_first:
+            gradients = gradients._replace(sums=list(map(fusion.written_out, gradients.sums)))
         whole = gradients.of_all_devices(closes, self.axes)
         context = outer._replace(gate=closes, seldom=True).offering(again=None)
         if self.weighted:  # A window without weight takes no step.
             due &= whole.total > 0
             context = context._replace(gate=both(outer.gate, due)).with_extra(weight=whole.total)
             state, context = self._with_loss(step, state, context, weight, ends)
-        if not self.axes:
+        if not (self.axes or is_stored_first):
             terms = (weighed(update, weight if self.weighted else None) for update in step.updates)
             leaves = zip(step.entries, before.sums, terms, whole.shares(), strict=True)
             again = {entry.path: functools.partial(fusion.second_mean, *leaf) for entry, *leaf in leaves}
@@ -231,9 +258,8 @@ class Accumulate(Wrapper):
         tally = before = _tally(step, state.hessian_diag_sum, state.estimates)
         terms = step.curvature(optional=gaps)
         if terms is not None:
-            tally = tally.plus(
-                step, terms, weight if given is None else jnp.where(given, weight, 0), self.axes
-            )
+            weight = weight if given is None else jnp.where(given, weight, 0)
+            tally = tally.plus(step, terms, weight, self.axes, _seeds(step, state, "hessian_diag_sum"))
         whole, kept = tally.of_all_devices(ends, self.axes), tally.stored(step, before, ends)
         is_certain = terms is not None and given is None and not self.weighted
         context = context.with_extra(hessian_diag=step.put(state.hessian_diag_sum, whole.means()))
@@ -262,8 +288,9 @@ def accumulate(
     *,
     weighted: kinds.Flag = False,
     axis_name: kinds.AxisName = None,
+    dtype: kinds.SumDtype = None,
 ) -> Transformation:
-    """Takes one step of `tx` for every `steps` calls, on the mean gradient, summed in float32.
+    """Takes one step of `tx` for every `steps` calls, on the mean gradient.
 
     The other calls give zero updates. `update(..., flush=True)` ends the window with that call,
     unless a guard skips it; a call with `weight=0` is never skipped. `tx` gets the mean of the
@@ -282,6 +309,8 @@ def accumulate(
         axis_name: Inside `pmap` or `shard_map`, the axes over which each device passes its own
             gradient and weight. Without it, replicas must pass equal weights. Within a window each
             device has its own sums, so save them all, or save between windows.
+        dtype: By default the sums are float32. `jnp.bfloat16` keeps them in two bytes, and rounds each
+            addition stochastically, so the mean stays unbiased. Complex and float64 sums are not narrowed.
 
     Examples:
         >>> tx = ox.accumulate(optax.sgd(1.0), 2, weighted=True)
@@ -291,4 +320,6 @@ def accumulate(
         (0.0, -1.0)
     """
     length = steps if callable(steps) else int(steps)
-    return Accumulate(node_of(tx), length, bool(weighted), axis_names(axis_name)).transformation()
+    return Accumulate(
+        node_of(tx), length, bool(weighted), axis_names(axis_name), dtype == jnp.bfloat16
+    ).transformation()

@@ -23,6 +23,8 @@ from optax_extras._wrappers.wrapper import Wrapper
 _FLOAT32 = np.dtype(np.float32)
 # A rise of less than this share is float32's rounding, even after values that were all equal.
 _ROUNDING = 1e-5
+# After so many skipped calls in a row, a rise is taken for a lasting change.
+_PATIENCE = 3
 # As a NumPy integer, which `optax.inject_hyperparams` leaves alone.
 _128 = np.int32(128)
 
@@ -43,22 +45,26 @@ class SpikeState(NamedTuple):
     inner_state: GuardState
 
 
-def is_spike(value: jax.Array, recent: jax.Array, count: jax.Array, factor: Scalar) -> jax.Array:
-    """`recent` holds `count` values at its start, and zeros after them."""
-    recent, count = jnp.asarray(recent), jnp.asarray(count)
-    held, n = jnp.arange(len(recent), dtype=count.dtype) < count, cast(jnp.maximum(count, 1), _FLOAT32)
-    unit = jnp.maximum(jnp.abs(recent).max(), 1e-30)  # So that no square overflows or vanishes.
-    mean = (recent / unit).sum() / n
-    deviation = jnp.sqrt(jnp.where(held, (recent / unit - mean) ** 2, 0).sum() / n)
-    margin = jnp.maximum(like(factor, deviation) * deviation, _ROUNDING * jnp.abs(mean))
-    return (2 * count >= len(recent)) & (value / unit - mean > margin)
+class Recent(NamedTuple):
+    """The last `count` values, newest first, and zeros after them."""
 
+    values: jax.Array
+    count: jax.Array  # type: ignore[assignment]
 
-def _entered(step: Step, value: jax.Array, enters: jax.Array, recent: Any, count: Any) -> tuple[Any, Any]:
-    """The window with `value` at its start, and its count."""
-    shifted = jnp.where(enters, jnp.concatenate([value[None], recent[:-1]]), recent)
-    longer = jnp.where(enters, jnp.minimum(count + 1, len(recent)), count)
-    return step.commit(shifted, recent), step.commit(longer, count)
+    def limit(self, factor: Scalar) -> jax.Array:
+        """The largest value that is no spike."""
+        recent, count = map(jnp.asarray, self)
+        held, n = jnp.arange(len(recent), dtype=count.dtype) < count, cast(jnp.maximum(count, 1), _FLOAT32)
+        unit = jnp.maximum(jnp.abs(recent).max(), 1e-30)  # So that no square overflows or vanishes.
+        mean = (recent / unit).sum() / n
+        deviation = jnp.sqrt(jnp.where(held, (recent / unit - mean) ** 2, 0).sum() / n)
+        margin = jnp.maximum(like(factor, deviation) * deviation, _ROUNDING * jnp.abs(mean))
+        return jnp.where(2 * count >= len(recent), (mean + margin) * unit, jnp.inf)
+
+    def entered(self, step: Step, value: jax.Array, enters: jax.Array) -> "Recent":
+        shifted = jnp.where(enters, jnp.concatenate([value[None], self.values[:-1]]), self.values)
+        longer = jnp.where(enters, jnp.minimum(self.count + 1, len(self.values)), self.count)
+        return Recent(step.commit(shifted, self.values), step.commit(longer, self.count))
 
 
 def _loss(given: Any, seen: Measures) -> jax.Array:
@@ -96,13 +102,19 @@ class SkipSpikes(Wrapper):
         norm = cast(seen.norm, _FLOAT32)
         for scale in find(state, DynamicLossScaleState):  # Its growth would look like a spike.
             norm /= cast(scale.loss_scale, _FLOAT32)
-        norms, values = state[1:3], state[3:5]
-        spike = is_spike(norm, state.norms, state.norms_held, self.factor)
-        norms = _entered(step, norm, seen.counts & seen.finite, *norms)
+        is_lasting = jnp.asarray(state.inner_state.consecutive_skips) >= _PATIENCE
+
+        def judged(recent: Recent, value: jax.Array, is_finite: jax.Array) -> tuple[jax.Array, Recent]:
+            limit = recent.limit(self.factor)
+            # At its full height, one spike would raise the limit so far that the next ones pass.
+            remembered = jnp.where(is_lasting, value, jnp.minimum(value, limit))
+            return ~is_finite | (value > limit), recent.entered(step, remembered, seen.counts & is_finite)
+
+        (spike, norms), values = judged(Recent(*state[1:3]), norm, seen.finite), Recent(*state[3:5])
         if step.context.extra.get("value") is not None:
             value = _loss(step.context.extra["value"], seen)
-            spike |= ~jnp.isfinite(value) | is_spike(value, state.values, state.values_held, self.factor)
-            values = _entered(step, value, seen.counts & jnp.isfinite(value), *values)
+            in_loss, values = judged(values, value, jnp.isfinite(value))
+            spike |= in_loss
         spike &= seen.counts & seen.finite
         spikes = step.commit(jnp.where(spike, optax.safe_increment(state.spikes), state.spikes), state.spikes)
         seen = seen._replace(refused=spike if seen.refused is None else spike | seen.refused)
@@ -117,8 +129,9 @@ def skip_spikes(
 
     That is a gradient norm more than `factor` standard deviations above the mean of the last
     `window` finite ones. If `update` gets the loss as `value=`, the same goes for that, and a loss
-    that is not finite is skipped too. Nothing is a spike until half a window has been seen. Spikes
-    enter the window, so a lasting change is accepted in the end. A dynamic loss scale does not
+    that is not finite is skipped too. Nothing is a spike until half a window has been seen. A spike
+    enters the window only at the height of the limit, so it does not hide later ones. After three skipped
+    calls in a row it enters in full, so a lasting change is soon accepted. A dynamic loss scale does not
     back off for one. `diagnostics` reports the skips. Takes `SparseRows`.
 
     Args:

@@ -1,5 +1,6 @@
 """The `weight=` and `value=` of a call, and what `accumulate` adds up from the calls of a window."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 import jax
@@ -9,7 +10,8 @@ import numpy as np
 from optax_extras._base import checks
 from optax_extras._base.types import AxisNames, PyTree
 from optax_extras._engine import Step
-from optax_extras._numerics.dtypes import cast, like, real_dtype
+from optax_extras._engine.noise import to_bfloat16_at_random
+from optax_extras._numerics.dtypes import cast, like, real_dtype, widened
 from optax_extras._sharding.splits import differing, mean_of_replicas
 from optax_extras._state import Role, find
 from optax_extras._tree.paths import is_numeric
@@ -59,19 +61,34 @@ class Tally(NamedTuple):
         """The axes over which each device has its own sums. Over the others, the state must stay equal."""
         return differing(self.sums[0] if self.sums else self.total, axes)
 
-    def plus(self, step: Step, terms: list[jax.Array], weight: jax.Array, axes: AxisNames) -> "Tally":
-        """An integer `weight` counts a call, and a float weighs it."""
+    def plus(
+        self,
+        step: Step,
+        terms: list[jax.Array],
+        weight: jax.Array,
+        axes: AxisNames,
+        seeds: Sequence[jax.Array] = (),
+    ) -> "Tally":
+        """An integer `weight` counts a call, and a float weighs it. bfloat16 sums need `seeds` for each."""
         scale = None if jnp.issubdtype(weight.dtype, jnp.integer) else weight
-        terms = [weighed(cast(term, old.dtype), scale) for term, old in zip(terms, self.sums, strict=True)]
+        olds = widened(self.sums)
+        terms = [weighed(cast(term, old.dtype), scale) for term, old in zip(terms, olds, strict=True)]
         terms, scale = mean_of_replicas((terms, scale), tuple(a for a in axes if a not in self._own(axes)))
-        sums = [step.commit(old + term, old) for old, term in zip(self.sums, terms, strict=True)]
+
+        new = [old + term for old, term in zip(olds, terms, strict=True)]
+        for index, old in enumerate(self.sums):
+            if old.dtype == jnp.bfloat16:
+                new[index] = to_bfloat16_at_random(new[index], seeds[index])
+        sums = list(map(step.commit, new, self.sums))
         # The total ignores the gate until it is stored, or a clip's norm would have to wait for a guard's.
         return Tally(sums, self.total + cast(weight if scale is None else scale, self.total.dtype))
 
     def of_all_devices(self, needed: jax.Array, axes: AxisNames) -> "Tally":
         is_count = jnp.issubdtype(self.total.dtype, jnp.integer)
         own, axes = (self.sums, None if is_count else self.total), self._own(axes)
-        sums, total = zeros_unless(needed, lambda: mean_of_replicas(own, axes)) if axes else own
+        sums, total = (
+            zeros_unless(needed, lambda: mean_of_replicas(widened(own), axes)) if axes else widened(own)
+        )
         return Tally(sums, self.total if total is None else total)
 
     def shares(self) -> list[jax.Array]:

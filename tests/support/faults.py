@@ -18,7 +18,7 @@ FAULTS = {
         "_wrappers.loss_scale.DynamicLossScale._adapt",
         lambda _, state, ok: state[:2],
     ),
-    "skip_spikes": ("_wrappers.spikes.is_spike", lambda *_: jnp.asarray(False)),
+    "skip_spikes": ("_wrappers.spikes.Recent.limit", lambda *_: jnp.inf),
     "accumulate": (
         "_wrappers.tally.Tally.plus",
         lambda old, step, terms, *_: type(old)(terms, old.total * 0 + 1),

@@ -56,6 +56,7 @@ SAVED |= SMALL | {"normuon": build("muon-neurons")}
 _WEIGHTED = ox.accumulate(ox.with_weight_average(ox.adahessian(**OPTIONS), 0.9), 2, weighted=True)
 _FINE_TUNING = ox.freeze(ox.skip_spikes(_WEIGHTED, window=4), ox.by_path({"*/bias": True}))
 SAVED["accumulate_scheduled"] = build("accumulate-scheduled")
+SAVED["bfloat16_sums"] = ox.accumulate(ox.adahessian(**OPTIONS), 2, dtype="bfloat16")
 SAVED["fine_tuning"] = optax.GradientTransformationExtraArgs(
     _FINE_TUNING.init, functools.partial(_FINE_TUNING.update, weight=3.0, value=1.0)
 )

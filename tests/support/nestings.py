@@ -98,15 +98,18 @@ class Scale(Guard):
 
 
 class Spikes(Guard):
-    norms, spikes = (), 0
+    norms, spikes, in_a_row = (), 0, 0
 
     def step(self, weights, grads, diag):
+        is_lasting, self.in_a_row = self.in_a_row >= 3, self.in_a_row + 1
         if _finite(grads) and _finite(diag):
             norm, recent = np.linalg.norm(list(map(np.linalg.norm, grads))), self.norms
-            self.norms = (norm, *recent)[:WINDOW]
-            if 2 * len(recent) >= WINDOW and norm > np.mean(recent) + FACTOR * np.std(recent):
+            limit = np.mean(recent) + FACTOR * np.std(recent) if 2 * len(recent) >= WINDOW else np.inf
+            self.norms = (norm if is_lasting else min(norm, limit), *recent)[:WINDOW]
+            if norm > limit:
                 self.spikes += 1
                 return weights
+            self.in_a_row = 0
         return super().step(weights, grads, diag)
 
 

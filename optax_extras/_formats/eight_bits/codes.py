@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optax_extras._state import Moment
+
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +33,10 @@ class Code:
     def scales(self, value: jax.Array, largest: Callable[[jax.Array], jax.Array]) -> jax.Array:
         """`largest` gives the largest magnitude in each block."""
         return largest(value)
+
+    def value_with(self, scale: jax.Array) -> jax.Array:
+        """A value that gives its block this scale."""
+        return scale
 
     def decode(self, codes: jax.Array, scale: jax.Array) -> jax.Array:
         code = codes.astype(np.float32)
@@ -73,3 +79,29 @@ class _Either(Code):
 
 
 EITHER = _Either(**vars(SQUARES))
+
+
+@jax.tree_util.register_static
+class _Curvature(Code):
+    """`EITHER` in int8 and with the opposite scale, so that what `SIGNED` has written reads the same."""
+
+    def scales(self, value: jax.Array, largest: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        return 0 - EITHER.scales(value, largest)
+
+    def value_with(self, scale: jax.Array) -> jax.Array:
+        return -scale
+
+    def decode(self, codes: jax.Array, scale: jax.Array) -> jax.Array:
+        return EITHER.decode(lax.bitcast_convert_type(codes, np.uint8), -scale)
+
+    def encode(self, value: jax.Array, scale: jax.Array, noise: jax.Array | float) -> jax.Array:
+        return lax.bitcast_convert_type(EITHER.encode(value, -scale, noise), np.int8)
+
+
+CURVATURE = _Curvature(**vars(SIGNED))
+
+
+def code_for(declared: Moment | None) -> Code:
+    if declared is None or declared.by_name:
+        return EITHER
+    return SQUARES if declared.squares else CURVATURE if declared.real else SIGNED

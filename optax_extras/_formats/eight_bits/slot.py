@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_extras._engine import successor
+from optax_extras._engine.noise import Noise
 from optax_extras._engine.slots import Slot
 from optax_extras._formats.eight_bits.blocks import Blocks, blocks_of
-from optax_extras._formats.eight_bits.codes import EITHER, SIGNED, Code
+from optax_extras._formats.eight_bits.codes import CURVATURE, EITHER, Code, code_for
 from optax_extras._numerics.dtypes import cast
-from optax_extras._sharding.noise import Noise
 from optax_extras._sharding.placement import split_like
 from optax_extras._state.spec import Packing
 from optax_extras._xla import fusion, reductions
@@ -42,7 +42,7 @@ class Coded(Slot):
         """`twin` is `value` computed a second time, for the scales."""
         value, twin = (self._storable(x) for x in (value, value if twin is None else twin))
         if gate is not None:  # Choosing between the finished scales would take a kernel of its own.
-            twin = jnp.where(gate, twin, self.blocks.spread(self.scales, twin))
+            twin = jnp.where(gate, twin, self.blocks.spread(self.code.value_with(self.scales), twin))
         scales = successor(_scales_of(twin, self.code, self.blocks), self.scales, None)
         # With 14 bits, a value that is stored again keeps its code despite float32's own rounding.
         noise = self.noise.like(value, 14)
@@ -85,19 +85,16 @@ def nearest_codes(value: jax.Array, code: Code, blocks: Blocks) -> tuple[jax.Arr
     return code.encode(value, blocks.spread(scales, value), 0.5), scales
 
 
-def _code_of(dtype: np.dtype) -> Code:
-    return SIGNED if dtype == np.int8 else EITHER  # Without a negative value, that is `SQUARES`.
-
-
 @kernel
 def _decoded(codes: jax.Array, scales: jax.Array) -> jax.Array:
     blocks: Any = blocks_of(codes.shape)
-    return _code_of(codes.dtype).decode(codes, blocks.spread(scales, codes))
+    code = CURVATURE if codes.dtype == np.int8 else EITHER  # These also read the other code of their dtype.
+    return code.decode(codes, blocks.spread(scales, codes))
 
 
 PACKING = Packing(
     dtypes=(np.int8, np.uint8),
-    pack=lambda value, dtype: nearest_codes(value, _code_of(dtype), blocks_of(value.shape)),
+    pack=lambda value, declared: nearest_codes(value, code_for(declared), blocks_of(value.shape)),
     unpack=_decoded,
     scales_shape=lambda shape: None if (blocks := blocks_of(shape)) is None else blocks.counts(shape),
 )

@@ -12,15 +12,15 @@ import optax
 
 from optax_extras._base.types import Path, PyTree
 from optax_extras._engine import Context, Leaves, Step, Transformation, kinds, public
+from optax_extras._engine.noise import Noise, next_count, seeds_at, stream_of
 from optax_extras._engine.slots import is_slot
 from optax_extras._formats.eight_bits.blocks import Blocks, blocks_of
 from optax_extras._formats.eight_bits.boxes import with_fitting_names
-from optax_extras._formats.eight_bits.codes import EITHER, SIGNED, SQUARES, Code
+from optax_extras._formats.eight_bits.codes import Code, code_for
 from optax_extras._formats.eight_bits.slot import PACKING, Coded, nearest_codes
 from optax_extras._formats.find_moments import declared_moment, map_moments
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.dtypes import widened
-from optax_extras._sharding.noise import Noise, seeds_at, stream_of
 from optax_extras._sharding.placement import allocated, zeros_like
 from optax_extras._sharding.splits import Shard, ShardSpec, split_of
 from optax_extras._state import Moment, Place, Role, rewrite, state_type
@@ -53,10 +53,6 @@ def _ends_the_search(node: Any) -> bool:
     return isinstance(node, EightBitMoment | EightBitState)
 
 
-def _code_for(declared: Moment | None) -> Code:
-    return EITHER if declared is None else SQUARES if declared.squares else SIGNED
-
-
 def _blocks(entry: paths.Entry, shard_specs: Mapping[Path, ShardSpec]) -> tuple[Blocks | None, Shard]:
     shard = split_of(entry.value, entry.name, shard_specs.get(entry.path)).shard(entry.value.ndim, entry.name)
     shape = shard.whole_shape(entry.value.shape)
@@ -74,7 +70,7 @@ def _blocks(entry: paths.Entry, shard_specs: Mapping[Path, ShardSpec]) -> tuple[
 def _first_moment(
     tree: PyTree, declared: Moment | None, params: PyTree, shard_specs: Mapping[Path, ShardSpec]
 ) -> EightBitMoment:
-    code = _code_for(declared)
+    code = code_for(declared)
     weights, pairs = {entry.path: entry.value for entry in paths.leaves(params)}, []
     for entry in paths.leaves(tree):
         value, weight = jnp.asarray(widened(entry.value)), weights.get(entry.path)
@@ -112,9 +108,10 @@ class EightBitMoments(Wrapper):
             if not isinstance(moment := place.node, EightBitMoment):
                 return moment if _ends_the_search(moment) else ...
             found, number = paths.leaves(moment.codes), next(numbers)
-            seeds = seeds_at(state.count, [stream_of(number, entry.path) for entry in found])
+            streams = [stream_of(number, entry.path) for entry in found]
+            seeds = seeds_at(state.count, streams, [entry.value for entry in found])
             leaves = zip(found, jax.tree.leaves(moment.scales), seeds, strict=True)
-            slots = [_slot(*leaf, _code_for(declared_moment(place)), shard_specs) for leaf in leaves]
+            slots = [_slot(*leaf, code_for(declared_moment(place)), shard_specs) for leaf in leaves]
             return jax.tree.unflatten(jax.tree.structure(moment.codes), slots)
 
         slots = rewrite(state.inner_state, opened)
@@ -129,7 +126,8 @@ class EightBitMoments(Wrapper):
             return jax.tree.unflatten(jax.tree.structure(old), codes + scales)
 
         return EightBitState(
-            step.counted(state.count), jax.tree.map(closed, state.inner_state, is_leaf=_ends_the_search)
+            step.commit(next_count(state.count), state.count),
+            jax.tree.map(closed, state.inner_state, is_leaf=_ends_the_search),
         )
 
 

@@ -8,7 +8,7 @@ the same bits however `jit` splits the array.
 import math
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax import lax
 
 from optax_extras._sharding.placement import explicit_sharding
 from optax_extras._sharding.splits import WHOLE, Shard
+from optax_extras._xla.separation import flat_position, row_for_leaf
 
 
 def scramble(bits: jax.Array) -> jax.Array:
@@ -31,15 +32,33 @@ def scramble(bits: jax.Array) -> jax.Array:
 
 def random_bits(model: jax.Array, seeds: jax.Array, shard: Shard = WHOLE) -> jax.Array:
     """A uint32 for each element of `model`, from two random uint32 `seeds` and its place in the whole."""
-    position, shape = jnp.zeros((), np.uint32), shard.whole_shape(model.shape)
+    shape, first, second, indices = shard.whole_shape(model.shape), seeds[0], seeds[1], []
     for axis in range(model.ndim):
-        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
         index = lax.broadcasted_iota(np.uint32, model.shape, axis, out_sharding=explicit_sharding(model))
         if names := shard.axes_of(axis):
             index += lax.axis_index(names).astype(np.uint32) * np.uint32(model.shape[axis] % 2**32)
-        position = position + index * stride
+        indices.append(index)
+    # Positions would repeat after 2^32 elements, so the leading axes of a larger array choose new seeds.
+    leading = sum(math.prod(shape[axis:]) > 2**32 for axis in range(model.ndim - 1))
+    if leading:
+        first = scramble(flat_position(indices[:leading], shape[:leading]) ^ first)
+        second = scramble(first + second)
     # With one seed, two streams would be the same numbers in another order.
-    return scramble(scramble(position ^ seeds[0]) + seeds[1])
+    return scramble(scramble(flat_position(indices[leading:], shape[leading:]) ^ first) + second)
+
+
+@jax.custom_jvp
+def to_bfloat16_at_random(value: jax.Array, seeds: jax.Array) -> jax.Array:
+    """Rounds float32 up or down, with the odds that make the mean exact."""
+    # bfloat16 is the upper half of float32, so noise in the lower half carries with those odds.
+    noisy = lax.bitcast_convert_type(value, np.uint32) + (random_bits(value, seeds) >> 16)
+    rounded = lax.bitcast_convert_type(noisy & np.uint32(0xFFFF0000), np.float32)
+    return jnp.where(jnp.isfinite(value), rounded, value).astype(jnp.bfloat16)
+
+
+@to_bfloat16_at_random.defjvp
+def _to_bfloat16_at_random_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return to_bfloat16_at_random(*primals), tangents[0].astype(jnp.bfloat16)
 
 
 class Noise(NamedTuple):
@@ -54,11 +73,17 @@ class Noise(NamedTuple):
         return (part.astype(np.float32) + 0.5) * 2.0**-bits
 
 
-def seeds_at(count: jax.Array, streams: Sequence[int]) -> jax.Array:
-    """Two seeds for each stream, at one step."""
+def seeds_at(count: jax.Array, streams: Sequence[int], leaves: Sequence[Any]) -> list[jax.Array]:
+    """Two seeds for the stream of each leaf, at one step."""
     pairs = np.array([[2 * stream % 2**32, (2 * stream + 1) % 2**32] for stream in streams], np.uint32)
     step = scramble(jnp.asarray(count, np.uint32) + np.uint32(1))
-    return scramble(step + scramble(jnp.asarray(pairs.reshape(-1, 2))))
+    table = scramble(step + scramble(jnp.asarray(pairs.reshape(-1, 2))))
+    return [row_for_leaf(table, row, math.prod(np.shape(leaf))) for row, leaf in enumerate(leaves)]
+
+
+def next_count(count: jax.Array) -> jax.Array:
+    """For a count that seeds noise. If it stopped at its largest value, every step would round alike."""
+    return jnp.where(count < 2**31 - 1, count + 1, 2**30)
 
 
 def stream_of(*names: object) -> int:

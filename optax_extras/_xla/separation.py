@@ -1,0 +1,32 @@
+"""Tricks that keep the large leaves in kernels of their own.
+
+A GPU's compiler joins kernels that read the same small array. That saves launches for small leaves. But
+a kernel for many large ones waits for all their gradients, so none can be freed during the backward pass.
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+# From this size on, a leaf's kernel takes longer than its launch.
+_APART = 2**19
+
+
+def flat_position(indices: Sequence[jax.Array], shape: Sequence[int]) -> jax.Array:
+    """The sum of each index times its stride. XLA would store that product once for all leaves of a shape."""
+    total = jnp.zeros((), np.uint32)
+    is_large = bool(indices) and indices[0].size >= _APART
+    mixed = sum(indices) if is_large else None  # It varies along every axis, so it is not worth storing.
+    for axis, index in enumerate(indices):
+        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
+        total = total + (index * stride if mixed is None else (index + mixed) * stride - mixed * stride)
+    return total
+
+
+def row_for_leaf(table: jax.Array, row: int, size: int) -> jax.Array:
+    """`table[row]`, for a leaf of this size. Behind a barrier of its own, it looks like another table."""
+    return (lax.optimization_barrier((table, np.int32(row)))[0] if size >= _APART else table)[row]
