@@ -22,7 +22,7 @@ PARAMS, *GRADIENTS = (random_tree(seed, SHAPES) for seed in range(7))
 
 def passing_on(argument):
     def update(updates, state, params=None, *, hessian_diag, **_):
-        return {"updates": updates, "hessian_diag": hessian_diag}[argument], state
+        return updates if argument == "updates" or hessian_diag is None else 2 * hessian_diag, state
 
     return optax.GradientTransformationExtraArgs(lambda _: (), update)
 
@@ -34,7 +34,8 @@ def test_unbiased_over_windows_of_1000_calls(argument, weighted):
     tx, value = in_bfloat16(passing_on(argument), 1000, weighted=weighted), jnp.full(4096, 0.37)
 
     def call(state, weight):
-        return tx.update(value, state, hessian_diag=value, **{"weight": weight} if weighted else {})[::-1]
+        extra = {"hessian_diag": value / 2} | ({"weight": weight} if weighted else {})
+        return tx.update(value if argument == "updates" else 0 * value, state, **extra)[::-1]
 
     means = np.array(jax.lax.scan(call, tx.init(value), 1 + jnp.arange(2000.0) % 3)[1][999::1000]) / 0.37
     assert np.abs(means.mean(1) - 1).max() < 3e-3 and 0 < means.std() < 0.06
@@ -80,6 +81,23 @@ def test_over_devices(own_sums):
     found = jax.jit(jax.shard_map(window, mesh=cpu_mesh(), in_specs=specs, out_specs=jax.P()))
     expected = -np.average(grads.reshape(8, 64), 0, weights.ravel())
     assert 0 < distance(found(tx.init(jnp.zeros(64)), grads, weights), expected) < 0.01
+
+
+def test_each_device_has_its_own_noise():
+    tx = in_bfloat16(optax.sgd(1.0), 2, axis_name="x")
+
+    def first_sums(grads):
+        return tx.update(grads, tx.init(grads))[1].grad_sum
+
+    sums = jax.vmap(first_sums, axis_name="x")(jnp.full((2, 4096), 1 + 2**-8)).astype(np.float32)
+    assert abs(np.corrcoef(sums)[0, 1]) < 0.06
+
+
+@pytest.mark.cheap
+@pytest.mark.parametrize("text", ["bf16", " BF16", "BFloat16", "torch.bfloat16", "jnp.bfloat16"])
+def test_a_config_takes_the_usual_spellings(text):
+    config = {"name": "accumulate", "tx": {"name": "adamw", "lr": 0.1}, "steps": 2, "dtype": text}
+    assert ox.get_config(ox.from_config(config))["dtype"] == "bfloat16"
 
 
 def test_migrates_in_mid_window_and_rebuilds_from_a_config():

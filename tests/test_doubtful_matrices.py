@@ -286,4 +286,5 @@ def test_flattening_is_a_mistake():
 def test_the_wide_matrices_of_numbered_layers_are_no_tables():
     layer = shaped({"up": (2048, 8192), "down": (8192, 2048)})
     assert not warnings_of(ox.muon(0.1), [layer] * 3)
+    assert not warnings_of(ox.muon(0.1), {"layer_0": {"w1": layer["up"], "w2": layer["down"]}})
     assert warnings_of(ox.muon(0.1), layer)

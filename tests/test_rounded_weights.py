@@ -133,7 +133,8 @@ def test_24_bits_follow_parameters_that_the_user_sets(dtype):
     state = train(tx, params, [params])[1]
     pruned = (params * (jnp.arange(512) % 2)).astype(dtype)
     assert (train(tx, pruned, [0 * params], state)[0] == pruned).all()
-    assert not ox.get_master_weights(state, pruned)[::2].any()
+    moved = ox.migrate(state, ox.with_master_weights(optax.sgd(1e-3)), pruned)
+    assert not any(ox.get_master_weights(each, pruned)[::2].any() for each in (state, moved))
 
 
 @FORMATS

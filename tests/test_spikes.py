@@ -33,7 +33,9 @@ def spikes_in(series, window, factor):
             recent = past[-window:]
             limit = np.mean(recent) + factor * np.std(recent) if len(recent) >= window / 2 else np.inf
             skips |= not value <= limit
-            past += [value if in_a_row >= 3 else min(value, limit)] if np.isfinite(value) else []
+            past += [min(value, limit)] if np.isfinite(value) else []
+            if in_a_row >= 6 and limit < value < np.inf:
+                past[::-2] = [value] * len(past[::-2])
         in_a_row = in_a_row + 1 if skips else 0
         if skips:
             yield call
@@ -69,14 +71,17 @@ def test_a_constant_is_never_a_spike(size):
     assert skipped(ox.skip_spikes(SGD, factor=0.1), norms, value=-norms) == []
 
 
-def test_a_lasting_change_is_accepted():
-    assert skipped(ox.skip_spikes(SGD), CALM * 32 + [50.0] * 100) == list(range(128, 135))
+@pytest.mark.parametrize("options", [{}, {"window": 256}, {"window": 256, "factor": 2.0}])
+def test_a_lasting_change_is_accepted(options):
+    norms = CALM * 32 + [50 * norm for norm in CALM] * 25 + [1000.0]
+    assert skipped(ox.skip_spikes(SGD, **options), norms) == [*range(128, 135), 228]
 
 
 @pytest.mark.parametrize("in_loss", [False, True])
 def test_a_spike_hides_no_later_one(in_loss):
     series = np.random.default_rng(0).normal(1, 0.05, 300).astype(np.float32)
-    spikes = {100: 1e4, 110: 100, 111: 10, 200: 100}
+    spikes = dict.fromkeys(range(97, 100), np.nan) | {100: 1e4, 110: 100, 111: 10}
+    spikes |= dict.fromkeys(range(150, 156), 1e4) | {200: 100}
     series[list(spikes)] = list(spikes.values())
     gradients, extra = (np.ones_like(series), {"value": series}) if in_loss else (series, {})
     assert skipped(ox.skip_spikes(SGD), gradients, **extra) == list(spikes)

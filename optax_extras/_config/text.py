@@ -40,6 +40,12 @@ def spelling(name: Any) -> str:
     return str(name).strip().lower().replace("-", "_")
 
 
+def dtype_name(name: str) -> str:
+    """Gives `bfloat16` for `bf16` or `torch.bfloat16`, and likewise for the other floats."""
+    name = re.sub(r"^(jax\.numpy|jnp|numpy|np|torch)\.", "", spelling(name))
+    return re.sub(r"^(b?)fp?(16|32|64)$", r"\1float\2", name)
+
+
 def is_one_of(value: Any, *allowed: Any) -> bool:
     """Whether `value`, read as text is, equals one of `allowed`. An array never does."""
     value = scalar(value)

@@ -234,9 +234,10 @@ def read_value(name: str, kind: Any, value: Any, problems: Problems) -> Any:
         return value
     if kind in (kinds.Count, kinds.CountOrSchedule, kinds.Integer, kinds.OptionalCount, kinds.Window):
         return text.whole(value)
-    names = kinds.Coefficients, kinds.Convention, kinds.Dtype, kinds.ProductDtype, kinds.SumDtype, kinds.Scale
-    if kind in names and isinstance(value, str):
+    if kind in (kinds.Coefficients, kinds.Convention, kinds.Scale) and isinstance(value, str):
         value = text.spelling(value)
+    if kind in (kinds.Dtype, kinds.ProductDtype, kinds.SumDtype) and isinstance(value, str):
+        value = text.dtype_name(value)
     value = tuple(_numbers(value)) if text.is_list(value) else text.scalar(value)
     is_off = name == "max_grad_norm" and type(value) in (int, float) and value == 0
     return None if is_off else value

@@ -124,5 +124,5 @@ class Described(Node):
                     raise
                 raise ValueError(
                     f"`state` must be {expected}, as this optimizer's `init` gives, got {given}."
-                    " Was it made with other options or wrappers?"
+                    " Was it made with other options or wrappers? Then convert it with `migrate`."
                 ) from error

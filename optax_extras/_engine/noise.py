@@ -17,7 +17,7 @@ from jax import lax
 
 from optax_extras._sharding.placement import explicit_sharding
 from optax_extras._sharding.splits import WHOLE, Shard
-from optax_extras._xla.separation import flat_position, row_for_leaf
+from optax_extras._xla.separation import flat_position, rows_for_leaves
 
 
 def scramble(bits: jax.Array) -> jax.Array:
@@ -78,7 +78,7 @@ def seeds_at(count: jax.Array, streams: Sequence[int], leaves: Sequence[Any]) ->
     pairs = np.array([[2 * stream % 2**32, (2 * stream + 1) % 2**32] for stream in streams], np.uint32)
     step = scramble(jnp.asarray(count, np.uint32) + np.uint32(1))
     table = scramble(step + scramble(jnp.asarray(pairs.reshape(-1, 2))))
-    return [row_for_leaf(table, row, math.prod(np.shape(leaf))) for row, leaf in enumerate(leaves)]
+    return list(rows_for_leaves(table, [math.prod(np.shape(leaf)) for leaf in leaves]))
 
 
 def next_count(count: jax.Array) -> jax.Array:

@@ -153,17 +153,19 @@ def _low_byte_beside(weight: jax.Array, exact: jax.Array) -> jax.Array:
     return rounding.low_byte_beside(cast(weight, _FLOAT32), exact, weight.dtype)
 
 
-def _exported(weight: jax.Array, low_byte: jax.Array) -> jax.Array:
+def _precise(weight: jax.Array, low_byte: jax.Array) -> jax.Array:
     wide = widened(weight)
     value = split_like(_extended(wide, low_byte, weight.dtype), wide)
-    # Half way to the next weight, a cast might choose that one. The last bit of float32 decides it.
-    value = jnp.where(split_like(low_byte, wide) == -128, jnp.nextafter(value, wide), value)
     return jnp.where(wide == 0, wide, value)  # Beside a pruned weight, the byte is left over.
 
 
-_LOW_BYTES = WeightFormat(
-    lambda weight, byte: _extended(weight, byte, weight.dtype), _low_byte_beside, _exported
-)
+def _exported(weight: jax.Array, low_byte: jax.Array) -> jax.Array:
+    wide, value = widened(weight), _precise(weight, low_byte)
+    # Half way to the next weight, a cast might choose that one. The last bit of float32 decides it.
+    return jnp.where(split_like(low_byte, wide) == -128, jnp.nextafter(value, wide), value)
+
+
+_LOW_BYTES = WeightFormat(_precise, _low_byte_beside, _exported)
 
 
 @state_type(Role.WEIGHTS, "with_master_weights", like_params=("low_bytes",), weights=_LOW_BYTES)

@@ -12,6 +12,7 @@ from optax_extras._matrices.layouts import HEADS, is_in_equinox
 from optax_extras._matrices.neighbours import Leaf, Model
 from optax_extras._tree.purposes import is_flat_key_of_a_bias
 
+_WHOLE_LAYER = ("kernel", "weight", "w")
 _WEIGHT = r"(^|_)(w\d*|weights?|kernel|proj)($|_)"
 _NO_MATRIX = (
     r"(^|_)(cls|tokens?|pos|positions?|positional|log|table|queries|latents|registers|freqs|codebook"
@@ -27,7 +28,7 @@ _VOCABULARY = 5_000
 def _is_no_matrix(leaf: Leaf) -> bool:
     if is_flat_key_of_a_bias(leaf.entry._replace(path=(".".join(leaf.levels[-2:]),), siblings=())):
         return True
-    if leaf.name in ("kernel", "weight", "w"):
+    if leaf.name in _WHOLE_LAYER:
         return False
     is_one_vector = len(leaf.shape) > 2 and math.prod(leaf.shape) == max(leaf.shape) > 1
     return is_one_vector or bool(re.search(_NO_MATRIX, leaf.name) and not re.search(_WEIGHT, leaf.name))
@@ -69,8 +70,8 @@ class AxesGuesser:
 
     def _is_table_or_head(self, leaf: Leaf) -> bool:
         is_in_block = leaf.is_in_attention or leaf.says(_OF_A_BLOCK) or leaf.says(r"\d", slice(-2))
-        # Among numbered layers, "0/up" is a part of one, but "0/weight" may be one of several heads.
-        is_in_block |= leaf.says(r"^\d+$", slice(-2, -1)) and not re.search(_WEIGHT, leaf.name)
+        # "layer_0/up" is a part of a numbered layer, but "Dense_0/kernel" may be a head.
+        is_in_block |= leaf.says(r"\d", slice(-2, -1)) and leaf.name not in _WHOLE_LAYER
         if len(leaf.shape) != 2 or leaf.stacked or is_in_block:
             return False
         is_dense = leaf.name == "kernel" or leaf.holder.startswith("Linear")

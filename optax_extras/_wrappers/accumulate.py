@@ -14,7 +14,7 @@ import optax
 from optax_extras._algorithms.clipping import ClipByGlobalNormState
 from optax_extras._base.types import AxisNames, Frozen, Path, PyTree, is_traced
 from optax_extras._engine import Context, Leaves, Node, Step, Transformation, both, kinds, public, successor
-from optax_extras._engine.noise import scramble, seeds_at, stream_of
+from optax_extras._engine.noise import next_count, scramble, seeds_at, stream_of
 from optax_extras._interop import hidden_scales, lookahead
 from optax_extras._interop.opaque import Opaque, node_of
 from optax_extras._numerics.averages import reached
@@ -225,7 +225,7 @@ class Accumulate(Wrapper):
         kept = gradients.stored(step, before, ends)
         calls = step.commit(jnp.asarray(state.mini_step) + 1, state.mini_step)
         return state._replace(
-            count=successor(optax.safe_increment(state.count), state.count, context.gate),
+            count=successor(next_count(state.count), state.count, context.gate),
             mini_step=jnp.where(ends, jnp.zeros_like(calls), calls),
             weight_sum=kept.total if self.weighted else None,
             grad_sum=step.put(state.grad_sum, kept.sums),

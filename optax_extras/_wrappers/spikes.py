@@ -24,7 +24,7 @@ _FLOAT32 = np.dtype(np.float32)
 # A rise of less than this share is float32's rounding, even after values that were all equal.
 _ROUNDING = 1e-5
 # After so many skipped calls in a row, a rise is taken for a lasting change.
-_PATIENCE = 3
+_PATIENCE = 6
 # As a NumPy integer, which `optax.inject_hyperparams` leaves alone.
 _128 = np.int32(128)
 
@@ -61,9 +61,12 @@ class Recent(NamedTuple):
         margin = jnp.maximum(like(factor, deviation) * deviation, _ROUNDING * jnp.abs(mean))
         return jnp.where(2 * count >= len(recent), (mean + margin) * unit, jnp.inf)
 
-    def entered(self, step: Step, value: jax.Array, enters: jax.Array) -> "Recent":
-        shifted = jnp.where(enters, jnp.concatenate([value[None], self.values[:-1]]), self.values)
+    def entered(self, step: Step, value: jax.Array, enters: jax.Array, is_new_level: jax.Array) -> "Recent":
+        """A new level also replaces every second value, which raises the limit above it at once."""
         longer = jnp.where(enters, jnp.minimum(self.count + 1, len(self.values)), self.count)
+        place = jnp.arange(len(self.values), dtype=longer.dtype)
+        is_filled = (place == 0) | (is_new_level & (place % 2 == 0) & (place < longer))
+        shifted = jnp.where(enters, jnp.where(is_filled, value, jnp.roll(self.values, 1)), self.values)
         return Recent(step.commit(shifted, self.values), step.commit(longer, self.count))
 
 
@@ -108,7 +111,8 @@ class SkipSpikes(Wrapper):
             limit = recent.limit(self.factor)
             # At its full height, one spike would raise the limit so far that the next ones pass.
             remembered = jnp.where(is_lasting, value, jnp.minimum(value, limit))
-            return ~is_finite | (value > limit), recent.entered(step, remembered, seen.counts & is_finite)
+            recent = recent.entered(step, remembered, seen.counts & is_finite, is_lasting & (value > limit))
+            return ~is_finite | (value > limit), recent
 
         (spike, norms), values = judged(Recent(*state[1:3]), norm, seen.finite), Recent(*state[3:5])
         if step.context.extra.get("value") is not None:
@@ -130,9 +134,10 @@ def skip_spikes(
     That is a gradient norm more than `factor` standard deviations above the mean of the last
     `window` finite ones. If `update` gets the loss as `value=`, the same goes for that, and a loss
     that is not finite is skipped too. Nothing is a spike until half a window has been seen. A spike
-    enters the window only at the height of the limit, so it does not hide later ones. After three skipped
-    calls in a row it enters in full, so a lasting change is soon accepted. A dynamic loss scale does not
-    back off for one. `diagnostics` reports the skips. Takes `SparseRows`.
+    enters the window only at the height of the limit, so it does not hide later ones. After six skipped
+    calls in a row, the seventh spike is taken for a new level, and is the last to be skipped. A level that
+    only some calls have takes longer to be accepted. A dynamic loss scale does not back off for a spike.
+    `diagnostics` reports the skips. Takes `SparseRows`.
 
     Args:
         tx: Any gradient transformation.

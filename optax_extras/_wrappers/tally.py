@@ -78,7 +78,9 @@ class Tally(NamedTuple):
         new = [old + term for old, term in zip(olds, terms, strict=True)]
         for index, old in enumerate(self.sums):
             if old.dtype == jnp.bfloat16:
-                new[index] = to_bfloat16_at_random(new[index], seeds[index])
+                # With noise of its own on each device, the errors cancel in the devices' mean.
+                device = jax.lax.axis_index(own).astype(np.uint32) if (own := self._own(axes)) else 0
+                new[index] = to_bfloat16_at_random(new[index], seeds[index] + device)
         sums = list(map(step.commit, new, self.sums))
         # The total ignores the gate until it is stored, or a clip's norm would have to wait for a guard's.
         return Tally(sums, self.total + cast(weight if scale is None else scale, self.total.dtype))

@@ -5,7 +5,7 @@ a kernel for many large ones waits for all their gradients, so none can be freed
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,10 @@ def flat_position(indices: Sequence[jax.Array], shape: Sequence[int]) -> jax.Arr
     return total
 
 
-def row_for_leaf(table: jax.Array, row: int, size: int) -> jax.Array:
-    """`table[row]`, for a leaf of this size. Behind a barrier of its own, it looks like another table."""
-    return (lax.optimization_barrier((table, np.int32(row)))[0] if size >= _APART else table)[row]
+def rows_for_leaves(table: jax.Array, sizes: Sequence[int]) -> Iterator[jax.Array]:
+    """A row for each leaf of these sizes. Behind one more barrier, the table looks like another array."""
+    disguised = table
+    for row, size in enumerate(sizes):
+        if size >= _APART:
+            disguised = lax.optimization_barrier(disguised)
+        yield (disguised if size >= _APART else table)[row]

@@ -101,12 +101,14 @@ class Spikes(Guard):
     norms, spikes, in_a_row = (), 0, 0
 
     def step(self, weights, grads, diag):
-        is_lasting, self.in_a_row = self.in_a_row >= 3, self.in_a_row + 1
+        is_lasting, self.in_a_row = self.in_a_row >= 6, self.in_a_row + 1
         if _finite(grads) and _finite(diag):
             norm, recent = np.linalg.norm(list(map(np.linalg.norm, grads))), self.norms
             limit = np.mean(recent) + FACTOR * np.std(recent) if 2 * len(recent) >= WINDOW else np.inf
             self.norms = (norm if is_lasting else min(norm, limit), *recent)[:WINDOW]
             if norm > limit:
+                if is_lasting:
+                    self.norms = tuple(old if place % 2 else norm for place, old in enumerate(self.norms))
                 self.spikes += 1
                 return weights
             self.in_a_row = 0
