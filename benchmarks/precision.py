@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
+import optax
 
 import optax_extras as ox
 from benchmarks import fewer_steps, reporting, study, transformer
@@ -19,11 +20,30 @@ SETUPS = {
     "7 bytes": RECIPES["7byte"],
     "6 bytes": RECIPES["6byte"],
 }
+MICRO_BATCHES = 8
+_SUMS = functools.partial(ox.accumulate, steps=MICRO_BATCHES)
+_SMALL_SUMS, _SEVEN = functools.partial(_SUMS, dtype="bfloat16"), RECIPES["7byte"].wrappers
+SUMS = {
+    "float32 sums": Recipe("float32", (_SUMS,)),
+    "bfloat16 sums": Recipe("float32", (_SMALL_SUMS,)),
+    "7 bytes, bfloat16 sums": Recipe("bfloat16", (*_SEVEN, _SMALL_SUMS)),
+}
+# Either clip keeps the gradient's norm at 1 or less: the model has about 70,000 parameters.
+_CLIPS = {
+    "A global clip": ox.clip_by_global_norm(1.0),
+    "A clip for each leaf": optax.clip_by_block_rms(70e3**-0.5),
+}
+CLIPS = {
+    name: Recipe("bfloat16", (functools.partial(ox.chain, clip), *RECIPES["6byte"].wrappers[:2]))
+    for name, clip in _CLIPS.items()
+}
 # The peak rates that the studies of the transformer find in float32.
 RATES = {"adamw": 0.0095, "adan": 0.01, "lamb": 0.0095, "ralars": 0.0095, "adahessian": 0.095}
-RATES |= {"muon": 0.0095, "soap": 0.0095, "sophia": 0.00095}
+RATES |= {"muon": 0.0095, "soap": 0.0095, "sophia": 0.0017}
 CONTESTANTS = transformer.CONTESTANTS | fewer_steps.contestants()
+# Their default momentum is too slow for so short a run.
 CONTESTANTS["adan"] = CONTESTANTS["adan, b1=0.9"]
+CONTESTANTS["sophia"] = CONTESTANTS["sophia"]._replace(factory=functools.partial(ox.sophia, b1=0.8))
 
 
 def accuracies(name: str, recipe: Recipe) -> list[float]:
@@ -34,15 +54,19 @@ def accuracies(name: str, recipe: Recipe) -> list[float]:
 
 
 def losses(name: str, recipe: Recipe) -> list[float]:
-    trainer = study.Trainer(
-        transformer.language_modelling(transformer.SMALL.steps), CONTESTANTS[name], recipe
+    problem, calls = (
+        transformer.language_modelling(transformer.SMALL.steps),
+        MICRO_BATCHES if recipe in SUMS.values() else 1,
     )
+    trainer = study.Trainer(problem, CONTESTANTS[name], recipe, micro_batches=calls)
     setting = study.Setting(RATES[name], transformer.SHRINK)
     return [trainer.run(setting, seed).validation[-1] for seed in study.SEEDS]
 
 
-def row(score: Callable[[Recipe], list[float]], setups: list[str], style: str, better: int) -> list[str]:
-    results = [np.array(score(SETUPS[setup])) for setup in setups]
+def row(
+    score: Callable[[Recipe], list[float]], setups: dict[str, Recipe], style: str, better: int
+) -> list[str]:
+    results = [np.array(score(recipe)) for recipe in setups.values()]
     worst = min(better * results[0])
     return [
         reporting.spread(result, style) + " †" * bool(better * result.mean() < worst) for result in results
@@ -52,14 +76,16 @@ def row(score: Callable[[Recipe], list[float]], setups: list[str], style: str, b
 def main() -> None:
     # The transformer's loop has no loss scale, so it cannot train in float16.
     studies = {
-        "mnist1d": ("MNIST-1D, test accuracy in %", accuracies, list(SETUPS), ".1f", 1),
+        "mnist1d": ("MNIST-1D, test accuracy in %", accuracies, SETUPS, ".1f", 1),
         "transformer": (
             "Transformer, validation loss",
             losses,
-            [s for s in SETUPS if s != "float16"],
+            {name: recipe for name, recipe in SETUPS.items() if name != "float16"},
             ".3f",
             -1,
         ),
+        "sums": (f"Transformer, in {MICRO_BATCHES} micro-batches", losses, SUMS, ".3f", -1),
+        "clips": ("Transformer, with stochastic rounding and 8 bits", losses, CLIPS, ".3f", -1),
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks.precision", description=__doc__)
     parser.add_argument("optimizers", nargs="*", default=settings.OPTIMIZERS, help="by default all")
@@ -70,7 +96,9 @@ def main() -> None:
         for name in options.optimizers:
             rows.append([name, *row(functools.partial(score, name), setups, *form)])
             print(*rows[-1], sep="  ", flush=True)
-        reporting.print_table(f"{title}; † is worse than float32's worst seed", ["Optimizer", *setups], rows)
+        reporting.print_table(
+            f"{title}; † is worse than the first column's worst seed", ["Optimizer", *setups], rows
+        )
     print(f"Measured on: {reporting.hardware()}")
 
 

@@ -91,6 +91,7 @@ class Trainer:
         recipe: Recipe = RECIPES["float32"],
         *,
         own_optimizer: tuple[Callable[[Any], optax.GradientTransformation], Any] | None = None,
+        micro_batches: int = 1,
     ) -> None:
         """For another kind of setting, pass a function from that to an optimizer, and one example."""
         self.problem, self.every = problem, contestant.curvature_every
@@ -102,16 +103,14 @@ class Trainer:
 
         optimizer, first = own_optimizer or (usual, Setting(1.0, 0.0))
 
-        def step(carry: Any, setting: Setting, refresh: bool) -> Any:
-            params, state, key = carry
-            key, batch_key, probe_key = jax.random.split(key, 3)
-            batch, diag = problem.batch(batch_key), None
-
+        def call(
+            params: Any, state: Any, batch: Any, probe_key: jax.Array, setting: Setting, refresh: bool
+        ) -> Any:
             def value(params: Any) -> jax.Array:
                 return problem.loss(params, batch)[0]
 
             if not refresh:
-                grads = jax.grad(value)(params)
+                grads, diag = jax.grad(value)(params), None
             elif contestant.gauss_newton:
                 derivatives = ox.value_grad_and_gauss_newton_diag(problem.loss, likelihood=problem.likelihood)
                 _, grads, diag = derivatives(params, batch, key=probe_key)
@@ -119,7 +118,20 @@ class Trainer:
                 _, grads, diag = ox.value_grad_and_hessian_diag(value)(params, key=probe_key)
             # optax's Sophia makes its own estimates, from `obj_fn`.
             updates, state = optimizer(setting).update(grads, state, params, hessian_diag=diag, obj_fn=value)
-            return optax.apply_updates(params, updates), state, key
+            return optax.apply_updates(params, updates), state
+
+        def step(carry: Any, setting: Setting, refresh: bool) -> Any:
+            key, batch_key, probe_key = jax.random.split(carry[2], 3)
+            batch = problem.batch(batch_key)
+            if micro_batches == 1:
+                return *call(*carry[:2], batch, probe_key, setting, refresh), key
+            parts = (
+                batch.reshape(micro_batches, -1, *batch.shape[1:]),
+                jax.random.split(probe_key, micro_batches),
+            )
+            return *jax.lax.scan(
+                lambda run, part: (call(*run, *part, setting, refresh), None), carry[:2], parts
+            )[0], key
 
         @jax.jit
         def start(key: jax.Array) -> Any:

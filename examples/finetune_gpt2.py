@@ -1,4 +1,4 @@
-"""Fine-tunes GPT-2 on a text file, with bfloat16 weights and 8-bit moments.
+"""Fine-tunes GPT-2 on a text file, with bfloat16 weights and gradient sums, and 8-bit moments.
 
 pip install ".[finetune]"
 python examples/finetune_gpt2.py --text my_notes.txt
@@ -51,7 +51,8 @@ def optimizer(options: argparse.Namespace) -> optax.GradientTransformation:
     tx = getattr(ox, options.optimizer)(rate, weight_decay=0.01, mask=ox.weights_only, max_grad_norm=1.0)
     tx = tx if options.precision == "float32" else ox.with_stochastic_rounding(ox.with_8bit_state(tx))
     tx = ox.with_weight_average(tx, 0.9)
-    tx = ox.accumulate(tx, options.micro_batches, weighted=True)
+    sums = None if options.precision == "float32" else jnp.bfloat16
+    tx = ox.accumulate(tx, options.micro_batches, weighted=True, dtype=sums)
     return ox.freeze(ox.skip_spikes(tx), ox.by_path({"wte/*": True, "wpe/*": True}))
 
 

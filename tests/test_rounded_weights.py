@@ -10,6 +10,7 @@ import pytest
 from flax import serialization
 
 import optax_extras as ox
+from optax_extras._numerics import rounding
 from support import (
     assert_close,
     assert_identical,
@@ -56,14 +57,20 @@ def test_steps_near_the_last_bytes_spacing_add_up(recipe):
 def test_24_bits_hold_each_step_to_a_256th_of_a_gap(dtype, size):
     tx, params = with_24_bits(optax.sgd(1.0)), awkward_weights(dtype)
     state = tx.init(params)
+
+    def held():
+        """Beside a weight of 0 the byte counts in later steps, but is not exported."""
+        tiny = rounding.joined(jnp.zeros(params.shape), state.low_bytes, dtype)
+        return jnp.where(params == 0, tiny, ox.get_master_weights(state, params))
+
     for seed in range(3):
-        before = np.asarray(ox.get_master_weights(state, params), float)
+        before = np.asarray(held(), float)
         grads = size * random_tree(seed, params.shape) * jnp.clip(jnp.abs(before), 1e-8, 1)
         params, state = train(tx, params, [grads], state)
-        master, exact = ox.get_master_weights(state, params), before - np.asarray(grads)
+        master, exact = held(), before - np.asarray(grads)
         rounding_of_float32 = 2.0**-22 * np.maximum(np.abs(before), np.abs(exact))
         assert (np.abs(master - exact) <= gap(exact, dtype) / 256 + rounding_of_float32).all()
-        assert (master.astype(dtype) == params).all()
+        assert (ox.get_master_weights(state, params).astype(dtype) == params).all()
 
 
 @HALVES

@@ -12,7 +12,7 @@ import optax
 
 import optax_extras as ox
 from benchmarks import reporting
-from benchmarks.plan import h100, large_muon, largest
+from benchmarks.plan import h100, large_muon, largest, whole_steps
 from benchmarks.speed import matrices
 from benchmarks.speed.optimizers import CURVED, MATCHES, OPTIONS, SMALL
 from benchmarks.speed.trees import TREES
@@ -156,12 +156,12 @@ def misses(case: Case, counts: Counts, cards: int) -> Iterator[str]:
 
 
 def main() -> None:
-    steps = [*CASES, "large"]
+    steps = [*CASES, "large", "whole"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plan", description=__doc__)
     parser.add_argument("--cards", nargs="+", type=int, choices=[1, 8], default=[1, 8])
     parser.add_argument("--only", nargs="+", choices=steps, default=steps, metavar="STEP")
     parser.add_argument(
-        "--quick", action="store_true", help="leave out optax's steps, and the small formats on one card"
+        "--quick", action="store_true", help="leave out optax's steps, and the slowest of ours"
     )
     parser.add_argument("--largest", action="store_true", help=f"instead: {largest.__doc__}")
     options, failures = parser.parse_args(), []
@@ -194,6 +194,8 @@ def main() -> None:
             reporting.print_table(f"{cards} H100, for each parameter of 168M-wide", header, rows)
     if "large" in options.only:
         failures += large_muon.main(with_peer=not options.quick)
+    if "whole" in options.only:
+        failures += whole_steps.main(options.quick)
     sys.exit("\n".join(failures) or None)
 
 

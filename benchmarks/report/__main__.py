@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from benchmarks import reporting
-from benchmarks.report import checks, timings
+from benchmarks.report import checks, memory, timings
 
 
 class Page:
@@ -77,6 +77,15 @@ def main() -> None:
         "Each figure is the largest error in float32, as a share of the whole distance moved.",
         checks.replays(options.short),
     )
+    model = memory.SHORT if options.short else memory.FULL
+    page.start_table(
+        "Memory",
+        f"Bytes for each parameter in a whole step of {model.layers} unrolled MLP layers of width"
+        f" {model.width:,}. The device's peak includes what the compiler needs to tune its kernels.",
+        memory.HEADER,
+    )
+    for name, measure in memory.rows(model):
+        page.add_row(name, measure)
     page.start_table(
         "Time",
         f"The model is a transformer of depth {size.layers} and width {size.width:,}, with a vocabulary of"
