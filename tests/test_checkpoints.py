@@ -9,6 +9,7 @@ import pytest
 from flax import serialization
 
 import optax_extras as ox
+from optax_extras._formats.eight_bits import codes
 from support import assert_close, assert_identical, cpu_mesh, place, random_tree, stepper, train, types
 from support.fixtures import SAVED, SMALL, path_of, wave
 
@@ -64,7 +65,9 @@ def next_step(name):
 
 
 @pytest.mark.parametrize("name", SMALL)
-def test_a_saved_small_state_opens_whole_and_takes_its_known_step(name):
+def test_a_saved_small_state_opens_whole_and_takes_its_known_step(name, monkeypatch):
+    # Sophia's record wrote its next curvature in signed codes. The next test checks the reading.
+    monkeypatch.setattr(codes, "CURVATURE", codes.SIGNED)
     stored, found = next_step(name)
     # Another compiler may round a rare element the other way.
     for leaf in ("whole", "ragged"):
@@ -74,6 +77,15 @@ def test_a_saved_small_state_opens_whole_and_takes_its_known_step(name):
             < (found[leaf] != stored["params"][leaf]).mean()
         )
     assert_close(found["small"], stored["next"]["small"])
+
+
+def test_sophias_saved_curvature_is_read_as_signed_codes():
+    stored, found = next_step("six_bytes_sophia")
+    saved = stored["state"]["inner_state"]["inner_state"]["2"]["hessian"]
+    expected = np.repeat(saved["scales"]["whole"], 64, 1) * (saved["codes"]["whole"] / 127) ** 4
+    state = ox.migrate(stored["state"], ox.sophia(0.1), stored["params"])
+    assert_close(optax.tree.get(state, "hessian")["whole"], expected)
+    assert (found["whole"] != stored["next"]["whole"]).mean() < 0.06  # Finer codes round a few otherwise.
 
 
 @pytest.mark.parametrize("name", [name for name in SAVED if name not in SMALL])
