@@ -19,14 +19,15 @@ from optax_extras._formats.eight_bits.boxes import with_fitting_names
 from optax_extras._formats.eight_bits.codes import Code, code_for
 from optax_extras._formats.eight_bits.slot import PACKING, Coded, nearest_codes
 from optax_extras._formats.find_moments import declared_moment, map_moments
-from optax_extras._interop.opaque import node_of
+from optax_extras._interop.opaque import Opaque, node_of
 from optax_extras._numerics.dtypes import widened
 from optax_extras._sharding.placement import allocated, zeros_like
 from optax_extras._sharding.splits import Shard, ShardSpec, split_of
-from optax_extras._state import Moment, Place, Role, rewrite, state_type
+from optax_extras._state import Moment, Place, Role, find, rewrite, state_type
 from optax_extras._tree import paths
 from optax_extras._tree.options import Option
 from optax_extras._wrappers.wrapper import Wrapper
+from optax_extras._xla import fusion
 
 
 @state_type(Role.SEED, "format")
@@ -125,10 +126,21 @@ class EightBitMoments(Wrapper):
             scales = [slot.scales if is_slot(slot) else slot for _, slot in pairs]
             return jax.tree.unflatten(jax.tree.structure(old), codes + scales)
 
-        return EightBitState(
-            step.commit(next_count(state.count), state.count),
-            jax.tree.map(closed, state.inner_state, is_leaf=_ends_the_search),
-        )
+        inner_state = jax.tree.map(closed, state.inner_state, is_leaf=_ends_the_search)
+        if isinstance(self.inner, Opaque):
+            _move_after_the_codes(step, inner_state, fusion.Never.negative(jnp.asarray(state.count)))
+        return EightBitState(step.commit(next_count(state.count), state.count), inner_state)
+
+
+def _move_after_the_codes(step: Step, state: PyTree, never: fusion.Never) -> None:
+    """An opaque stage's updates do not read its codes, so a GPU might write the two in separate passes."""
+    moments = [{e.path: e.value for e in paths.leaves(each.codes)} for each in find(state, EightBitMoment)]
+
+    def after_the_codes(index: int, update: jax.Array) -> jax.Array:
+        codes = (moment.get(step.entries[index].path) for moment in moments)
+        return fusion.after(update, [c for c in codes if np.shape(c) == update.shape != ()], never.anywhere)
+
+    step.map(after_the_codes)
 
 
 def _slot(
