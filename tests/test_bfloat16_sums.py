@@ -120,8 +120,8 @@ def test_other_dtypes():
             ox.accumulate(sgd, 2, dtype=dtype)
 
 
-def test_a_state_of_other_sums_is_refused():
+def test_float32_sums_are_not_taken_for_bfloat16_ones():
     small, full = (make(optax.sgd(1.0), 2, weighted=True) for make in (in_bfloat16, ox.accumulate))
-    for tx, other in ((small, full), (full, small)):
-        with pytest.raises(ValueError, match="sums of another `dtype`"):
-            tx.update(PARAMS, other.init(PARAMS), weight=1)
+    with pytest.raises(ValueError, match="sums of another `dtype`"):
+        small.update(PARAMS, full.init(PARAMS), weight=1)
+    assert_identical(*(tx.update(PARAMS, small.init(PARAMS), weight=1) for tx in (small, full)))

@@ -88,7 +88,9 @@ def _tally(step: Step, sums: PyTree, total: Any) -> Tally:
 
 
 def _seeds(step: Step, state: WindowState, field: str) -> list[jax.Array]:
-    """For each leaf's rounding in this call."""
+    """For each leaf's rounding in this call, if the sums in `field` need any."""
+    if not any(dtype_of(leaf) == jnp.bfloat16 for leaf in step.take(getattr(state, field))):
+        return []
     call = scramble(jnp.asarray(state.count, np.uint32)) + jnp.asarray(state.mini_step, np.uint32)
     return seeds_at(call, [stream_of(field, entry.path) for entry in step.entries], step.updates)
 
@@ -163,8 +165,7 @@ class Accumulate(Wrapper):
 
     def _check_call(self, step: Step, state: WindowState) -> None:
         require_bound(self.axes)
-        found = {dtype_of(leaf) for leaf in step.take(state.grad_sum)}
-        if np.dtype(np.float32 if self.in_bfloat16 else jnp.bfloat16) in found:
+        if self.in_bfloat16 and any(dtype_of(leaf) == np.float32 for leaf in step.take(state.grad_sum)):
             raise ValueError("`state` holds sums of another `dtype`. Convert it with `migrate`.")
         if (agreed := step.context.held.guarded_over) is not None and not agreed.issuperset(self.axes):
             raise ValueError(
@@ -200,9 +201,10 @@ class Accumulate(Wrapper):
             ends |= outer.skipped  # That scale backs off, and the sums so far have the old one.
 
         before = _tally(step, state.grad_sum, state.weight_sum if self.weighted else state.mini_step)
-        gradients = before.plus(step, step.updates, weight, self.axes, _seeds(step, state, "grad_sum"))
+        seeds = _seeds(step, state, "grad_sum")
+        gradients = before.plus(step, step.updates, weight, self.axes, seeds)
         # While a norm inside waits for the last gradient, only the stored sums need to stay in memory.
-        is_stored_first = self.in_bfloat16 or (outer.gate is None and _takes_a_norm(state.inner_state))
+        is_stored_first = bool(seeds) or (outer.gate is None and _takes_a_norm(state.inner_state))
         if is_stored_first:
             gradients = gradients._replace(sums=list(map(fusion.written_out, gradients.sums)))
         whole = gradients.of_all_devices(closes, self.axes)

@@ -137,8 +137,9 @@ def _move_after_the_codes(step: Step, state: PyTree, never: fusion.Never) -> Non
     moments = [{e.path: e.value for e in paths.leaves(each.codes)} for each in find(state, EightBitMoment)]
 
     def after_the_codes(index: int, update: jax.Array) -> jax.Array:
-        codes = (moment.get(step.entries[index].path) for moment in moments)
-        return fusion.after(update, [c for c in codes if np.shape(c) == update.shape != ()], never.anywhere)
+        path = step.entries[index].path
+        codes = [moment[path] for moment in moments if path in moment and moment[path].shape == update.shape]
+        return fusion.after(update, codes, never.anywhere)
 
     step.map(after_the_codes)
 
