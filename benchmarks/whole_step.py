@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 import optax_extras as ox
+from benchmarks.speed.optimizers import seven_bytes, six_bytes
 
 
 class Model(NamedTuple):
@@ -40,14 +41,6 @@ def training_step(tx: optax.GradientTransformation, loss: Callable[..., jax.Arra
         return optax.apply_updates(params, updates), state
 
     return step
-
-
-def seven_bytes(tx: optax.GradientTransformation) -> optax.GradientTransformation:
-    return ox.with_master_weights(ox.with_8bit_state(tx), bits=24)
-
-
-def six_bytes(tx: optax.GradientTransformation) -> optax.GradientTransformation:
-    return ox.with_stochastic_rounding(ox.with_8bit_state(tx))
 
 
 _adamw = functools.partial(ox.adamw, 1e-3, weight_decay=0.1)

@@ -14,7 +14,7 @@ import optax_extras as ox
 from benchmarks import reporting
 from benchmarks.plan import h100, large_muon, largest, whole_steps
 from benchmarks.speed import matrices
-from benchmarks.speed.optimizers import CURVED, MATCHES, OPTIONS, SMALL
+from benchmarks.speed.optimizers import CURVED, MATCHES, OPTIONS, SMALL, six_bytes
 from benchmarks.speed.trees import TREES
 
 
@@ -41,7 +41,7 @@ _PEER_CLIPPED = optax.chain(optax.clip_by_global_norm(5.0), optax.adamw(**OPTION
 
 
 def _fine_tuning() -> optax.GradientTransformation:
-    small = ox.with_stochastic_rounding(ox.with_8bit_state(_CLIPPED))
+    small = six_bytes(_CLIPPED)
     tx = ox.skip_spikes(ox.accumulate(ox.with_weight_average(small, 0.99), 4, weighted=True))
 
     def update(grads: Any, state: Any, params: Any) -> Any:

@@ -10,7 +10,7 @@ import optax
 import optax_extras as ox
 from benchmarks import language_model, reporting, whole_step
 from benchmarks.plan import whole_steps
-from benchmarks.speed.optimizers import MATCHES, SMALL
+from benchmarks.speed.optimizers import MATCHES, SMALL, six_bytes
 
 CARD = 80e9
 WIDTH, VOCABULARY, CONTEXT = 4096, 32_768, 2048
@@ -36,9 +36,7 @@ RECIPES = {
     "7 bytes, clipped and guarded": Recipe(_GUARDED),
     "7 bytes, clipped and guarded, bfloat16 sums": Recipe(ox.accumulate(_GUARDED, 4, dtype=jnp.bfloat16)),
     "6 bytes": Recipe(SMALL["adamw, 6 bytes"].ours),
-    "6 bytes, a clip for each leaf, unrolled": Recipe(
-        whole_step.six_bytes(whole_step.BY_LEAF), unrolled=True
-    ),
+    "6 bytes, a clip for each leaf, unrolled": Recipe(six_bytes(whole_step.BY_LEAF), unrolled=True),
 }
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 import optax_extras as ox
-from benchmarks import language_model
+from benchmarks import language_model, whole_step
 from benchmarks.plan import costs
 from benchmarks.speed import matrices
 from benchmarks.speed.optimizers import MATCHES, OPTIONS, SMALL, timed_step
@@ -78,11 +78,9 @@ def _training(size: Size) -> list[str]:
     tokens = jax.random.randint(jax.random.key(0), (size.tokens + 1,), 0, size.vocabulary)
 
     def timed(tx: optax.GradientTransformation) -> Timed:
-        def step(carry: Any, tokens: jax.Array) -> Any:
-            updates, state = tx.update(jax.grad(language_model.loss)(carry[0], tokens), carry[1], carry[0])
-            return optax.apply_updates(carry[0], updates), state
-
-        return compile_step(step, (jax.tree.map(jnp.copy, params), tx.init(params)), tokens)
+        step = whole_step.training_step(tx, language_model.loss)
+        start = jax.tree.map(jnp.copy, params), tx.init(params)
+        return compile_step(lambda carry, tokens: step(*carry, tokens), start, tokens)
 
     options = {"stacked": ox.by_path({"layers/*": 1}), "input_axes": ox.by_path({"*/scales": None})}
     contestants = {"ours": timed(ox.muon(**OPTIONS, **options)), "optax": timed(matrices.peer(stacked=1))}

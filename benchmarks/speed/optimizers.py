@@ -59,21 +59,25 @@ class Small(NamedTuple):
     match: str
 
 
-def _seven_bytes(tx: optax.GradientTransformation) -> optax.GradientTransformation:
+def seven_bytes(tx: optax.GradientTransformation) -> optax.GradientTransformation:
     return ox.with_master_weights(ox.with_8bit_state(tx), bits=24)
 
 
+def six_bytes(tx: optax.GradientTransformation) -> optax.GradientTransformation:
+    return ox.with_stochastic_rounding(ox.with_8bit_state(tx))
+
+
 SMALL = {
-    "adamw, 7 bytes": Small(_seven_bytes(MATCHES["adamw"].ours), "adamw"),
-    "adamw, 6 bytes": Small(ox.with_stochastic_rounding(ox.with_8bit_state(MATCHES["adamw"].ours)), "adamw"),
+    "adamw, 7 bytes": Small(seven_bytes(MATCHES["adamw"].ours), "adamw"),
+    "adamw, 6 bytes": Small(six_bytes(MATCHES["adamw"].ours), "adamw"),
     "adamw, 7 bytes, clipped and guarded": Small(
-        ox.skip_nonfinite(_seven_bytes(ox.adamw(**OPTIONS, max_grad_norm=5.0))), "guarded adamw"
+        ox.skip_nonfinite(seven_bytes(ox.adamw(**OPTIONS, max_grad_norm=5.0))), "guarded adamw"
     ),
     **{
-        f"{name}, 24 bits": Small(_seven_bytes(MATCHES[name].ours), name)
+        f"{name}, 24 bits": Small(seven_bytes(MATCHES[name].ours), name)
         for name in ("adan", "lamb", "ralars", "adahessian")
     },
-    "optax.adamw, 7 bytes": Small(_seven_bytes(MATCHES["adamw"].peer), "adamw"),
+    "optax.adamw, 7 bytes": Small(seven_bytes(MATCHES["adamw"].peer), "adamw"),
 }
 
 

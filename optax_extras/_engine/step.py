@@ -13,6 +13,7 @@ from optax_extras._base.checks import errors_from
 from optax_extras._base.types import Path, PyTree, is_traced
 from optax_extras._engine.context import Context, Repeats, both
 from optax_extras._engine.leaves import Leaves, require_array
+from optax_extras._engine.noise import next_count
 from optax_extras._engine.slots import is_slot, slot_of, successor
 from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, is_inexact, real_dtype, wider
 from optax_extras._sharding.placement import split_like, varying_axes
@@ -215,6 +216,10 @@ class Step(Leaves):
     def counted(self, count: jax.Array) -> jax.Array:
         """What to store in place of a count of the steps."""
         return self.commit(optax.safe_increment(count), count)
+
+    def reseeded(self, count: jax.Array) -> jax.Array:
+        """The same for a count that seeds noise, which must never stop."""
+        return self.commit(next_count(count), count)
 
     def replace(self, updates: list[jax.Array], recompute: Callable[..., jax.Array] | None = None) -> None:
         """Sets all the updates. What was known of the old ones is forgotten."""

@@ -10,7 +10,7 @@ import optax
 
 from optax_extras._base.types import PyTree
 from optax_extras._engine import Context, Leaves, Step, Transformation, public
-from optax_extras._engine.noise import next_count, seeds_at, to_bfloat16_at_random
+from optax_extras._engine.noise import seeds_at, to_bfloat16_at_random
 from optax_extras._engine.slots import Slot, is_slot
 from optax_extras._formats.find_moments import moments_of
 from optax_extras._interop.opaque import node_of
@@ -67,8 +67,7 @@ class Bfloat16Moments(Wrapper):
         inner_state = self.run_inner(step, jax.tree.unflatten(structure, slots), step.context)
         new, structure = jax.tree.flatten(inner_state, is_slot)
         narrow = [leaf.array if rounds else leaf for leaf, rounds in zip(new, chosen, strict=True)]
-        count = step.commit(next_count(state.count), state.count)
-        return Bfloat16State(count, jax.tree.unflatten(structure, narrow))
+        return Bfloat16State(step.reseeded(state.count), jax.tree.unflatten(structure, narrow))
 
 
 @public

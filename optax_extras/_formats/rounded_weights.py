@@ -11,7 +11,7 @@ import optax
 from optax_extras._base.types import PyTree
 from optax_extras._engine import Context, Leaves, Step, Transformation, kinds, public
 from optax_extras._engine.context import Repeats
-from optax_extras._engine.noise import Noise, next_count, seeds_at, stream_of
+from optax_extras._engine.noise import Noise, seeds_at, stream_of
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics import rounding
 from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, widened
@@ -133,7 +133,7 @@ class StochasticRounding(RoundedWeights):
         for index, dtype, noise in self.halves(step, state.count):
             updates[index] = _rounded_update(step.params[index], updates[index], dtype, noise)
         step.replace(updates)
-        return StochasticRoundingState(step.commit(next_count(state.count), state.count), inner_state)
+        return StochasticRoundingState(step.reseeded(state.count), inner_state)
 
 
 def _require_true_dtypes(leaves: Leaves, context: Context) -> None:
@@ -203,9 +203,7 @@ class MasterWeights24(RoundedWeights):
             copies.done(new)
         step.replace(updates)
         return MasterWeights24State(
-            step.commit(next_count(state.count), state.count),
-            step.put(state.low_bytes, low_bytes),
-            inner_state,
+            step.reseeded(state.count), step.put(state.low_bytes, low_bytes), inner_state
         )
 
 

@@ -12,7 +12,7 @@ import optax
 
 from optax_extras._base.types import Path, PyTree
 from optax_extras._engine import Context, Leaves, Step, Transformation, kinds, public
-from optax_extras._engine.noise import Noise, next_count, seeds_at, stream_of
+from optax_extras._engine.noise import Noise, seeds_at, stream_of
 from optax_extras._engine.slots import is_slot
 from optax_extras._formats.eight_bits.blocks import Blocks, blocks_of
 from optax_extras._formats.eight_bits.boxes import with_fitting_names
@@ -129,7 +129,7 @@ class EightBitMoments(Wrapper):
         inner_state = jax.tree.map(closed, state.inner_state, is_leaf=_ends_the_search)
         if isinstance(self.inner, Opaque):
             _move_after_the_codes(step, inner_state, fusion.Never.negative(jnp.asarray(state.count)))
-        return EightBitState(step.commit(next_count(state.count), state.count), inner_state)
+        return EightBitState(step.reseeded(state.count), inner_state)
 
 
 def _move_after_the_codes(step: Step, state: PyTree, never: fusion.Never) -> None:
