@@ -1,5 +1,6 @@
 import importlib.util
 import re
+import sys
 
 import jax
 import optax
@@ -58,6 +59,13 @@ def test_the_table_shows_bytes_for_each_parameter(precision, low, high, tmp_path
         ]
     )
     assert low <= float(re.search(r"KiB +([\d.]+)", capsys.readouterr().out)[1]) <= high
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_shows_only_on_a_terminal(terminal, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    cli.main(["--task", "digits", "--optimizers", "adamw", "--steps", "2", "--output", f"{tmp_path}/a.png"])
+    assert ("2/2" in capsys.readouterr().err) == terminal
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def _parser() -> _Parser:
         type=_one_word,
         choices=PRECISIONS,
         default="float32",
-        help="the parameters' dtype, or a small recipe: bfloat16 with 8-bit moments",
+        help="the parameters' dtype, or a low-memory setup: bf16 with 8-bit optimizer state",
     )
     add("--devices", type=_integer(1, BATCH_SIZE), default=1, help="split each batch over this many devices")
     return parser
@@ -102,7 +102,7 @@ def _run(options: argparse.Namespace, output: Path) -> None:
     title = f"{options.task}, {steps} steps, {options.precision}, {hardware}"
     results = {}
     for name in dict.fromkeys(name for names in options.optimizers or [OPTIMIZERS] for name in names):
-        with tqdm(total=steps, desc=f"{name:<10}", unit="step") as bar:
+        with tqdm(total=steps, desc=f"{name:<10}", unit="step", disable=None) as bar:
             results[name] = training.train(
                 task,
                 training.make_optimizer(name, settings.optimizers[name], steps),
