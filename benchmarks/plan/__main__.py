@@ -12,7 +12,7 @@ import optax
 
 import optax_extras as ox
 from benchmarks import reporting
-from benchmarks.plan import h100, large_muon, largest, whole_steps
+from benchmarks.plan import h100, large_muon, largest, many_leaves, whole_steps
 from benchmarks.speed import matrices
 from benchmarks.speed.optimizers import CURVED, MATCHES, OPTIONS, SMALL, six_bytes
 from benchmarks.speed.trees import TREES
@@ -156,7 +156,7 @@ def misses(case: Case, counts: Counts, cards: int) -> Iterator[str]:
 
 
 def main() -> None:
-    steps = [*CASES, "large", "whole"]
+    steps = [*CASES, "large", "whole", "leaves"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plan", description=__doc__)
     parser.add_argument("--cards", nargs="+", type=int, choices=[1, 8], default=[1, 8])
     parser.add_argument("--only", nargs="+", choices=steps, default=steps, metavar="STEP")
@@ -196,6 +196,8 @@ def main() -> None:
         failures += large_muon.main(with_peer=not options.quick)
     if "whole" in options.only:
         failures += whole_steps.main(options.quick)
+    if "leaves" in options.only and not options.quick:
+        many_leaves.main()
     sys.exit("\n".join(failures) or None)
 
 

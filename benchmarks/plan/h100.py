@@ -57,14 +57,14 @@ def plan(function: Callable[..., Any], *args: Any, **jit_options: Any) -> costs.
     return costs.of(jax.jit(function, **jit_options).lower(*args).compile(_QUICK_MACHINE_CODE))
 
 
-def plan_step(tx: Any, params: Any, state: Any, curvature: bool = False) -> costs.Plan:
+def plan_step(tx: Any, params: Any, state: Any, curvature: bool = False, **jit_options: Any) -> costs.Plan:
     """`update` and `apply_updates` on placed shapes, with the parameters and the state donated."""
 
     def step(params: Any, state: Any, grads: Any, diag: Any) -> Any:
         updates, state = tx.update(grads, state, params, **({"hessian_diag": diag} if curvature else {}))
         return optax.apply_updates(params, updates), state
 
-    return plan(step, params, state, params, params, donate_argnums=(0, 1))
+    return plan(step, params, state, params, params, donate_argnums=(0, 1), **jit_options)
 
 
 def held(params: Any) -> int:
