@@ -172,7 +172,7 @@ def command_line() -> argparse.ArgumentParser:
     add("--model", default="distilbert/distilgpt2", help="a folder, or a name on huggingface.co")
     add("--text", type=Path, help="a UTF-8 file; by default, the help pages that ship with Python")
     add("--optimizer", type=str.lower, choices=RATES, default="adamw")
-    add("--rate", type=float, help="the top layer's peak rate; by default, one that suits the optimizer")
+    add("--rate", type=float, help="the top layer's peak learning rate; by default, the optimizer's own")
     add("--precision", type=str.lower, choices=("6byte", "float32"), default="6byte")
     add("--steps", type=positive, default=30)
     add("--micro-batches", type=positive, default=2, help="in a step")

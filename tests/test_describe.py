@@ -48,7 +48,9 @@ def test_each_column():
 
 def test_a_layer_that_differs_is_never_folded_away():
     rates = column(
-        ox.adamw(ox.by_path({"h/10/*": 0.10001}, 0.1)), {"h": {str(n): {"w": 1.0} for n in range(12)}}, "rate"
+        ox.adamw(ox.by_path({"h/10/*": 0.10001}, 0.1)),
+        {"h": {str(n): {"w": 1.0} for n in range(12)}},
+        "learning rate",
     )
     assert list(rates) == ["h/{0..9,11}/w", "h/10/w"]
 
@@ -75,7 +77,7 @@ def test_it_says_where_a_stage_is_opaque():
     parts = {"a": optax.chain(ox.adamw(0.1)), "b": ox.chain(ox.adan(0.1), optax.scale(2)), "c": ox.adan(0.1)}
     tx, params = ox.partition(parts, {key: key for key in parts}), dict.fromkeys(parts, 1.0)
     assert column(tx, params, "algorithm") == {"a": "opaque", "b": "adan + opaque", "c": "adan"}
-    assert column(tx, params, "rate") == {"a": "?", "b": "0.1", "c": "0.1"}
+    assert column(tx, params, "learning rate") == {"a": "?", "b": "0.1", "c": "0.1"}
     assert column(tx, params, "state") == {"a": "8 B", "b": "16 B", "c": "16 B"}
     assert "An opaque stage" in str(ox.describe(tx, params)) and "opaque" not in str(
         ox.describe(parts["c"], params)

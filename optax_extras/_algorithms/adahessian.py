@@ -23,7 +23,7 @@ Power: TypeAlias = Annotated[Scalar, checks.Range(0, 1, "[]")]
 
 @state_type(Role.MOMENTS, "AdaHessian", moments={"nu": Moment(squares=True)}, curvature=True)
 class HutchinsonState(NamedTuple):
-    """Estimates seen (not steps taken), and the running average of their square."""
+    """The number of curvature estimates so far, and the exponential moving average of their square."""
 
     count: jax.Array  # type: ignore[assignment]
     nu: PyTree
@@ -91,7 +91,7 @@ def hutchinson_precondition(
 ) -> Transformation:
     """Divides updates by the running curvature: `u / ((√ŝ)^hessian_power + eps)`.
 
-    `ŝ` is the bias-corrected running average of `h²`, and `h` the spatial mean of
+    `ŝ` is the bias-corrected exponential moving average of `h²`, and `h` the spatial mean of
     `abs(hessian_diag)`. `update` needs the argument `hessian_diag`; `None` reuses `ŝ`,
     and gives zero updates before the first estimate.
 
@@ -103,8 +103,9 @@ def hutchinson_precondition(
         average_axes: The axes of the spatial mean: a tuple, `None`, or the layout `"flax"`
             or `"torch"` (Equinox too). Ranks 0 and 1 are never averaged.
         block_size: Average rank-2 leaves in C-order runs of this length instead.
-        stacked: The axes that index layers: a tuple, or how many lead. Axes and ranks count after them.
-        shard_axes: How the parameters are split inside `shard_map`.
+        stacked: The axes that index layers or experts, as a tuple or a number of leading axes. Axes and
+            ranks count after them.
+        shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:
         >>> tx = ox.hutchinson_precondition(eps=0.0, block_size=2)
@@ -134,30 +135,30 @@ def adahessian(
     max_grad_norm: kinds.OptionalLimit = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
-    """Momentum divided by the running curvature: `w ← w - η(m̂/((√ŝ)^k + eps) + λw)`.
+    """A second-order optimizer that divides momentum by curvature: `w ← w - η(m̂/((√ŝ)^k + eps) + λw)`.
 
     `update` needs `hessian_diag`, from `value_grad_and_hessian_diag`. `None` reuses the running
     estimate, and gives zero updates before the first. `hutchinson_precondition` defines `ŝ`.
     See Yao et al., [AdaHessian](https://arxiv.org/abs/2006.00719).
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        b1: Decay rate of the gradient's average `m`, in [0, 1).
+        learning_rate: The learning rate `η`: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        b1: Decay rate of the momentum `m`, the gradient's exponential moving average, in [0, 1).
         b2: Decay rate of the squared curvature's average `s`, in [0, 1).
         eps: Added to the denominator.
-        eps_root: Added under the square root; keeps derivatives of the step finite.
+        eps_root: Added under the square root, to keep derivatives of the step finite.
         hessian_power: `k`, in [0, 1].
         average_axes: The axes over which curvature is averaged: a tuple, `None`, or the
             layout `"flax"` or `"torch"` (Equinox too).
         block_size: Average rank-2 leaves in C-order runs of this length instead.
-        stacked: The axes that index layers: a tuple, or how many lead.
+        stacked: The axes that index layers or experts, as a tuple or a number of leading axes.
         convention: `"paper"`, or `"mindspore"`: `eps` is added before the bias correction,
             and `λw` is added to the gradient.
-        weight_decay: `λ`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        mask: The leaves that decay; by default all.
-        max_grad_norm: Clip the gradient to this global norm first. The curvature is not clipped, so
+        weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        mask: The leaves that get weight decay. By default, all do.
+        max_grad_norm: Turns on gradient clipping, to this global norm. The curvature is not clipped, so
             steps shrink by as much. To bound the steps instead, use `chain(tx, optax.clip(limit))`.
-        shard_axes: How the parameters are split inside `shard_map`.
+        shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:
         >>> derivatives = ox.value_grad_and_hessian_diag(lambda x: 3 * x**2)

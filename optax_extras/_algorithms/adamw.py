@@ -17,7 +17,7 @@ from optax_extras._state import Moment, Role, state_type
 
 @state_type(Role.MOMENTS, "Adam", moments={"mu": Moment(momentum=True), "nu": Moment(squares=True)})
 class ScaleByAdamState(NamedTuple):
-    """Steps taken, and the running averages of the gradient and of its square."""
+    """The step count, and the exponential moving averages of the gradient and of its square."""
 
     count: jax.Array  # type: ignore[assignment]
     mu: PyTree
@@ -58,14 +58,14 @@ def scale_by_adam(
 ) -> Transformation:
     """Rescales updates to `m̂ / (√(v̂ + eps_root) + eps)`, in at least float32.
 
-    `m̂` and `v̂` are the bias-corrected running averages of the gradient and of its square.
+    `m̂` and `v̂` are the bias-corrected exponential moving averages of the gradient and of its square.
     See Kingma and Ba, [Adam](https://arxiv.org/abs/1412.6980).
 
     Args:
         b1: Decay rate of `m`, in [0, 1).
         b2: Decay rate of `v`, in [0, 1).
         eps: Added to the square root.
-        eps_root: Added under the square root; keeps derivatives of the step finite at `v = 0`.
+        eps_root: Added under the square root, to keep derivatives of the step finite at `v = 0`.
         mu_dtype: Dtype in which `m` is stored. By default at least float32.
 
     Examples:
@@ -95,22 +95,23 @@ def adamw(
 ) -> Transformation:
     """Adam with decoupled weight decay: `w ← w - η(m̂/(√v̂ + eps) + λw)`.
 
-    See Loshchilov and Hutter, [AdamW](https://arxiv.org/abs/1711.05101). Unlike optax's
-    and PyTorch's, it does not decay unless asked to.
+    See Loshchilov and Hutter, [AdamW](https://arxiv.org/abs/1711.05101). Unlike optax's and PyTorch's, it
+    has no weight decay by default.
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        b1: Decay rate of the gradient's average `m`, in [0, 1).
-        b2: Decay rate of the squared gradient's average `v`, in [0, 1).
+        learning_rate: The learning rate `η`: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        b1: Decay rate of the momentum `m`, the gradient's exponential moving average, in [0, 1).
+        b2: Decay rate of the second moment `v`, in [0, 1).
         eps: Added to the square root.
-        eps_root: Added under the square root; keeps derivatives of the step finite.
+        eps_root: Added under the square root, to keep derivatives of the step finite.
         mu_dtype: Dtype in which `m` is stored. By default at least float32.
         loss_scale: The fixed factor that the loss was multiplied by. It is removed before clipping.
-        weight_decay: `λ`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        mask: The leaves that decay; by default all.
-        cautious_decay: Decay an element only where its direction `u` has `u·w ≥ 0`, and so shrinks it too.
-        max_grad_norm: Clip the gradient to this global norm first.
-        shard_axes: How the parameters are split inside `shard_map`.
+        weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        mask: The leaves that get weight decay. By default, all do.
+        cautious_decay: Apply weight decay to an element only where its direction `u` has `u·w ≥ 0`, and so
+            shrinks it too.
+        max_grad_norm: Turns on gradient clipping, to this global norm.
+        shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:
         >>> tx = ox.adamw(0.1, weight_decay=0.5)

@@ -26,7 +26,7 @@ ADAN_MOMENTS = {
 
 @state_type(Role.MOMENTS, "Adan", moments=ADAN_MOMENTS)
 class ScaleByAdanState(NamedTuple):
-    """Steps taken, the running averages m, D and n, and the last gradient."""
+    """The step count, the exponential moving averages m, D and n, and the last gradient."""
 
     count: jax.Array  # type: ignore[assignment]
     mu: PyTree
@@ -84,7 +84,7 @@ def scale_by_adan(
     """Rescales updates to Adan's `(m̂ + b2·D̂) / (√n̂ + eps)`.
 
     With `d` the change in the gradient `g` since the last step (0 at the first), `m`, `D` and `n`
-    are the running averages of `g`, `d` and `(g + b2·d)²`. The decay rates are those of the
+    are the exponential moving averages of `g`, `d` and `(g + b2·d)²`. The decay rates are those of the
     authors' code: one minus the betas of Xie et al., [Adan](https://arxiv.org/abs/2208.06677).
 
     Args:
@@ -124,17 +124,17 @@ def adan(
     See Xie et al., [Adan](https://arxiv.org/abs/2208.06677). To restart, call `init` again.
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        b1: Decay rate of the gradient's average, in [0, 1).
+        learning_rate: The learning rate `η`: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        b1: Decay rate of the momentum, the gradient's exponential moving average, in [0, 1).
         b2: Decay rate of the average of the gradient's change, in [0, 1).
         b3: Decay rate of the second moment, in [0, 1).
         eps: Added to the square root.
-        eps_root: Added under the square root; keeps derivatives of the step finite.
-        proximal: If false, decay as AdamW does: `w ← w - η(u + λw)`.
-        weight_decay: `λ`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        mask: The leaves that decay; by default all.
-        max_grad_norm: Clip the gradient to this global norm first.
-        shard_axes: How the parameters are split inside `shard_map`.
+        eps_root: Added under the square root, to keep derivatives of the step finite.
+        proximal: If false, apply weight decay as AdamW does: `w ← w - η(u + λw)`.
+        weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        mask: The leaves that get weight decay. By default, all do.
+        max_grad_norm: Turns on gradient clipping, to this global norm.
+        shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:
         >>> tx = ox.adan(0.1, weight_decay=0.5)

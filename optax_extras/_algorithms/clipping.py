@@ -48,15 +48,15 @@ def clipping(max_norm: Scalar | None, shard_axes: Option[Any]) -> Stage:
 
 @public
 def clip_by_global_norm(max_norm: kinds.Limit, *, shard_axes: kinds.ShardAxes = None) -> Transformation:
-    """Scales all updates by `max_norm / max(‖g‖, max_norm)`, with the norm over the whole tree.
+    """Gradient clipping: scales all updates by `max_norm / max(‖g‖, max_norm)`, with the global norm.
 
     The norm is taken in at least float32 and does not overflow; updates keep their dtype.
-    Takes `SparseRows`, and gives them back with duplicates summed, in at least float32. Pass
+    It accepts `SparseRows`, and returns them with duplicates summed, in at least float32. Pass
     `params` too, so that rows past the end are known to be padding.
 
     Args:
         max_norm: The largest norm that passes unchanged; above 0.
-        shard_axes: How the parameters are split inside `shard_map`.
+        shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:
         >>> tx = ox.clip_by_global_norm(5.0)

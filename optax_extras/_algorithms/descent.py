@@ -19,7 +19,7 @@ from optax_extras._tree.rates import GivenRate
 
 @state_type(Role.SCHEDULE, "schedule")
 class ScheduleState(NamedTuple):
-    """Steps taken. Kept for plain numbers too, so a checkpoint fits either."""
+    """The step count of a schedule. A constant keeps one too, so that a checkpoint fits either."""
 
     count: jax.Array  # type: ignore[assignment]
 
@@ -124,12 +124,13 @@ class DecayAfterStep(ProximalStep):
 def add_decayed_weights(
     weight_decay: kinds.Rate = 0.0, mask: kinds.Mask = None, *, cautious: kinds.Flag = False
 ) -> Transformation:
-    """Adds `weight_decay * w` to the updates.
+    """Decoupled weight decay: adds `weight_decay * w` to the updates.
 
     Args:
         weight_decay: A number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        mask: The leaves that decay; by default all.
-        cautious: Decay an element only where its update `u` has `u·w ≥ 0`, and so shrinks it too.
+        mask: The leaves that get weight decay. By default, all do.
+        cautious: Apply weight decay to an element only where its update `u` has `u·w ≥ 0`, and so shrinks
+            it too.
 
     Examples:
         >>> tx = ox.add_decayed_weights(0.5, mask=ox.weights_only)
@@ -146,7 +147,7 @@ def scale_by_learning_rate(learning_rate: kinds.Rate) -> Transformation:
     """Multiplies the updates by `-η`. After any of optax's `scale_by_*`, it gives learning rates by path.
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
+        learning_rate: The learning rate `η`: a number >= 0, a schedule, a `by_path` rule or a pytree.
 
     Examples:
         >>> rates = ox.by_path({"embedding": 0.5}, default=0.25)
@@ -164,12 +165,13 @@ def scale_by_proximal_step(
 ) -> Transformation:
     """Turns a direction `u` into the update that takes `w` to `(w - η·u) / (1 + η·λ)`.
 
-    This is Adan's last stage. It owns the learning rate and the sign, so nothing should follow it.
+    This is Adan's last transformation. It applies the learning rate and the sign, so nothing should follow
+    it.
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        weight_decay: `λ`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        mask: The leaves that decay; by default all.
+        learning_rate: The learning rate `η`: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        mask: The leaves that get weight decay. By default, all do.
 
     Examples:
         >>> tx = ox.scale_by_proximal_step(1.0, weight_decay=1.0)

@@ -71,8 +71,9 @@ def scale_by_lamb_trust_ratio(
         min_ratio: The smallest ratio.
         max_ratio: The largest ratio, or `None` for no cap.
         mask: The leaves to scale; the others pass unchanged.
-        stacked: The axes that index layers: a tuple, or how many lead. Each layer gets its own ratio.
-        shard_axes: How the parameters are split inside `shard_map`.
+        stacked: The axes that index layers or experts, as a tuple or a number of leading axes. Each layer
+            gets its own ratio.
+        shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:
         >>> tx = ox.scale_by_lamb_trust_ratio()
@@ -106,21 +107,22 @@ def lamb(
     See You et al., [LAMB](https://arxiv.org/abs/1904.00962).
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        b1: Decay rate of the gradient's average `m`, in [0, 1).
-        b2: Decay rate of the squared gradient's average `v`, in [0, 1).
+        learning_rate: The learning rate `η`: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        b1: Decay rate of the momentum `m`, the gradient's exponential moving average, in [0, 1).
+        b2: Decay rate of the second moment `v`, in [0, 1).
         eps: Added to the square root.
-        eps_root: Added under the square root; keeps derivatives of the step finite.
+        eps_root: Added under the square root, to keep derivatives of the step finite.
         min_ratio: The smallest trust ratio.
         max_ratio: The largest trust ratio, or `None` for no cap, as in optax.
         trust_ratio_mask: The leaves that get a trust ratio; by default all.
-        stacked: The axes that index layers: a tuple, or how many lead. Each layer gets its own ratio.
+        stacked: The axes that index layers or experts, as a tuple or a number of leading axes. Each layer
+            gets its own ratio.
         convention: `"paper"`, or `"mindspore"`: the ratio's `u` has `eps` under the root, and
             the ratio is 1 where the gradient is 0.
-        weight_decay: `λ`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        mask: The leaves that decay; by default all.
-        max_grad_norm: Clip the gradient to this global norm first.
-        shard_axes: How the parameters are split inside `shard_map`.
+        weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        mask: The leaves that get weight decay. By default, all do.
+        max_grad_norm: Turns on gradient clipping, to this global norm.
+        shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:
         >>> tx = ox.lamb(1.0, stacked=True)

@@ -13,7 +13,7 @@ from optax_extras._state import Moment, Role, state_type
 
 @state_type(Role.MOMENTS, "momentum", moments={"mu": Moment(momentum=True)})
 class MomentumState(NamedTuple):
-    """Steps taken, and the running average of the gradient."""
+    """The step count, and the exponential moving average of the gradient."""
 
     count: jax.Array  # type: ignore[assignment]
     mu: PyTree

@@ -141,8 +141,8 @@ def muon(
     and Li et al., [NorMuon](https://github.com/zichongli5/NorMuon).
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        b1: Decay rate of a matrix's average gradient `m`, in [0, 1).
+        learning_rate: The learning rate `η`: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        b1: Decay rate of a matrix's momentum `m`, in [0, 1).
         nesterov: If false, `m` itself is orthogonalised.
         ns_steps: The number of Newton-Schulz iterations.
         ns_dtype: The dtype in which real matrices are iterated. By default that is float16 on a
@@ -150,14 +150,15 @@ def muon(
         coefficients: `"jordan"` for the authors' `(3.4445, -4.775, 2.0315)` in every iteration,
             `"polar_express"` for the five rows of Amsel et al., or a triple for each iteration.
         eps: Added to a matrix's norm. With 0, the step does not depend on the gradient's scale.
-        scale: `"adamw"` for `c = 0.2·√max(outputs, inputs)`, with which AdamW's rate and decay
-            carry over, or `"spectral"` for the authors' `c = √max(1, outputs/inputs)`.
+        scale: `"adamw"` for `c = 0.2·√max(outputs, inputs)`, with which AdamW's learning rate and weight
+            decay carry over, or `"spectral"` for the authors' `c = √max(1, outputs/inputs)`.
         neuron_b2: If given, NorMuon: each row of `X` is divided by the root of its running mean
             square, which decays at this rate, and `X` keeps its norm.
         input_axes: For each leaf, the tuple of its input axes, counted without the stacked ones, `None` for
             AdamW, or the layout `"flax"` or `"torch"` (Equinox too). A layout gives embeddings,
             heads, biases and scales to AdamW. Ranks 0 and 1 always take AdamW.
-        stacked: The axes that index layers: a tuple, or how many lead. Each layer is a matrix of its own.
+        stacked: The axes that index layers or experts, as a tuple or a number of leading axes. Each layer
+            is a matrix of its own.
         splits: For each leaf, a number of equal parts or a tuple of proportions, such as `(4, 1, 1)`.
             The flattened outputs are cut into these parts, and each is a matrix with its own `c`.
         adam_b1: AdamW's `b1`.
@@ -165,11 +166,12 @@ def muon(
         adam_eps: AdamW's `eps`.
         adam_learning_rate: `η` for the leaves that take AdamW, if it is not `learning_rate`.
         adam_weight_decay: `λ` for those of them that `mask` selects, if it is not `weight_decay`.
-        weight_decay: `λ`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        mask: The leaves that decay; by default all.
-        cautious_decay: Decay an element only where its direction `u` has `u·w ≥ 0`, and so shrinks it too.
-        max_grad_norm: Clip the gradient to this global norm first.
-        shard_axes: How the parameters are split, inside `shard_map` or on a mesh with Auto axes.
+        weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        mask: The leaves that get weight decay. By default, all do.
+        cautious_decay: Apply weight decay to an element only where its direction `u` has `u·w ≥ 0`, and so
+            shrinks it too.
+        max_grad_norm: Turns on gradient clipping, to this global norm.
+        shard_axes: How the parameters are sharded, inside `shard_map` or on a mesh with Auto axes.
 
     Examples:
         >>> tx = ox.muon(0.1)

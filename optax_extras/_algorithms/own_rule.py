@@ -26,15 +26,15 @@ class Rule(Frozen):
     given as a schedule, or be traced. An `int`, a `bool`, a `str` or a `tuple` is a constant.
 
     A subclass may define `init_statistics(self, shape)`, which gives a dict with the first values of further
-    arrays for one layer. They may have any shape, and stay in float32 in every format, unless they start
+    arrays for one layer. They may have any shape, and are never quantized. They are float32 unless they start
     with an integer dtype.
 
     Attributes:
         moments: The names of the arrays that it keeps. Each has its parameter's shape, and starts at 0.
-        elementwise: Set it if each element's step depends on nothing but that element. A step inside
+        elementwise: Set this if each element's step depends on nothing but that element. A step inside
             `shard_map` then needs neither `shard_axes` nor communication.
-        takes_weights: Set it, and `step` also gets the layer's weights as the keyword `w`.
-        takes_matrices: Set it, and `step` sees one matrix, outputs × inputs. Leaves are read as `muon`
+        takes_weights: If true, `step` also gets the layer's weights as the keyword `w`.
+        takes_matrices: If true, `step` sees one matrix, outputs × inputs. Leaves are read as `muon`
             reads them, and those that hold no matrix take AdamW's step.
     """
 
@@ -55,7 +55,7 @@ class Rule(Frozen):
 
 @state_type(Role.MOMENTS, "rule", moments={"moments": Moment(by_name=True)}, optional=("moments",))
 class RuleState(NamedTuple):
-    """Steps taken, and for each moment's name a tree like the parameters."""
+    """The step count, and a tree like the parameters under the name of each moment."""
 
     count: jax.Array  # type: ignore[assignment]
     moments: dict[str, PyTree]
@@ -69,7 +69,7 @@ class RuleState(NamedTuple):
     filed=("statistics",),
 )
 class RuleStatisticsState(NamedTuple):
-    """The same for a rule with `init_statistics`, and its statistics by path and name."""
+    """The state of a rule with `init_statistics`, which also holds its statistics by path and name."""
 
     count: jax.Array  # type: ignore[assignment]
     moments: dict[str, PyTree]

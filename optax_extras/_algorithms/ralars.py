@@ -93,7 +93,7 @@ def scale_by_rectified_adam(
     threshold: Annotated[Scalar, checks.Range(4)] = 4.0,
     force_adaptive_momentum: kinds.Flag = False,
 ) -> Transformation:
-    """Rescales updates as RAdam does: Adam, damped while its variance estimate is young.
+    """Rescales updates as RAdam does: Adam, damped in the first steps as a warmup would damp it.
 
     With `ρ∞ = 2/(1-b2) - 1` and `ρ = ρ∞ - 2t·b2ᵗ/(1-b2ᵗ)`, the update is `r·m̂/(√v̂ + eps)` once
     `ρ > threshold`, where `r = √[(ρ-4)(ρ-2)ρ∞ / ((ρ∞-4)(ρ∞-2)ρ)]`. Until then it is `m̂`.
@@ -132,8 +132,9 @@ def scale_by_lars_trust_ratio(
         scale_clip: The bounds of the weight norm; an upper bound of `None` lifts the cap.
             As in Holocron, `scale_clip=None` means the default.
         mask: The leaves to scale; the others pass unchanged.
-        stacked: The axes that index layers: a tuple, or how many lead. Each layer gets its own ratio.
-        shard_axes: How the parameters are split inside `shard_map`.
+        stacked: The axes that index layers or experts, as a tuple or a number of leading axes. Each layer
+            gets its own ratio.
+        shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:
         >>> tx = ox.scale_by_lars_trust_ratio()
@@ -161,25 +162,26 @@ def ralars(
     max_grad_norm: kinds.OptionalLimit = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
-    """RAdam's step plus decay, `u`, scaled as in LARS: `w ← w - η·clip(‖w‖)/‖u‖·u`.
+    """RAdam's step plus weight decay, `u`, scaled as in LARS: `w ← w - η·clip(‖w‖)/‖u‖·u`.
 
     This is Holocron's RaLars. See Liu et al., [RAdam](https://arxiv.org/abs/1908.03265), and
     You et al., [LARS](https://arxiv.org/abs/1708.03888).
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        b1: Decay rate of the gradient's average `m`, in [0, 1).
-        b2: Decay rate of the squared gradient's average `v`, in [0, 1).
+        learning_rate: The learning rate `η`: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        b1: Decay rate of the momentum `m`, the gradient's exponential moving average, in [0, 1).
+        b2: Decay rate of the second moment `v`, in [0, 1).
         eps: Added to the square root.
-        eps_root: Added under the square root; keeps derivatives of the step finite.
+        eps_root: Added under the square root, to keep derivatives of the step finite.
         force_adaptive_momentum: Take Adam's step, not plain momentum, before rectification starts.
         scale_clip: The bounds of the weight norm; an upper bound of `None` lifts the cap.
         trust_ratio_mask: The leaves that get a trust ratio; by default all.
-        stacked: The axes that index layers: a tuple, or how many lead. Each layer gets its own ratio.
-        weight_decay: `λ`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        mask: The leaves that decay; by default all.
-        max_grad_norm: Clip the gradient to this global norm first.
-        shard_axes: How the parameters are split inside `shard_map`.
+        stacked: The axes that index layers or experts, as a tuple or a number of leading axes. Each layer
+            gets its own ratio.
+        weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        mask: The leaves that get weight decay. By default, all do.
+        max_grad_norm: Turns on gradient clipping, to this global norm.
+        shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:
         >>> tx = ox.ralars(1.0)

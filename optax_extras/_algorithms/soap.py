@@ -44,7 +44,7 @@ _MOMENTS = {"rotated_mu": Moment(), "rotated_nu": Moment(squares=True)}
 
 @state_type(Role.MOMENTS, "SOAP", moments=_MOMENTS, filed=("grams", "bases"))
 class ScaleBySoapState(NamedTuple):
-    """Calls so far, the averages `Rm` and `v`, and by path and axis the Gram matrices and their bases."""
+    """The number of calls, the moments `Rm` and `v`, and the Gram matrices and bases by path and axis."""
 
     count: jax.Array  # type: ignore[assignment]
     rotated_mu: PyTree
@@ -203,7 +203,7 @@ def scale_by_soap(
     """Rescales updates to Adam's direction in rotated axes: `R⁻¹(Rm/(√v + eps))·√(1 - b2ᵗ)/(1 - b1ᵗ)`.
 
     `R` rotates each axis of a leaf into the eigenvectors of the gradient's running Gram matrix along
-    it. `m` and `v` are the running averages of `g` and `(Rg)²`. The first call only finds `R`, and
+    it. `m` and `v` are the exponential moving averages of `g` and `(Rg)²`. The first call only finds `R`, and
     gives zeros. The arguments are those of `soap`.
 
     Examples:
@@ -231,23 +231,24 @@ def soap(
     max_grad_norm: kinds.OptionalLimit = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
-    """Adam in the axes that Shampoo finds: `w ← (w - ηu)(1 - ηλ)`, with `u` from `scale_by_soap`.
+    """Adam in Shampoo's eigenbasis: `w ← (w - ηu)(1 - ηλ)`, with `u` from `scale_by_soap`.
 
     The first call only finds the bases, and moves nothing. Leaves of rank 0 or 1 are not rotated.
     See Vyas et al., [SOAP](https://github.com/nikhilvyas/SOAP).
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        b1: Decay rate of the gradient's average `m`, in [0, 1).
+        learning_rate: The learning rate `η`: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        b1: Decay rate of the momentum `m`, the gradient's exponential moving average, in [0, 1).
         b2: Decay rate of the second moment `v` and of the Gram matrices, in [0, 1).
         eps: Added to the square root.
         refresh_every: The steps between two QR decompositions, which bring the bases up to date.
         max_dim: A longer axis is not rotated. An axis of length n keeps two n×n float32 matrices.
-        stacked: The axes that index layers: a tuple, or how many lead. Each layer gets its own bases.
-        weight_decay: `λ`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        mask: The leaves that decay; by default all.
-        max_grad_norm: Clip the gradient to this global norm first.
-        shard_axes: How the parameters are split, inside `shard_map` or on a mesh with Auto axes.
+        stacked: The axes that index layers or experts, as a tuple or a number of leading axes. Each layer
+            gets its own bases.
+        weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        mask: The leaves that get weight decay. By default, all do.
+        max_grad_norm: Turns on gradient clipping, to this global norm.
+        shard_axes: How the parameters are sharded, inside `shard_map` or on a mesh with Auto axes.
 
     Examples:
         >>> tx = ox.soap(0.1, weight_decay=1.0)

@@ -20,7 +20,7 @@ from optax_extras._state import Moment, Role, state_type
 
 @state_type(Role.MOMENTS, "Sophia", moments={"hessian": Moment(real=True)}, curvature=True)
 class SophiaState(NamedTuple):
-    """Estimates seen (not steps taken), and their running average."""
+    """The number of curvature estimates so far, and their exponential moving average."""
 
     count: jax.Array  # type: ignore[assignment]
     hessian: PyTree
@@ -65,7 +65,7 @@ def scale_by_sophia(
 ) -> Transformation:
     """Rescales updates to `clip(m / (rho·max(h, 0) + eps), -1, 1)`.
 
-    `m` and `h` are the running averages of the gradient and of `hessian_diag`, without bias
+    `m` and `h` are the exponential moving averages of the gradient and of `hessian_diag`, without bias
     correction. `update` needs the argument `hessian_diag`; `None` keeps `h` as it is.
 
     Args:
@@ -96,23 +96,23 @@ def sophia(
     max_grad_norm: kinds.OptionalLimit = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
-    """Newton's step, clipped for each element: `w ← w - η(clip(m/(rho·max(h, 0) + eps), -1, 1) + λw)`.
+    """A clipped second-order optimizer: `w ← w - η(clip(m/(rho·max(h, 0) + eps), -1, 1) + λw)`.
 
     `update` needs `hessian_diag`, from `value_grad_and_gauss_newton_diag`. `None` keeps the running
     estimate `h`. Before the first estimate, the step is the sign of `m`.
     See Liu et al., [Sophia](https://github.com/Liuhong99/Sophia).
 
     Args:
-        learning_rate: `η`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        b1: Decay rate of the gradient's average `m`, in [0, 1).
+        learning_rate: The learning rate `η`: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        b1: Decay rate of the momentum `m`, the gradient's exponential moving average, in [0, 1).
         b2: Decay rate of the curvature's average `h`, in [0, 1). It counts estimates, not steps.
         eps: Added to the denominator.
         rho: The weight of the curvature. A larger one clips fewer elements.
-        weight_decay: `λ`: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        mask: The leaves that decay; by default all.
-        max_grad_norm: Clip the gradient to this global norm first. The curvature is not clipped, so
+        weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        mask: The leaves that get weight decay. By default, all do.
+        max_grad_norm: Turns on gradient clipping, to this global norm. The curvature is not clipped, so
             the steps that are below their bound shrink by as much.
-        shard_axes: How the parameters are split inside `shard_map`.
+        shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:
         >>> tx = ox.sophia(0.5)

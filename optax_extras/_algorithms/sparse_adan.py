@@ -91,12 +91,12 @@ def sparse_adan(
     gradient lists every row, and then this is `adan`.
 
     Args:
-        learning_rate: A number >= 0, a schedule, a rule such as `by_path`, or a pytree.
-        b1: Decay rate of the gradient's average, in [0, 1).
+        learning_rate: The learning rate: a number >= 0, a schedule, a `by_path` rule or a pytree.
+        b1: Decay rate of the momentum, the gradient's exponential moving average, in [0, 1).
         b2: Decay rate of the average of the gradient's change, in [0, 1).
         b3: Decay rate of the second moment, in [0, 1).
         eps: Added to the square root.
-        weight_decay: Proximal decay: a number >= 0, a schedule, a rule such as `by_path`, or a pytree.
+        weight_decay: Proximal weight decay: a number >= 0, a schedule, a `by_path` rule or a pytree.
         lazy: Step and decay only the listed rows, at a cost that does not depend on the
             table's size. If false, every row moves, as in tf_adan, and updates are dense.
 

@@ -22,7 +22,7 @@ def _report(state: Any, inside: Mapping[str, jax.Array]) -> dict[str, Any]:
 
 @state_type(Role.RECORD, "trust ratio", filed=("trust_ratios",), report=_report)
 class TrustRatioState(NamedTuple):
-    """The last ratio of each leaf by path: a scalar, or one for each stacked layer."""
+    """The last trust ratio of each leaf by path: a scalar, or one for each stacked layer."""
 
     trust_ratios: Any
 

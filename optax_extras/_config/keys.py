@@ -12,9 +12,9 @@ class Extra(enum.Enum):
     """What a config can say of an optimizer that is none of its arguments."""
 
     CLIP = "the clip"
-    CLIP_MODE = "the kind of clip"
-    WINDOW = "the calls in a step"
-    OTHER_DECAY = "the kind of decay"  # Why it is not ours, or `None` if it is.
+    CLIP_MODE = "the kind of gradient clipping"
+    WINDOW = "the number of accumulated micro-batches"
+    OTHER_DECAY = "the kind of weight decay"  # Why it is not ours, or `None` if it is.
     ALWAYS_ADAPT = "where the trust ratio applies"
     SCHEDULED_BY_CALL = "what a schedule counts"
     TORCH_ADAM = "whose Adam it is"
@@ -38,10 +38,10 @@ COUPLED = (
     " the same steps, chain add_decayed_weights and an adamw without decay"
 )
 _UNSCALED = (
-    "beside Keras's old `decay` it is TensorFlow Addons', which is not multiplied by the rate. Divide it by"
-    " the rate, and remove `decay`"
+    "beside Keras's old `decay` it is TensorFlow Addons', which is not multiplied by the learning rate."
+    " Divide it by the learning rate, and remove `decay`"
 )
-_BY_GROUP = "Use `mask`, or `by_path` for the rate or the decay."
+_BY_GROUP = "Use `mask`, or `by_path` for the learning rate or the weight decay."
 _MINDSPORE_CLIP = 5.0
 
 
@@ -127,7 +127,7 @@ SPELLINGS = {
 }
 BETAS = ("betas", "opt_betas")
 
-_RATE_DECAY = lacking("Give the rate as a schedule.")
+_RATE_DECAY = lacking("Give the learning rate as a schedule.")
 _PER_VARIABLE = "We clip only the norm of the whole gradient, with `max_grad_norm`."
 _EMPTY: tuple[Any, ...] = (None, [])
 DECOUPLED = Key(Extra.OTHER_DECAY, _flag(None, COUPLED), ("adamw",))
@@ -170,7 +170,7 @@ OPTIMIZER_KEYS = AROUND | {
     "caution": lacking(),
     "corrected_weight_decay": lacking(),
     "filter_bias_and_bn": lacking("Write `mask: weights_only`."),
-    "layer_decay": lacking("Give the rate as a `layerwise_decay`.", (None, 1)),
+    "layer_decay": lacking("Give the learning rate as a `layerwise_decay`.", (None, 1)),
     **dict.fromkeys(("layer_decay_min_scale", "layer_decay_no_opt_scale"), IGNORED),  # Of `layer_decay`.
     # DeepSpeed
     "adam_w_mode": DECOUPLED,

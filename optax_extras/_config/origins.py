@@ -1,6 +1,6 @@
 """The tables of how other libraries lay out a block, and of what their optimizers' names mean.
 
-docs/configs-and-checkpoints.md lists the releases that these were checked against.
+docs/reference/configs.md lists the releases that these were checked against.
 """
 
 import re

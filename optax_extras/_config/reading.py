@@ -192,7 +192,7 @@ def _build(config: Any, problems: Problems) -> Transformation:
 def from_config(mapping: Any) -> Transformation:
     """Builds the transformation that a config describes. It imports and evaluates nothing.
 
-    Takes what `get_config` wrote, and optimizer blocks as Hydra, torchtune, Lightning, mmengine,
+    It reads what `get_config` wrote, and optimizer blocks as Hydra, torchtune, Lightning, mmengine,
     DeepSpeed, timm and Keras write them, in any letter case and with numbers as text. A name with
     its module, such as `torch.optim.AdamW`, takes that library's defaults, and a bare name takes
     ours, with a warning where the block's library has others. Keys that change nothing are dropped,

@@ -63,7 +63,7 @@ def value_grad_and_hessian_diag(
             forward unless a `custom_vjp` forbids it.
         axis_name: The data-parallel axis of an enclosing `shard_map` or `pmap`. The value,
             gradient and estimate become means over it; `aux` stays each device's own.
-        shard_axes: How the parameters are split inside `shard_map`.
+        shard_axes: How the parameters are sharded inside `shard_map`.
 
     Returns:
         A function `(params, *args, key, **kwargs)` that gives `(value, grads, diag)`, or

@@ -106,7 +106,7 @@ class Rates(NamedTuple):
         if self.needs_whole_shapes():
             shard_specs = step.option(Option("shard_axes", step.context.shard_axes, read_shard_spec))
             shards = [
-                step.shard(index, shard_spec, "a rate by layer")
+                step.shard(index, shard_spec, "a learning rate by layer")
                 for index, shard_spec in enumerate(shard_specs)
             ]
         values = self.values(self.of(step, shards), count, step.scalar_dtype)

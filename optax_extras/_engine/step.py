@@ -58,8 +58,8 @@ class Step(Leaves):
             if isinstance(place.value, SparseRows) and not takes_rows:
                 raise TypeError(
                     f"cannot take the SparseRows at '{place.name}'. Rows must reach `sparse_adan` through"
-                    " clipping and guards alone: give that leaf a part of its own in a `partition`"
-                    " around this transformation."
+                    " gradient clipping and skipping wrappers alone: give that leaf a part of its own in a"
+                    " `partition` around this transformation."
                 )
             if not paths.is_absent(place.value):
                 self._admit(position, place, weight)

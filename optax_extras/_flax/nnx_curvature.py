@@ -35,7 +35,7 @@ def nnx_value_grad_and_hessian_diag(
         num_samples: The number of probes to average.
         mode: `"auto"`, `"forward"` or `"reverse"`.
         axis_name: The data-parallel axis of an enclosing `shard_map` or `pmap`.
-        shard_axes: How the parameters are split inside `shard_map`.
+        shard_axes: How the parameters are sharded inside `shard_map`.
 
     Returns:
         A function `(model, *args, key, **kwargs)` that gives `(value, grads, diag)`.

@@ -22,7 +22,7 @@ from optax_extras._wrappers.wrapper import Wrapper
 
 @state_type(Role.SEED, "format")
 class Bfloat16State(NamedTuple):
-    """Steps taken, which seed the rounding, and the inner state with its moments in bfloat16."""
+    """The step count, which seeds the rounding, and the inner state with its moments in bfloat16."""
 
     count: jax.Array  # type: ignore[assignment]
     inner_state: PyTree
@@ -72,9 +72,9 @@ class Bfloat16Moments(Wrapper):
 
 @public
 def with_bfloat16_state(tx: optax.GradientTransformation) -> Transformation:
-    """Stores the moments of `tx` in bfloat16, which halves their memory.
+    """Stores the optimizer state's moments in bfloat16 (bf16), which halves their memory.
 
-    Arithmetic stays in float32, and our stages compute the step from the rounded moments.
+    Arithmetic stays in float32, and our optimizers compute the step from the rounded moments.
     Rounding is stochastic, so a slow average keeps moving where rounding to nearest would stall
     it. The noise depends only on the step, the leaf and the position, so replicas agree and a
     checkpoint resumes exactly. Counters, scalars, master weights and other copies of the

@@ -104,7 +104,7 @@ def with_master_weights(
     bits: Annotated[int | np.integer, _read_bits] = _32,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
-    """Makes half-precision parameters follow a more precise copy, so that small steps add up.
+    """Keeps a more precise copy of bf16 or float16 parameters, so that small updates add up.
 
     `tx` sees the copy and float32 gradients. The updates are float32, and plain
     `optax.apply_updates` takes each parameter to its rounded copy; nothing may rescale them.
@@ -114,8 +114,7 @@ def with_master_weights(
         tx: Any gradient transformation, with its learning rate.
         bits: 32 keeps a float32 copy. 24 keeps one byte beside each weight, which counts 256ths of
             the gap to the next weight, and is rounded stochastically.
-        shard_axes: For 24 bits, how the parameters are split inside `shard_map`; by default, as
-            `tx` was told.
+        shard_axes: For 24 bits, how the parameters are sharded inside `shard_map`; by default, that of `tx`.
 
     Examples:
         >>> tx = ox.with_master_weights(optax.sgd(1e-3))

@@ -114,7 +114,7 @@ class RoundedWeights(WeightKeeper):
 
 @state_type(Role.SEED, "format", weights=WeightFormat())
 class StochasticRoundingState(NamedTuple):
-    """Steps taken, which seed the rounding, and the inner state."""
+    """The step count, which seeds the rounding, and the inner state."""
 
     count: jax.Array  # type: ignore[assignment]
     inner_state: PyTree
@@ -170,7 +170,7 @@ _LOW_BYTES = WeightFormat(_precise, _low_byte_beside, _exported)
 
 @state_type(Role.WEIGHTS, "with_master_weights", like_params=("low_bytes",), weights=_LOW_BYTES)
 class MasterWeights24State(NamedTuple):
-    """Steps taken, which seed the rounding, each weight's extra byte, and the inner state."""
+    """The step count, which seeds the rounding, each weight's extra byte, and the inner state."""
 
     count: jax.Array  # type: ignore[assignment]
     low_bytes: PyTree
@@ -211,7 +211,7 @@ class MasterWeights24(RoundedWeights):
 def with_stochastic_rounding(
     tx: optax.GradientTransformation, *, shard_axes: kinds.ShardAxes = None
 ) -> Transformation:
-    """Rounds each half-precision weight up or down at random, so that small steps add up on average.
+    """Rounds each bf16 or float16 weight up or down at random, so that small updates add up on average.
 
     It keeps no copy of the weights. The updates are float32, and plain `optax.apply_updates` takes
     each weight to its chosen value; nothing may rescale them. The noise depends only on the step,
@@ -220,7 +220,7 @@ def with_stochastic_rounding(
 
     Args:
         tx: Any gradient transformation, with its learning rate.
-        shard_axes: How the parameters are split inside `shard_map`; by default, as `tx` was told.
+        shard_axes: How the parameters are sharded inside `shard_map`; by default, that of `tx`.
 
     Examples:
         >>> tx = ox.with_stochastic_rounding(optax.sgd(1e-3))

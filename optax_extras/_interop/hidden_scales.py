@@ -21,9 +21,9 @@ def holds_one(state: PyTree) -> bool:
 def require_reachable(state: PyTree) -> None:
     if holds_one([tuple(found) for found in find(state, lambda spec: spec.intermittent)]):
         raise ValueError(
-            "a dynamic loss scale inside `optax.MultiSteps` or a conditional stage cannot hear that this"
-            " guard skips, and would never back off. Put `with_dynamic_loss_scale` outermost, in the"
-            " guard's place."
+            "a dynamic loss scale inside `optax.MultiSteps` or a conditional transformation cannot tell"
+            " that this wrapper skips a step, and would never back off. Put `with_dynamic_loss_scale`"
+            " outermost, in this wrapper's place."
         )
 
 

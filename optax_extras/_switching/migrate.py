@@ -44,8 +44,8 @@ def _require_sparse_schedules(target: Pieces, clock: Clock, tx: Node, params: Py
     if leaves := held_by(late) - constant:
         raise ValueError(
             "`sparse_adan` has one `count` for its bias correction and its schedules, and for"
-            f" {listed(leaves)} the two differ. Give it constant rates, inside our `chain` or `partition`,"
-            " and chain `optax.scale_by_schedule` after it."
+            f" {listed(leaves)} the two differ. Give it a constant learning rate and weight decay, inside"
+            " our `chain` or `partition`, and chain `optax.scale_by_schedule` after it."
         )
 
 
@@ -89,11 +89,11 @@ def _carry(source: Pieces, target: Pieces, views: list[Leaves], earlier: Outline
 
 @errors_from("migrate")
 def migrate(source: Any, tx: optax.GradientTransformation, params: PyTree) -> PyTree:
-    """A state for `tx` that goes on where `source` stopped.
+    """Returns an optimizer state for `tx` that continues where `source` stopped.
 
     Moments are matched by field and path. Counts, schedules, loss scales, master weights, averages and
-    a half-filled window come along, and what cannot is an error that names the field and the leaf.
-    A group whose leaves are all new starts its own bias correction. `source` stays whole, and shares
+    accumulated gradients are carried over. Whatever cannot be is an error that names the field and the
+    leaf. A group whose leaves are all new starts its own bias correction. `source` stays whole, and shares
     no buffer with the result. Call this outside `jit`.
 
     A state does not hold its hyperparameters, so give `tx` the same betas. Nor does it tell optax's
@@ -102,8 +102,8 @@ def migrate(source: Any, tx: optax.GradientTransformation, params: PyTree) -> Py
     Args:
         source: A state of ours or of optax's, typed or as the plain dicts and lists of a checkpoint; a
             `TrainState` or an `nnx.Optimizer`; or a mapping such as `{"count": 7, "mu": tree, "nu": tree}`.
-        tx: The optimizer to go on with.
-        params: The parameters to go on with, as `tx.init` takes them.
+        tx: The optimizer to continue with.
+        params: The parameters to continue with, as `tx.init` takes them.
 
     Returns:
         A state like that of `tx.init(params)`. If `source` is an `nnx.Optimizer` or its `opt_state`, it

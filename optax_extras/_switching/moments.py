@@ -65,7 +65,9 @@ class MomentCarrier:
             needed = ", ".join(f"`{field}`" for field in missing)
             raise ValueError(f"`source` lacks {needed} of {piece.spec.name}{about(leaf)}.{instead} {advice}")
         if len(set(donors.values())) > 1 and not missing:
-            raise ValueError(f"`mu`{about(leaf)} is ambiguous: `source` has its stages in another order.")
+            raise ValueError(
+                f"`mu`{about(leaf)} is ambiguous: `source` has its transformations in another order."
+            )
         return None if missing else next(iter(donors.values()), None)
 
     def _twin(self, piece: Piece, leaf: Path | None) -> Piece | None:

@@ -164,7 +164,7 @@ class Pieces:
             if not (trees or others):
                 return None
             is_lookalike = issubclass(node.kind, tuple) and _by_fields(node.fields.keys())
-            by_contents = f"a stage with ({', '.join(sorted({*trees, *others}))})"
+            by_contents = f"a state with ({', '.join(sorted({*trees, *others}))})"
             spec = StateSpec(Role.MOMENTS, node.kind.__name__ if is_lookalike else by_contents)
         arrays = {(name, *path): cell for name, c in others.items() for path, cell in by_path(c).items()}
         stored = {name: self._tree(tree, spec.moments.get(name)) for name, tree in trees.items()}

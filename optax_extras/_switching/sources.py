@@ -64,7 +64,7 @@ def _check_counts(piece: Piece) -> None:
             raise ValueError(
                 f"`{field}` of {piece} must be one number, but has shape {shape}. If `pmap` has replicated"
                 " the state, pass one device's copy. With `accumulate`'s `axis_name`, do so between"
-                " two windows."
+                " two accumulation cycles."
             )
         count = piece.number(field)
         if type(count) not in (int, float) or not 0 <= count < 2**31 or count % 1:

@@ -12,7 +12,7 @@ from optax_extras._switching.counts import Clock
 from optax_extras._switching.outline import name_of
 from optax_extras._switching.pieces import Piece, Pieces, about, agreed, counterpart, listed
 
-_BETWEEN = "Migrate between two windows."
+_BETWEEN = "Migrate between two accumulation cycles."
 
 
 def _gradients(window: Piece) -> str:
@@ -83,7 +83,8 @@ class WindowCarrier:
             total = load(old, new.cell.array)
             if calls and not can_drop and not jax.device_get(jnp.isfinite(total).all()):
                 raise ValueError(
-                    f"`{theirs}`{about(leaf)} is not finite, and no guard in `tx` would drop it. {_BETWEEN}"
+                    f"`{theirs}`{about(leaf)} is not finite, and no skipping wrapper in `tx` would drop it."
+                    f" {_BETWEEN}"
                 )
             if not calls:  # Zeros, split as the old sums are.
                 total = jnp.zeros_like(total)

@@ -99,8 +99,8 @@ def _warn_of_repeats(pattern: str, found: Sequence[Entry]) -> None:
     if repeated := next((list(names.values()) for names in places.values() if len(names) > 1), None):
         notice(
             f"layerwise_decay: the layers' numbers repeat under {pattern!r}, so '{repeated[0]}' and"
-            f" '{repeated[1]}' get one rate. To number the layers in a row, write a {{}} for each number in"
-            " their paths, or a list with a pattern for each group of layers."
+            f" '{repeated[1]}' get one learning rate. To number the layers in a row, write a {{}} for each"
+            " number in their paths, or a list with a pattern for each group of layers."
         )
 
 

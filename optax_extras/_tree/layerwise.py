@@ -82,8 +82,8 @@ class LayerwiseDecay(LeafRule):
             return 1.0
         if layers is None:
             raise ValueError(
-                f"the rate of '{entry.name}' depends on the number of layers, but what"
-                f" {self.layers!r} could match is hidden from this optimizer. Set that rate with `by_path`."
+                f"the learning rate of '{entry.name}' depends on the number of layers, but what"
+                f" {self.layers!r} could match is hidden from this optimizer. Set it with `by_path`."
             )
         if key is None:
             return self.factor ** (layers.depth + 1)
@@ -123,12 +123,12 @@ def layerwise_decay(
 ) -> LeafRule:
     """A `learning_rate` that is smaller for lower layers, as is usual in fine-tuning.
 
-    Layer i of L, counted from 0, gets `factor^(L - i)` of the rate. What comes before the layers
-    gets `factor^(L + 1)`, and any other leaf the whole rate. L is the highest number plus one.
+    Layer i of L, counted from 0, gets `factor^(L - i)` of the learning rate. What comes before the layers
+    gets `factor^(L + 1)`, and any other leaf gets all of it. L is the highest number plus one.
     Patterns are those of `by_path`.
 
     Args:
-        learning_rate: The rate at the top: a number, a schedule, or another rule.
+        learning_rate: The learning rate of the top of the model: a number, a schedule, or another rule.
         factor: What each layer further down multiplies it by, in (0, 1].
         layers: A pattern with `{}` for the layer's number, such as `"h/{}/*"`. It may have several, or be a
             list of patterns. The layers found are then numbered from 0, in the order of the list and then of

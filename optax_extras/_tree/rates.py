@@ -74,8 +74,8 @@ def require_a_schedule(name: str, function: Any, params: PyTree) -> None:
         return
     if type(function) is type(params):
         raise TypeError(
-            f"`{name}` is callable, so it is read as a schedule. To give a rate for each leaf of an Equinox"
-            " model, put both the rates and the parameters in a list."
+            f"`{name}` is callable, so it is read as a schedule. To give a value for each leaf of an Equinox"
+            " model, put both the values and the parameters in a list."
         )
     result = None
     with contextlib.suppress(Exception):  # As nearly every real schedule does.

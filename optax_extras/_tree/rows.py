@@ -109,7 +109,9 @@ jax.tree_util.register_pytree_with_keys(SparseRows, _flatten, lambda _, two: tup
 
 # The index of padding: past the end of every table, so scatters drop it.
 PADDING = 2**31 - 1
-_TAMPERED = "If a stage of optax's or a `tree.map` came between, it has changed the indices: keep rows away."
+_TAMPERED = (
+    "If an optax transformation or a `tree.map` came between, it has changed the indices: keep rows away."
+)
 
 
 def _as_indices(indices: Any) -> jax.Array:

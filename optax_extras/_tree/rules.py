@@ -103,7 +103,7 @@ class WeightsOnly(LeafRule):
 
 
 weights_only = WeightsOnly()
-"""A mask that selects kernels and embeddings, and no bias or norm scale of any rank.
+"""A weight decay mask that selects kernels and embeddings, and no bias or norm scale of any rank.
 
 Names decide first. For an unknown name, a rank of 2 or more after any `stacked` axes decides.
 Pass `weights_only.resolve` where optax itself wants a mask.

@@ -118,7 +118,10 @@ class _Survey:
             else:
                 yield f"s{number} is a schedule that starts at {float(schedule(np.int32(0))):.3g}."
         if any(OPAQUE in facts["algorithm"] for facts in self.facts.values()):
-            yield "An opaque stage is not ours, or hides ours, as optax.chain does. It may change any column."
+            yield (
+                "An opaque stage is a transformation that is not ours, or that hides ours, as optax.chain"
+                " does. It may change any column."
+            )
 
 
 def _lost_steps(survey: _Survey, params: PyTree, state: PyTree) -> Iterator[str]:
@@ -164,7 +167,7 @@ def _bytes_by_leaf(state: PyTree, params: PyTree) -> collections.Counter[Path]:
 
 @errors_from("describe")
 def describe(tx: optax.GradientTransformation, params: PyTree) -> Description:
-    """A table of what `tx` will do with each leaf, and of the state that this takes.
+    """A table of what `tx` will do with each leaf, and of the optimizer state that this takes.
 
     It allocates no state, so it works for a model that does not fit. Layers that are treated alike
     share a row, as in `h/{0..11}/kernel`, and its bytes are those of them all. For Muon, the column
@@ -177,10 +180,10 @@ def describe(tx: optax.GradientTransformation, params: PyTree) -> Description:
     Examples:
         >>> tx = ox.adamw(1e-3, weight_decay=0.1, mask=ox.weights_only)
         >>> ox.describe(tx, {"bias": jnp.ones(8), "kernel": jnp.ones((32, 8))})
-        leaf    shape    algorithm  rate   decay  trust ratio  frozen   state
-        ------  -------  ---------  -----  -----  -----------  ------  ------
-        bias    (8,)     adamw      0.001  0      no           no        64 B
-        kernel  (32, 8)  adamw      0.001  0.1    no           no      2.0 kB
+        leaf    shape    algorithm  learning rate  weight decay  trust ratio  frozen   state
+        ------  -------  ---------  -------------  ------------  -----------  ------  ------
+        bias    (8,)     adamw      0.001          0             no           no        64 B
+        kernel  (32, 8)  adamw      0.001          0.1           no           no      2.0 kB
         <BLANKLINE>
         Total: 264 parameters in 2 leaves, of which 0 are frozen.
         State: 2,124 bytes (2.1 kB), or 8.05 for each parameter.

@@ -8,7 +8,17 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-_HEADER = ("leaf", "shape", "algorithm", "rate", "decay", "trust ratio", "frozen", "matrices", "state")
+_HEADER = (
+    "leaf",
+    "shape",
+    "algorithm",
+    "learning rate",
+    "weight decay",
+    "trust ratio",
+    "frozen",
+    "matrices",
+    "state",
+)
 # Fewer layers than this read better one by one.
 _FOLD_FROM = 4
 
@@ -84,7 +94,7 @@ class Description:
     """The table that `describe` gives. Print it, or let a notebook show it.
 
     Attributes:
-        state_bytes: The size of the whole state, summed over all shards.
+        state_bytes: The size of the whole optimizer state, summed over all shards.
     """
 
     def __init__(self, rows: Sequence[Row], notes: Sequence[str], state_bytes: int) -> None:

@@ -43,23 +43,23 @@ def _records(place: Place) -> _Records:
 
 @errors_from("diagnostics")
 def diagnostics(state: PyTree, tx: optax.GradientTransformation | None = None) -> dict[str, jax.Array]:
-    """What the stages recorded at their last step, as a flat dict of arrays for a logger.
+    """What the optimizer recorded at its last step, as a flat dict of arrays for a logger.
 
     It only reads the state, so it adds no pass over the parameters, and works under `jit`.
 
     | Key | Value |
     |---|---|
-    | `grad_norm` | The unscaled norm before clipping, from a clip or else from a guard |
-    | `trust_ratio/<path>` | A leaf's ratio, or for a stacked leaf a vector of its layers' |
+    | `grad_norm` | The unscaled gradient norm before clipping. It needs clipping or a skipping wrapper |
+    | `trust_ratio/<path>` | A leaf's trust ratio, or a vector of them for stacked layers |
     | `loss_scale` | The dynamic scale for the next step |
-    | `skipped_steps`, `consecutive_skips` | Steps that guards skipped, in all and in a row |
+    | `skipped_steps`, `consecutive_skips` | The number of skipped steps, in total and in a row |
     | `skipped_spikes` | How many of those were spikes |
     | `step` | With `tx`: the steps taken, without skipped calls and those that only accumulate |
     | `learning_rate`, `weight_decay` | With `tx`: the next step's. A rule adds `/<path>` for each leaf |
     | `adam_learning_rate`, `adam_weight_decay` | With `tx`: the same for Muon's other leaves, if given |
-    | `b1`, `decay` and so on | With `tx`: the next value of each schedule, as `<stage>/b1` if `b1` is taken |
+    | `b1`, `decay` and so on | With `tx`: the next value of each schedule, as `<name>/b1` if `b1` is taken |
 
-    A key is present only if a stage records it. Where several record the same one, their labels
+    A key is present only if a transformation records it. Where several record the same one, their labels
     or positions tell them apart, as in `grad_norm/encoder`.
 
     Args:

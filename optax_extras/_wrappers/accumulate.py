@@ -41,7 +41,7 @@ _window = functools.partial(
 
 @_window(optional=("hessian_diag_sum",), stepped=lambda old, new: new.mini_step == 0)
 class AccumulateState(NamedTuple):
-    """Calls and estimates since the last inner step, their sums, and the inner state."""
+    """The number of micro-batches and curvature estimates in this cycle, their sums, and the inner state."""
 
     mini_step: jax.Array
     estimates: jax.Array
@@ -169,8 +169,9 @@ class Accumulate(Wrapper):
             raise ValueError("`state` holds sums of another `dtype`. Convert it with `migrate`.")
         if (agreed := step.context.held.guarded_over) is not None and not agreed.issuperset(self.axes):
             raise ValueError(
-                "one of optax's combinators hides `axis_name` from a guard further out, so the members of"
-                " this `vmap` would not skip together. Use `optax_extras.chain` or `partition` in its place."
+                "one of optax's combinators hides `axis_name` from a skipping wrapper further out, so the"
+                " members of this `vmap` would not skip together. Use `optax_extras.chain` or `partition`"
+                " in its place."
             )
         inside = functools.partial(self.inner.descendants, step.tree, step.context)
         for path, shard_spec in shard_specs_of(inside()) if self.axes else ():
@@ -278,8 +279,8 @@ class Accumulate(Wrapper):
         except (AttributeError, LookupError, TypeError, ValueError):
             self.run_inner(step, state.inner_state, context)  # If this fails too, its own error speaks.
         raise TypeError(
-            "a stage of `tx` reads `hessian_diag`, which `init` could not see, so it was not averaged."
-            " Give it an `update` that names the argument `hessian_diag`, and chain it with ours."
+            "a transformation in `tx` reads `hessian_diag`, which `init` could not see, so it was not"
+            " averaged. Give it an `update` that names the argument `hessian_diag`, and chain it with ours."
         )
 
 
@@ -292,12 +293,12 @@ def accumulate(
     axis_name: kinds.AxisName = None,
     dtype: kinds.SumDtype = None,
 ) -> Transformation:
-    """Takes one step of `tx` for every `steps` calls, on the mean gradient.
+    """Gradient accumulation: takes one step of `tx` on the mean gradient of `steps` micro-batches.
 
-    The other calls give zero updates. `update(..., flush=True)` ends the window with that call,
-    unless a guard skips it; a call with `weight=0` is never skipped. `tx` gets the mean of the
-    `hessian_diag` estimates that were supplied, or `None` if all were `None`, and the last call's
-    other extra arguments.
+    Call `update` for each micro-batch. All but the last of an accumulation cycle return zero updates.
+    `update(..., flush=True)` ends the cycle with that call, unless a wrapper such as `skip_nonfinite` skips
+    it. A call with `weight=0` is never skipped. `tx` gets the mean of the `hessian_diag` estimates that
+    were supplied, or `None` if all were `None`, and the last call's other extra arguments.
 
     Args:
         tx: Any gradient transformation. Curvature is kept only if it holds AdaHessian
@@ -305,12 +306,12 @@ def accumulate(
         steps: The number of micro-batches in a step, or a schedule of the steps taken, which is
             rounded to a whole number of at least 1.
         weighted: If true, `update` needs `weight=`, such as a number of tokens, and `tx` gets
-            weighted means, of a loss passed as `value=` too. A weight of 0 counts for nothing, and a
-            window of such takes no step. One that is not in [0, 1e18) is an error; if it is traced, it
-            counts as 0, and a guard skips the call.
+            weighted means, of a loss passed as `value=` too. A weight of 0 counts for nothing, and a cycle
+            whose weights are all 0 takes no step. A weight outside [0, 1e18) is an error. If it is traced,
+            it counts as 0, and a `skip_nonfinite` around this wrapper skips the call.
         axis_name: Inside `pmap` or `shard_map`, the axes over which each device passes its own
-            gradient and weight. Without it, replicas must pass equal weights. Within a window each
-            device has its own sums, so save them all, or save between windows.
+            gradient and weight. Without it, replicas must pass equal weights. Within a cycle each device
+            has its own sums, so save them all, or save between cycles.
         dtype: By default the sums are float32. `jnp.bfloat16` keeps them in two bytes, and rounds each
             addition stochastically, so the mean stays unbiased. Complex and float64 sums are not narrowed.
 

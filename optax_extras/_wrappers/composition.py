@@ -81,7 +81,8 @@ class Partition(Node):
 def chain(*transformations: optax.GradientTransformation) -> Transformation:
     """Applies transformations one after another, with the steps and the state of `optax.chain`.
 
-    Our wrappers see through it, so they skip, wait and round in place, and a config can store it.
+    Unlike `optax.chain`, it can be stored in a config, and our wrappers can skip a step or quantize the
+    state inside it without making a copy.
 
     Args:
         *transformations: Ours, optax's or your own.
@@ -100,7 +101,7 @@ def chain(*transformations: optax.GradientTransformation) -> Transformation:
 def partition(transforms: Mapping[Any, optax.GradientTransformation], labels: PerLeaf) -> Transformation:
     """Gives each leaf to the transformation of its label, with the state of `optax.partition`.
 
-    Our wrappers see through it, and a config can store it.
+    Unlike `optax.partition`, it can be stored in a config, and `describe` can see inside it.
 
     Args:
         transforms: A transformation for each label: ours, optax's or your own.

@@ -92,8 +92,8 @@ def freeze(
 ) -> Transformation:
     """Gives the leaves where `mask` is true zero updates, and hides them from `tx`.
 
-    They hold no state in `tx`, do not decay, and count in none of its norms. So put this outside
-    every other wrapper. Takes `SparseRows`.
+    They have no optimizer state, get no weight decay, and count in none of its norms. So put this outside
+    every other wrapper. It accepts `SparseRows`.
 
     Args:
         tx: Any gradient transformation.

@@ -36,7 +36,7 @@ def _report(state: Any, inside: Mapping[str, jax.Array]) -> dict[str, Any]:
     Role.GUARD, "guard", stepped=lambda old, new: new.skipped_steps == old.skipped_steps, report=_report
 )
 class GuardState(NamedTuple):
-    """Skips in all and in a row, the norm of the last accepted gradient, and the inner state."""
+    """The total and consecutive counts of skips, the last accepted gradient's norm, and the inner state."""
 
     skipped_steps: jax.Array
     consecutive_skips: jax.Array
@@ -145,12 +145,12 @@ class Guard(Wrapper):
 
 @public
 def skip_nonfinite(tx: optax.GradientTransformation) -> Transformation:
-    """Skips every step whose gradient or `hessian_diag` would ruin the state.
+    """Skips every step whose gradient or `hessian_diag` would ruin the optimizer state.
 
     That is a global norm that is NaN or not below 1e18, where the moments overflow. A skipped
     step gives zero updates and leaves the inner state untouched, however often it happens.
     All devices of a `shard_map` or `pmap` skip together. `diagnostics` reports the skips.
-    Takes `SparseRows`.
+    It accepts `SparseRows`.
 
     Args:
         tx: Any gradient transformation. It works in at least float32, since half-precision

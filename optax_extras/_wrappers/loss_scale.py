@@ -31,7 +31,7 @@ def _report(state: Any, inside: Mapping[str, jax.Array]) -> dict[str, Any]:
 
 @state_type(Role.LOSS_SCALE, "with_dynamic_loss_scale", report=_report)
 class DynamicLossScaleState(NamedTuple):
-    """The scale for the next loss, good steps since it last changed, and the guard's state."""
+    """The next loss scale, the number of good steps since it changed, and a `skip_nonfinite` state."""
 
     loss_scale: jax.Array
     good_steps: jax.Array
@@ -93,11 +93,11 @@ def with_dynamic_loss_scale(
     min_scale: LossScale = 2.0**-14,
     max_scale: LossScale = 2.0**24,
 ) -> Transformation:
-    """Unscales gradients and `hessian_diag`, skips overflows, and adapts the scale.
+    """Dynamic loss scaling for float16: unscales gradients, skips overflows, and adapts the scale.
 
-    Multiply the loss, in float32, by `get_loss_scale(state)`. The wrapper divides the scale out
-    in float32 and then acts as `skip_nonfinite` does. Takes `SparseRows`. Other extra arguments
-    pass unchanged, so a `value` must be the unscaled loss.
+    Multiply the loss, in float32, by `get_loss_scale(state)`. The wrapper divides the gradients and
+    `hessian_diag` by it in float32, and then acts as `skip_nonfinite` does. It accepts `SparseRows`. Other
+    extra arguments pass unchanged, so a `value` must be the unscaled loss.
 
     Args:
         tx: Any gradient transformation.

@@ -35,7 +35,7 @@ def _report(state: Any, inside: Mapping[str, jax.Array]) -> dict[str, Any]:
 
 @state_type(Role.SPIKES, "skip_spikes", report=_report)
 class SpikeState(NamedTuple):
-    """Spikes skipped; recent norms and losses, newest first, each with their number; the guard's state."""
+    """The count of spikes, the recent norms and losses with their counts, and a `skip_nonfinite` state."""
 
     spikes: jax.Array
     norms: jax.Array
@@ -129,15 +129,15 @@ class SkipSpikes(Wrapper):
 def skip_spikes(
     tx: optax.GradientTransformation, *, window: kinds.Window = _128, factor: kinds.Limit = 6.0
 ) -> Transformation:
-    """Skips what `skip_nonfinite` does, and also a step that is far above the recent ones.
+    """Skips loss spikes and gradient spikes, as well as the steps that `skip_nonfinite` skips.
 
-    That is a gradient norm more than `factor` standard deviations above the mean of the last
+    A spike is a gradient norm more than `factor` standard deviations above the mean of the last
     `window` finite ones. If `update` gets the loss as `value=`, the same goes for that, and a loss
-    that is not finite is skipped too. Nothing is a spike until half a window has been seen. A spike
-    enters the window only at the height of the limit, so it does not hide later ones. After six skipped
-    calls in a row, the seventh spike is taken for a new level, and is the last to be skipped. A level that
-    only some calls have takes longer to be accepted. A dynamic loss scale does not back off for a spike.
-    `diagnostics` reports the skips. Takes `SparseRows`.
+    that is not finite is skipped too. Nothing is a spike until half that many have been seen. A spike is
+    remembered only at the height of the limit, so it does not hide later ones. After six skipped calls in a
+    row, the seventh spike is taken for a new level, and is the last to be skipped. A level that only some
+    calls have takes longer to be accepted. A dynamic loss scale does not back off for a spike.
+    `diagnostics` reports the skips. It accepts `SparseRows`.
 
     Args:
         tx: Any gradient transformation.

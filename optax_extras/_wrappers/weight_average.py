@@ -26,7 +26,7 @@ from optax_extras._wrappers.wrapper import Wrapper
 
 @state_type(Role.AVERAGE, "with_weight_average", like_params=("average",))
 class WeightAverageState(NamedTuple):
-    """Steps taken, the bias-corrected average of the weights, and the inner state."""
+    """The step count, the bias-corrected average of the weights, and the inner state."""
 
     count: jax.Array  # type: ignore[assignment]
     average: PyTree
@@ -92,11 +92,11 @@ class WeightAverage(Wrapper):
 
 @public
 def with_weight_average(tx: optax.GradientTransformation, decay: kinds.DecayRate) -> Transformation:
-    """Keeps a running average of the weights after each step, in float32. The steps do not change.
+    """Keeps an exponential moving average (EMA) of the weights, in float32. The steps do not change.
 
     The average is bias-corrected, so it owes nothing to the weights before the first step. It
     follows master weights where `tx` has them, and stands still on a call that takes no step.
-    Read it with `get_weight_average`. Nothing may change the updates afterwards. Takes `SparseRows`.
+    Read it with `get_weight_average`. Nothing may change the updates afterwards. It accepts `SparseRows`.
 
     Args:
         tx: Any gradient transformation, with its learning rate.

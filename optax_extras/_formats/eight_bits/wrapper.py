@@ -32,7 +32,7 @@ from optax_extras._xla import fusion
 
 @state_type(Role.SEED, "format")
 class EightBitState(NamedTuple):
-    """Steps taken, which seed the rounding, and the inner state with an `EightBitMoment` for each moment."""
+    """The step count, which seeds the rounding, and the inner state, whose moments are `EightBitMoment`s."""
 
     count: jax.Array  # type: ignore[assignment]
     inner_state: PyTree
@@ -163,16 +163,16 @@ def _slot(
 def with_8bit_state(
     tx: optax.GradientTransformation, *, shard_axes: kinds.ShardAxes = None
 ) -> Transformation:
-    """Stores the moments of `tx` in 8 bits, which takes about a quarter of their memory.
+    """Block-wise 8-bit quantization of the optimizer state, which then takes about a quarter of the memory.
 
-    Each block of 64 to 255 neighbours shares a float32 scale. Arithmetic stays in float32, and
+    In each moment, a block of 64 to 255 neighbours shares a float32 scale. Arithmetic stays in float32, and
     rounding is stochastic, with noise that depends only on the step, the leaf and the position in
     the whole leaf. Leaves of fewer than 1,024 elements, and complex or float64 ones, keep their
     precision. So do accumulated gradients, master weights, and what `init` copies from the parameters.
 
     Args:
         tx: Any gradient transformation.
-        shard_axes: How the parameters are split inside `shard_map`; by default, as `tx` was told.
+        shard_axes: How the parameters are sharded inside `shard_map`; by default, that of `tx`.
 
     Examples:
         >>> state = ox.with_8bit_state(ox.adamw(1e-3)).init(jnp.zeros((1000, 1024)))
