@@ -1,6 +1,5 @@
 """The README and the manual say what the code does."""
 
-import inspect
 import re
 
 import optax
@@ -13,7 +12,7 @@ from support.switching import RATE, drift, stopped
 
 PAGES = [
     path
-    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
     if "```python" in path.read_text("utf-8")
 ]
 
@@ -36,11 +35,7 @@ def test_the_three_line_switch_runs():
     assert drift(old, namespace["tx"], params, state, namespace["opt_state"]) < 1e-5
 
 
-def test_documented_defaults_are_the_signatures():
-    rows = re.findall(
-        r"^\| `(\w+)` \| `(b1=.*)` \|$", (ROOT / "docs/porting.md").read_text("utf-8"), re.MULTILINE
-    )
-    assert rows
-    for name, listed in rows:
-        documented, parameters = eval(f"dict({listed})"), inspect.signature(getattr(ox, name)).parameters
-        assert documented == {argument: parameters[argument].default for argument in documented}
+def test_the_reference_has_each_public_name_once():
+    pages = "".join(path.read_text("utf-8") for path in ROOT.glob("docs/reference/*.md"))
+    public = [f"{module.__name__}.{name}" for module in (ox, optax_extras.flax) for name in module.__all__]
+    assert sorted(re.findall(r"^::: (\S+)", pages, re.MULTILINE)) == sorted(public)
