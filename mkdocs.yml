@@ -51,6 +51,8 @@ nav:
 validation:
   anchors: warn
   omitted_files: warn
+extra_css:
+  - style.css
 hooks:
   - docs/equations.py
 exclude_docs: "*.py*"
@@ -60,7 +62,9 @@ markdown_extensions:
   - toc:
       permalink: true
 plugins:
-  - search
+  - search:
+      # Also split at punctuation, so that a search for bf16 finds "(bf16)".
+      separator: '[\s\-,:=()/]+'
   - mkdocstrings:
       handlers:
         python:

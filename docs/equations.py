@@ -7,6 +7,6 @@ from latex2mathml.converter import convert
 
 def on_page_markdown(markdown: str, **_: object) -> str:
     def rendered(block: re.Match[str]) -> str:
-        return f'<div style="overflow-x: auto; margin: 1em 0">{convert(block[1], display="block")}</div>'
+        return f'<div class="equation">{convert(block[1], display="block")}</div>'
 
     return re.sub(r"```math\n(.*?)\n```", rendered, markdown, flags=re.DOTALL)
