@@ -22,9 +22,6 @@ from optax_extras._sharding.splits import Shard
 from optax_extras._state import Role, state_type
 from optax_extras._xla.fusion import written_out
 
-# As NumPy scalars, which `optax.inject_hyperparams` leaves alone.
-_FIVE, _EPS = np.int32(5), np.float32(1e-7)
-
 
 @state_type(Role.STATISTICS, "NorMuon", filed=("mean_squares",))
 class NeuronState(NamedTuple):
@@ -41,7 +38,7 @@ class Muon(MatricesOrAdam):
     scale: str
 
     def _scaled(self, x: jax.Array, matrices: Matrices, shard: Shard) -> jax.Array:
-        """`c·X`, where each part of a leaf has its own `c`."""
+        """`s·X`, where each part of a leaf has its own `s`."""
         inputs, (parts, outputs) = matrices.size(matrices.input_axes), np.transpose(matrices.runs)
         if self.scale == "adamw":
             factors = 0.2 * np.sqrt(np.maximum(outputs, inputs))
@@ -75,10 +72,10 @@ def scale_by_muon(
     b1: kinds.DecayRate = 0.95,
     *,
     nesterov: kinds.Flag = True,
-    ns_steps: kinds.Count = _FIVE,
+    ns_steps: kinds.Count = np.int32(5),
     ns_dtype: kinds.ProductDtype = None,
     coefficients: kinds.Coefficients = "jordan",
-    eps: kinds.NonNegative = _EPS,
+    eps: kinds.NonNegative = np.float32(1e-7),
     scale: kinds.Scale = "adamw",
     neuron_b2: kinds.OptionalDecayRate = None,
     input_axes: InputAxes = "flax",
@@ -89,7 +86,7 @@ def scale_by_muon(
     adam_eps: kinds.NonNegative = 1e-8,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
-    """Rescales each matrix's update to `c·X`, and every other leaf's to Adam's direction.
+    """Rescales each matrix's update to `s·X`, and every other leaf's to Adam's direction.
 
     `X` starts as `b1·m + (1 - b1)·g`, divided by its norm plus `eps`. Then for each row `(a, b, c)`
     of the coefficients, `R = XXᵀ` and `X ← (aI + bR + cR²)X`. That takes its singular values to
@@ -115,10 +112,10 @@ def muon(
     b1: kinds.DecayRate = 0.95,
     *,
     nesterov: kinds.Flag = True,
-    ns_steps: kinds.Count = _FIVE,
+    ns_steps: kinds.Count = np.int32(5),
     ns_dtype: kinds.ProductDtype = None,
     coefficients: kinds.Coefficients = "jordan",
-    eps: kinds.NonNegative = _EPS,
+    eps: kinds.NonNegative = np.float32(1e-7),
     scale: kinds.Scale = "adamw",
     neuron_b2: kinds.OptionalDecayRate = None,
     input_axes: InputAxes = "flax",
@@ -135,7 +132,7 @@ def muon(
     max_grad_norm: kinds.OptionalLimit = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
-    """Orthogonalised momentum for matrices, `w ← w - η(c·X + λw)`, and AdamW for the other leaves.
+    """Orthogonalised momentum for matrices, `w ← w - η(s·X + λw)`, and AdamW for the other leaves.
 
     `scale_by_muon` defines `X`. See Jordan et al., [Muon](https://github.com/KellerJordan/Muon),
     and Li et al., [NorMuon](https://github.com/zichongli5/NorMuon).
@@ -146,12 +143,13 @@ def muon(
         nesterov: If false, `m` itself is orthogonalised.
         ns_steps: The number of Newton-Schulz iterations.
         ns_dtype: The dtype in which real matrices are iterated. By default that is float16 on a
-            GPU, bfloat16 on a TPU and float32 on a CPU, while float64 leaves keep their precision.
+            GPU, bfloat16 on a TPU and float32 on a CPU, by the platform that the step is compiled for.
+            float64 leaves keep their precision.
         coefficients: `"jordan"` for the authors' `(3.4445, -4.775, 2.0315)` in every iteration,
             `"polar_express"` for the five rows of Amsel et al., or a triple for each iteration.
         eps: Added to a matrix's norm. With 0, the step does not depend on the gradient's scale.
-        scale: `"adamw"` for `c = 0.2·√max(outputs, inputs)`, with which AdamW's learning rate and weight
-            decay carry over, or `"spectral"` for the authors' `c = √max(1, outputs/inputs)`.
+        scale: `"adamw"` for `s = 0.2·√max(outputs, inputs)`, with which AdamW's learning rate and weight
+            decay carry over, or `"spectral"` for the authors' `s = √max(1, outputs/inputs)`.
         neuron_b2: If given, NorMuon: each row of `X` is divided by the root of its running mean
             square, which decays at this rate, and `X` keeps its norm.
         input_axes: For each leaf, the tuple of its input axes, counted without the stacked ones, `None` for
@@ -160,7 +158,7 @@ def muon(
         stacked: The axes that index layers or experts, as a tuple or a number of leading axes. Each layer
             is a matrix of its own.
         splits: For each leaf, a number of equal parts or a tuple of proportions, such as `(4, 1, 1)`.
-            The flattened outputs are cut into these parts, and each is a matrix with its own `c`.
+            The flattened outputs are cut into these parts, and each is a matrix with its own `s`.
         adam_b1: AdamW's `b1`.
         adam_b2: AdamW's `b2`.
         adam_eps: AdamW's `eps`.

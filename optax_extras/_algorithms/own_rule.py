@@ -26,8 +26,8 @@ class Rule(Frozen):
     given as a schedule, or be traced. An `int`, a `bool`, a `str` or a `tuple` is a constant.
 
     A subclass may define `init_statistics(self, shape)`, which gives a dict with the first values of further
-    arrays for one layer. They may have any shape, and are never quantized. They are float32 unless they start
-    with an integer dtype.
+    arrays for one layer. They may have any shape, and are never quantized. They are float32, or float64
+    beside float64 weights, unless they start as complex numbers or integers.
 
     Attributes:
         moments: The names of the arrays that it keeps. Each has its parameter's shape, and starts at 0.

@@ -29,8 +29,6 @@ from optax_extras._tree.options import Option, StackedOption
 from optax_extras._tree.stacks import lengths, other_axes
 from optax_extras._xla.tracing import kernel, same_unless
 
-# As NumPy integers, which `optax.inject_hyperparams` leaves alone.
-_TEN, _TEN_THOUSAND = np.int32(10), np.int32(10_000)
 _LARGEST_RATIO = 10.0
 # How much larger the error of an accelerator's product is than that of float32's rounding.
 _THREE_PASSES = 128.0
@@ -195,8 +193,8 @@ def scale_by_soap(
     b2: kinds.DecayRate = 0.95,
     eps: kinds.NonNegative = 1e-8,
     *,
-    refresh_every: kinds.Count = _TEN,
-    max_dim: kinds.Count = _TEN_THOUSAND,
+    refresh_every: kinds.Count = np.int32(10),
+    max_dim: kinds.Count = np.int32(10_000),
     stacked: kinds.Stacked = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
@@ -223,8 +221,8 @@ def soap(
     b2: kinds.DecayRate = 0.95,
     eps: kinds.NonNegative = 1e-8,
     *,
-    refresh_every: kinds.Count = _TEN,
-    max_dim: kinds.Count = _TEN_THOUSAND,
+    refresh_every: kinds.Count = np.int32(10),
+    max_dim: kinds.Count = np.int32(10_000),
     stacked: kinds.Stacked = None,
     weight_decay: kinds.Rate = 0.0,
     mask: kinds.Mask = None,

@@ -202,8 +202,8 @@ def from_config(mapping: Any) -> Transformation:
         mapping: The config: any mapping, an OmegaConf `DictConfig` or an ml_collections `ConfigDict`.
 
     Raises:
-        ValueError: With every problem of the config, or the limit on size that it breaks. It is a
-            `TypeError` if the first problem is a missing value, or one of the wrong type.
+        ValueError: With every problem of the config, or the limit on size that it breaks, and the key at
+            fault. It is a `TypeError` if the first problem is a missing value, or one of the wrong type.
 
     Examples:
         >>> tx = ox.from_config({"name": "Adan", "lr": "3e-3", "no_prox": True})

@@ -111,6 +111,7 @@ Cap: TypeAlias = Annotated[Scalar | None, OrNone(checks.LIMIT, math.inf)]
 Rate: TypeAlias = Annotated[GivenRate, read_rate]
 OptionalRate: TypeAlias = Annotated[GivenRate | None, OrNone(read_rate)]
 Flag: TypeAlias = Annotated[bool | np.bool_, checks.flag]
+# As a default, write a NumPy integer: `optax.inject_hyperparams` would trace a Python one.
 Count: TypeAlias = Annotated[int | np.integer, checks.positive_integer]
 CountOrSchedule: TypeAlias = Annotated[int | np.integer | Callable[[Any], Any], _count_or_schedule]
 AxisName: TypeAlias = Annotated[str | Sequence[str] | None, lambda _, given: axis_names(given)]

@@ -83,10 +83,6 @@ class MasterWeights(WeightKeeper):
         return MasterWeightsState(step.put(state.master, moved), inner_state)
 
 
-# `optax.inject_hyperparams` would trace a Python number, even where the user has passed none.
-_32 = np.int32(32)
-
-
 def _read_bits(name: str, given: Any) -> int:
     bits = checks.static(name, given)
     if not isinstance(bits, int | float) or bits not in (24, 32):
@@ -101,7 +97,7 @@ def _read_bits(name: str, given: Any) -> int:
 def with_master_weights(
     tx: optax.GradientTransformation,
     *,
-    bits: Annotated[int | np.integer, _read_bits] = _32,
+    bits: Annotated[int | np.integer, _read_bits] = np.int32(32),
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Keeps a more precise copy of bf16 or float16 parameters, so that small updates add up.
@@ -114,7 +110,8 @@ def with_master_weights(
         tx: Any gradient transformation, with its learning rate.
         bits: 32 keeps a float32 copy. 24 keeps one byte beside each weight, which counts 256ths of
             the gap to the next weight, and is rounded stochastically.
-        shard_axes: For 24 bits, how the parameters are sharded inside `shard_map`; by default, that of `tx`.
+        shard_axes: For 24 bits, how the parameters are sharded inside `shard_map`; by default, the
+            `shard_axes` of `tx`.
 
     Examples:
         >>> tx = ox.with_master_weights(optax.sgd(1e-3))

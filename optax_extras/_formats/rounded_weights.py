@@ -220,7 +220,7 @@ def with_stochastic_rounding(
 
     Args:
         tx: Any gradient transformation, with its learning rate.
-        shard_axes: How the parameters are sharded inside `shard_map`; by default, that of `tx`.
+        shard_axes: How the parameters are sharded inside `shard_map`; by default, the `shard_axes` of `tx`.
 
     Examples:
         >>> tx = ox.with_stochastic_rounding(optax.sgd(1e-3))

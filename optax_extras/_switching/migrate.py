@@ -93,8 +93,8 @@ def migrate(source: Any, tx: optax.GradientTransformation, params: PyTree) -> Py
 
     Moments are matched by field and path. Counts, schedules, loss scales, master weights, averages and
     accumulated gradients are carried over. Whatever cannot be is an error that names the field and the
-    leaf. A group whose leaves are all new starts its own bias correction. `source` stays whole, and shares
-    no buffer with the result. Call this outside `jit`.
+    leaf. A part of a partition whose leaves are all new starts its own bias correction. `source` stays
+    whole, and shares no buffer with the result. Call this outside `jit`.
 
     A state does not hold its hyperparameters, so give `tx` the same betas. Nor does it tell optax's
     Adamax, Yogi and ADOPT from Adam, although their moments mean something else.
@@ -103,7 +103,8 @@ def migrate(source: Any, tx: optax.GradientTransformation, params: PyTree) -> Py
         source: A state of ours or of optax's, typed or as the plain dicts and lists of a checkpoint; a
             `TrainState` or an `nnx.Optimizer`; or a mapping such as `{"count": 7, "mu": tree, "nu": tree}`.
         tx: The optimizer to continue with.
-        params: The parameters to continue with, as `tx.init` takes them.
+        params: The parameters to continue with, as `tx.init` takes them. If `source` is an `nnx.Optimizer`,
+            this may be its model. If it is only a checkpoint of one, pass `nnx.state(model, nnx.Param)`.
 
     Returns:
         A state like that of `tx.init(params)`. If `source` is an `nnx.Optimizer` or its `opt_state`, it

@@ -169,13 +169,15 @@ def _bytes_by_leaf(state: PyTree, params: PyTree) -> collections.Counter[Path]:
 def describe(tx: optax.GradientTransformation, params: PyTree) -> Description:
     """A table of what `tx` will do with each leaf, and of the optimizer state that this takes.
 
-    It allocates no state, so it works for a model that does not fit. Layers that are treated alike
-    share a row, as in `h/{0..11}/kernel`, and its bytes are those of them all. For Muon, the column
-    `matrices` says how many a leaf holds, with their inputs and outputs, and notes name doubtful readings.
+    It allocates no state, so it works for a model that does not fit. Four or more layers that are treated
+    alike share a row, as in `h/{0..11}/kernel`, and its bytes are those of them all. For Muon, the column
+    `matrices` says how many a leaf holds, with their inputs and outputs, and notes under the table name the
+    leaves that it may have misread.
 
     Args:
         tx: Any gradient transformation. One that is not ours is shown as opaque.
-        params: The parameters, or only their shapes, as `jax.eval_shape` gives them.
+        params: The parameters, or only their shapes, as `jax.eval_shape` gives them. With `nnx.Optimizer`,
+            pass `nnx.state(model, nnx.Param)`, since a whole model has other variables too.
 
     Examples:
         >>> tx = ox.adamw(1e-3, weight_decay=0.1, mask=ox.weights_only)

@@ -297,8 +297,8 @@ def accumulate(
 
     Call `update` for each micro-batch. All but the last of an accumulation cycle return zero updates.
     `update(..., flush=True)` ends the cycle with that call, unless a wrapper such as `skip_nonfinite` skips
-    it. A call with `weight=0` is never skipped. `tx` gets the mean of the `hessian_diag` estimates that
-    were supplied, or `None` if all were `None`, and the last call's other extra arguments.
+    it. With `weighted`, a call with `weight=0` is never skipped. `tx` gets the mean of the `hessian_diag`
+    estimates that were supplied, or `None` if all were `None`, and the last call's other extra arguments.
 
     Args:
         tx: Any gradient transformation. Curvature is kept only if it holds AdaHessian

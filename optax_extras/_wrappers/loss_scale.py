@@ -19,8 +19,6 @@ from optax_extras._state import Role, find, state_type, unboxed
 from optax_extras._wrappers.guard import Guard, GuardState
 from optax_extras._wrappers.wrapper import Wrapper
 
-_2000 = np.int32(2000)  # A NumPy integer, which `optax.inject_hyperparams` leaves alone.
-
 # Outside this range a scale or its reciprocal is no longer a normal float32.
 LossScale: TypeAlias = Annotated[Scalar, checks.Range(2.0**-126, 2.0**126, "[]")]
 
@@ -87,7 +85,7 @@ def with_dynamic_loss_scale(
     tx: optax.GradientTransformation,
     initial_scale: LossScale = 2.0**15,
     *,
-    growth_interval: kinds.Count = _2000,
+    growth_interval: kinds.Count = np.int32(2000),
     growth_factor: Annotated[Scalar, checks.Range(1)] = 2.0,
     backoff_factor: Annotated[Scalar, checks.Range(0, 1, "(]")] = 0.5,
     min_scale: LossScale = 2.0**-14,

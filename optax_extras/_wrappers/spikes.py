@@ -25,8 +25,6 @@ _FLOAT32 = np.dtype(np.float32)
 _ROUNDING = 1e-5
 # After so many skipped calls in a row, a rise is taken for a lasting change.
 _PATIENCE = 6
-# As a NumPy integer, which `optax.inject_hyperparams` leaves alone.
-_128 = np.int32(128)
 
 
 def _report(state: Any, inside: Mapping[str, jax.Array]) -> dict[str, Any]:
@@ -127,7 +125,7 @@ class SkipSpikes(Wrapper):
 
 @public
 def skip_spikes(
-    tx: optax.GradientTransformation, *, window: kinds.Window = _128, factor: kinds.Limit = 6.0
+    tx: optax.GradientTransformation, *, window: kinds.Window = np.int32(128), factor: kinds.Limit = 6.0
 ) -> Transformation:
     """Skips loss spikes and gradient spikes, as well as the steps that `skip_nonfinite` skips.
 

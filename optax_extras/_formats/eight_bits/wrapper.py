@@ -172,7 +172,7 @@ def with_8bit_state(
 
     Args:
         tx: Any gradient transformation.
-        shard_axes: How the parameters are sharded inside `shard_map`; by default, that of `tx`.
+        shard_axes: How the parameters are sharded inside `shard_map`; by default, the `shard_axes` of `tx`.
 
     Examples:
         >>> state = ox.with_8bit_state(ox.adamw(1e-3)).init(jnp.zeros((1000, 1024)))
