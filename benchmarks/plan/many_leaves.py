@@ -1,5 +1,6 @@
 """What lowers the number of kernels for a model of many small leaves, on one H100."""
 
+from collections import Counter
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from benchmarks.speed.trees import TREES, Shapes
 
 _FUSION = {"xla_gpu_experimental_enable_horizontal_fusion": True}
 _LEAVES = TREES["150-leaves"]
-_STACKED = {str(shape): (list(_LEAVES.values()).count(shape), *shape) for shape in _LEAVES.values()}
+_STACKED = {str(shape): (count, *shape) for shape, count in Counter(_LEAVES.values()).items()}
 
 
 def _cell(tx: Any, shapes: Shapes, **compiler_options: bool) -> str:
