@@ -100,7 +100,9 @@ def test_the_state_holds_what_the_manual_says(shape, block):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_our_optimizers_follow_float32(name):
-    found, expected = both(CATALOGUE[name].factory(0.1, max_grad_norm=1.0), NOISY[:40])
+    # The clip divides the curvature by the gradient's norm of 47, which `rho` makes up for.
+    rho = {"rho": 0.04 * 47} if name == "sophia" else {}
+    found, expected = both(CATALOGUE[name].factory(0.1, max_grad_norm=1.0, **rho), NOISY[:40])
     # Orthogonalisation gives the rounding's noise the weight of any other direction.
     assert 0 < distance(found, expected) < (0.06 if name == "muon" else 0.05)
 

@@ -10,7 +10,18 @@ from flax import serialization
 
 import optax_extras as ox
 from optax_extras._formats.eight_bits import codes
-from support import assert_close, assert_identical, cpu_mesh, place, random_tree, stepper, train, types
+from support import (
+    against_the_clip,
+    assert_close,
+    assert_identical,
+    cpu_mesh,
+    curvature_like,
+    place,
+    random_tree,
+    stepper,
+    train,
+    types,
+)
 from support.fixtures import SAVED, SMALL, path_of, wave
 
 
@@ -56,12 +67,19 @@ def test_four_devices_restore_on_two(name, tmp_path):
     assert_close(found, expected)
 
 
+CLIPS_BEFORE_CURVATURE = {"adahessian": 1.0, "sophia": 2.0, "chain": 2.0}
+
+
 def next_step(name):
     tx, stored = SAVED[name], serialization.msgpack_restore(path_of(name).read_bytes())
     fresh = tx.init(stored["params"])
     assert types(serialization.to_state_dict(fresh)) == types(stored["state"])
     state = serialization.from_state_dict(fresh, stored["state"])
-    return stored, train(tx, stored["params"], [stored["grads"]], state)[0]
+    params, grads = stored["params"], stored["grads"]
+    if name not in CLIPS_BEFORE_CURVATURE:
+        return stored, train(tx, params, [grads], state)[0]
+    diag = against_the_clip(curvature_like(grads), grads, CLIPS_BEFORE_CURVATURE[name])
+    return stored, optax.apply_updates(params, tx.update(grads, state, params, hessian_diag=diag)[0])
 
 
 @pytest.mark.parametrize("name", SMALL)

@@ -151,8 +151,8 @@ def test_labels_see_the_dtypes_that_the_user_holds(wrapper, between):
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_optaxs_labels_by_dtype_get_a_warning(wrapper):
-    with pytest.warns(UserWarning, match=r"optax_extras\.partition"):
+def test_optaxs_labels_by_dtype_are_refused(wrapper):
+    with pytest.raises(ValueError, match=r"optax_extras\.partition"):
         WRAPPERS[wrapper](optax.partition(BY_DTYPE, by_dtype)).init({"w": jnp.ones(2, jnp.bfloat16)})
 
 

@@ -121,6 +121,18 @@ def test_repeated_blocks_are_counted(monkeypatch):
         ox.from_config(config)
 
 
+@pytest.mark.parametrize("rows", ["jordan", [1.5, -0.5, 0], [[1.5, -0.5, 0]]])
+def test_iterations_are_counted(rows):
+    block = {"name": "muon", "lr": 1, "NS-steps": "1e4", "coefficients": rows}
+    with pytest.raises(ValueError, match="1,000,000 values, and each iteration"):
+        ox.from_config({"name": "chain", "transformations": [block] * 200})
+
+
+def test_the_items_of_a_typed_tuple_are_counted():
+    with pytest.raises(ValueError, match="1,000,000 values"):
+        ox.from_config({"name": "muon", "lr": 1, "splits": dict.fromkeys(range(600), "1," * 1_900)})
+
+
 def test_a_flood_of_problems_is_counted():
     many = [{"name": "adamw", "lr": -index} for index in range(1, 301)]
     with pytest.raises(ValueError, match=r"(?s)300 problems.* more\.$") as caught:

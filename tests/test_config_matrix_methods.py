@@ -1,29 +1,34 @@
-"""Other libraries' blocks for Muon and SOAP, and the warning about a bare name's defaults."""
+"""Other libraries' blocks for Muon and SOAP, bare names, and tuples as YAML leaves them."""
 
-import re
-import warnings
-
+import jax
 import optax
 import pytest
 import yaml
 
 import optax_extras as ox
 from optax_extras._config.muon_keys import QUINTIC
+from optax_extras._matrices.reading import Matrices
 from support import assert_close, random_tree, train
 
-pytestmark = pytest.mark.cheap
+pytestmark = [pytest.mark.cheap, pytest.mark.filterwarnings("error::UserWarning")]
 
 
 def read(text):
-    """The config of what a block builds, and the warnings on the way."""
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        config = ox.get_config(ox.from_config(yaml.safe_load(f"{{{text}}}")))
-    assert all(each.filename == __file__ for each in caught) and len(caught) <= 1
-    return config, "".join(str(each.message) for each in caught)
+    return ox.get_config(ox.from_config(yaml.safe_load(f"{{{text}}}")))
 
 
 def spectral(rate, **options):
     return ox.muon(rate, **{"scale": "spectral"} | options)
+
+
+def timms(rate, **options):
+    return ox.muon(
+        rate, **{"b1": 0.9, "nesterov": False, "adam_eps": 1e-7, "coefficients": QUINTIC} | options
+    )
+
+
+def timm_lamb(rate, **options):
+    return ox.lamb(rate, **{"max_grad_norm": 1.0, "max_ratio": None, "trust_ratio_mask": False} | options)
 
 
 def deepspeeds(rate, **options):
@@ -45,14 +50,14 @@ READ = {
     "_target_: torch.optim.Muon, lr: 1, adjust_lr_fn: match_rms_adamw,"
     " ns_coefficients: [3.4445, -4.7750, 2.0315], eps: 0.5": ox.muon(1, weight_decay=0.1, eps=0.5),
     "type: Muon, lr: 1, adjust_lr_fn: null, ns_coefficients: '(1.5, -0.5, 0)', ns_steps: 2": spectral(
-        1, coefficients=[(1.5, -0.5, 0)] * 2, ns_steps=2
+        1, coefficients=[(1.5, -0.5, 0)] * 2, ns_steps=2, weight_decay=0.1
     ),
     "_target_: optax.contrib.muon, learning_rate: 1, beta: 0.5, consistent_rms: 0.2, ns_coeffs: dion,"
     " eps: 0.25, mu_dtype: null": ox.muon(
         1, 0.5, coefficients=QUINTIC, eps=0.25, adam_eps=0.25, adam_b2=0.999, adam_weight_decay=0
     ),
-    "opt: muon, lr: 1, opt_eps: null, opt_betas: null": ox.muon(1),
-    "opt: muon, lr: 1, opt_eps: 0.25, opt_betas: [0.5, 0.6]": ox.muon(
+    "opt: muon, lr: 1, opt_eps: null, opt_betas: null": timms(1),
+    "opt: muon, lr: 1, opt_eps: 0.25, opt_betas: [0.5, 0.6]": timms(
         1, eps=0.25, adam_eps=0.25, adam_b1=0.5, adam_b2=0.6
     ),
     "name: muon, lr: 1, eps: 0.25": ox.muon(1, eps=0.25),
@@ -64,7 +69,7 @@ READ = {
 
 @pytest.mark.parametrize("text", READ)
 def test_a_block_is_read_as_its_authors_meant(text):
-    assert read(text)[0] == ox.get_config(READ[text])
+    assert read(text) == ox.get_config(READ[text])
 
 
 @pytest.mark.parametrize(
@@ -92,6 +97,12 @@ def test_optaxs_block_takes_optaxs_steps(options):
         ("_target_: torch.optim.Muon, ns_coefficients: [1, 2, 3], coefficients: jordan", "Keep one"),
         ("_target_: optax.contrib.muon, lr: 1, consistent_rms: 0.4", "null, 0.2"),
         ("_target_: optax.contrib.muon, lr: 1, adaptive: true", "`adaptive"),
+        ("opt: muon, lr: 1, opt_kwargs: {adjust_lr_fn: null}", "one of original, match_rms_adamw"),
+        ("name: muon, lr: 1, splits: (4, 1, 1)", "Put the tuple in quotes"),
+        ("name: muon, lr: 1, splits: (4)", "`splits`"),
+        ("name: muon, lr: 1, splits: '(4, 1'", "`splits`"),
+        ("name: muon, lr: 1, stacked: '(0, x)'", "`stacked`"),
+        ("name: muon, lr: 1, input_axes: '(((((((((0,)))))))))'", "`input_axes`"),
         ("name: soap, lr: 1, merge_dims: true", "`merge_dims"),
         ("name: soap, lr: 1, shampoo_beta: 0.99", "equal `b2`"),
         ("name: adamw, lr: 1, precondition_frequency: 7", "unknown key"),
@@ -102,39 +113,93 @@ def test_what_we_lack_is_refused(text, message):
         read(text)
 
 
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("type: AdamW, lr: 1", ox.adamw(1, weight_decay=0.01)),
-        ("type: Muon, lr: 1", spectral(1, weight_decay=0.1)),
-        ("opt: adamw, lr: 1, weight_decay: 1", ox.adamw(1, weight_decay=1, mask=ox.weights_only)),
-        ("opt: adahessian, lr: 1, opt_eps: null", ox.adahessian(1, eps=1e-8, average_axes=())),
-        ("opt: lamb, lr: 1", ox.lamb(1, max_grad_norm=1, max_ratio=None, trust_ratio_mask=False)),
-        ("opt: muon, lr: 1", ox.muon(1, 0.9, nesterov=False, adam_eps=1e-7, coefficients=QUINTIC)),
-        ("type: AdamW, params: {lr: 1}", ox.adamw(1, max_grad_norm=1)),
-        ("type: Lamb, params: {lr: 1}", ox.lamb(1, eps=1e-8, min_ratio=0.01, max_grad_norm=1)),
-    ],
-)
-def test_the_keys_that_a_warning_names_give_the_librarys_defaults(text, expected):
-    config, warning = read(text)
-    assert config == read(f"name: {config['name']}, lr: 1, weight_decay: {config['weight_decay']}")[0]
-    assert read(", ".join([text, *re.findall("`(.*?)`", warning)])) == (ox.get_config(expected), "")
+WEIGHTS = ox.weights_only
+BARE = {
+    "type: AdamW, lr: 1": ox.adamw(1, weight_decay=0.01),
+    "type: AdamW, lr: 1, weight_decay: 0": ox.adamw(1),
+    "type: Muon": spectral(1e-3, weight_decay=0.1),
+    "type: Muon, lr: 1, scale: adamw, weight_decay: 0": ox.muon(1),
+    "type: optax_extras.muon, lr: 1": ox.muon(1),
+    "opt: adamw, lr: 1, weight_decay: 1": ox.adamw(1, weight_decay=1, mask=WEIGHTS),
+    "opt: adanw, lr: 1, weight_decay: 1": ox.adan(1, weight_decay=1, mask=WEIGHTS, proximal=False),
+    "opt: adamw, lr: 1, weight_decay: 1, mask: null": ox.adamw(1, weight_decay=1),
+    "opt: adamw, lr: 1, weight_decay: 1, filter_bias_and_bn: false": ox.adamw(1, weight_decay=1),
+    "opt: adahessian, lr: 1, opt_eps: null": ox.adahessian(1, eps=1e-8, average_axes=()),
+    "opt: lamb, lr: 1": timm_lamb(1),
+    "opt: lambc, lr: 1, weight_decay: 1": timm_lamb(
+        1, weight_decay=1, mask=WEIGHTS, trust_ratio_mask=WEIGHTS, max_ratio=1
+    ),
+    "opt: lamb, lr: 1, max_grad_norm: null, max_ratio: 10, always_adapt: true": ox.lamb(1),
+    "opt: muon, lr: 1, opt_kwargs: {eps: 0.5}": timms(1, eps=0.5, adam_eps=0.5),
+    "opt: muon, lr: 1, opt_eps: 0.5, adam_eps: 2": timms(1, eps=0.5, adam_eps=2),
+    "opt: muon, lr: 1, ns_steps: 3": timms(1, ns_steps=3, coefficients=QUINTIC[:3]),
+    "opt: muon, lr: 1, ns_steps: 6": timms(1, ns_steps=6, coefficients=[*QUINTIC, QUINTIC[4]]),
+    "opt: muon, lr: 1, b1: 0.95, nesterov: true, adam_eps: 1e-8, coefficients: jordan": ox.muon(1),
+    "type: AdamW, params: {}": ox.adamw(1e-3),
+    "type: AdamW, params: {lr: 1, weight_decay: 1, adam_w_mode: false}": ox.adamw(1, weight_decay=1),
+    "type: Lamb, params: {lr: 1}": ox.lamb(1, eps=1e-8, min_ratio=0.01),
+    "type: Lamb, params: {lr: 1, min_coeff: 0, eps: 1e-6}": ox.lamb(1),
+}
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "type: AdamW, lr: 1, weight_decay: 0",
-        "type: torch.optim.AdamW",
-        "opt: adamw, lr: 1, weight_decay: 0",
-        "optimizer: {type: AdamW, params: {lr: 1}}, gradient_clipping: 0",
-        "type: Muon, params: {lr: 1, scale: spectral}, gradient_clipping: 1",
-        "name: muon, lr: 1",
-    ],
-)
-def test_a_block_that_leaves_nothing_open_gets_no_warning(text):
-    assert not read(text)[1]
+@pytest.mark.parametrize("text", BARE)
+def test_a_bare_name_means_what_it_does_in_the_blocks_library(text):
+    config = read(text)
+    assert config == ox.get_config(BARE[text]) == ox.get_config(ox.from_config(config))
 
 
-def test_deepspeeds_muon_warns_that_its_steps_have_changed():
-    assert "0.1.0" in read("type: Muon, params: {lr: 0.02}, gradient_clipping: 1")[1]
+ROWS = [(1.5, -0.5, 0), (2, -1, 0)]
+TUPLES = {
+    "splits: (4, 1, 1)": {"splits": (4, 1, 1)},
+    "splits: 4, 1, 1": {"splits": (4, 1, 1)},
+    "splits: {by_path: [[qkv, (4, 1, 1)]]}": {"splits": ox.by_path({"qkv": (4, 1, 1)})},
+    "splits:\n  a:\n    b: (2,1)": {"splits": {"a": {"b": (2, 1)}}},
+    "stacked: (0, 1)": {"stacked": (0, 1)},
+    "stacked: ()": {"stacked": ()},
+    "stacked:\n  axes: (1,)": {"stacked": (1,)},
+    "stacked: [(1,), 1, (0, 2)]": {"stacked": [(1,), 1, (0, 2)]},
+    "input_axes: (0,)": {"input_axes": (0,)},
+    "input_axes:\n  by_path:\n    a: (0, -1)\n  default: Torch": {
+        "input_axes": ox.by_path({"a": (0, -1)}, "torch")
+    },
+    "shard_axes: ('x', Y)": {"shard_axes": ("x", "Y")},
+    "shard_axes:\n  partition_spec: (None, (x, y))": {"shard_axes": jax.P(None, ("x", "y"))},
+    "coefficients: (3.4445, -4.7750, 2.0315)": {},
+    "coefficients: (1.5, -0.5, 0)": {"coefficients": ROWS[:1] * 5},
+    "coefficients: [1.5, -0.5, 0]\nns_steps: 2": {"coefficients": ROWS[:1] * 2, "ns_steps": 2},
+    "coefficients: ((1.5, -0.5, 0), (2, -1, 0))": {"coefficients": ROWS},
+    "coefficients: [(1.5, -0.5, 0), (2, -1, 0)]": {"coefficients": ROWS},
+    "ns_coefficients:\n- (1.5, -0.5, 0)\n- (2, -1, 0)": {"coefficients": ROWS},
+    "weight_decay:\n layerwise_decay:\n  lr: 1\n  factor: 1\n  layers: (a/{}, b/{})\n  before: (c, d)": {
+        "weight_decay": ox.layerwise_decay(1, 1, layers=("a/{}", "b/{}"), before=("c", "d"))
+    },
+}
+
+
+@pytest.mark.parametrize("text", TUPLES)
+def test_a_tuple_may_be_typed_as_in_python(text):
+    tx = ox.from_config(yaml.safe_load(f"name: muon\nlr: 1\n{text}"))
+    assert ox.get_config(tx) == ox.get_config(ox.muon(1, **TUPLES[text]))
+
+
+def test_other_factories_take_typed_tuples_too():
+    parts = [ox.schedule("constant", value=value) for value in (1, 2, 3)]
+    rate = {"schedule": "join_schedules", "schedules": [{"name": "constant", "value": n} for n in (1, 2, 3)]}
+    inner = {"name": "adahessian", "lr": rate | {"boundaries": "(5, 9)"}, "average_axes": "(0, 1)"}
+    tx = ox.from_config({"name": "accumulate", "tx": inner, "steps": 2, "axis_name": "(x, y)"})
+    rate = ox.schedule("join_schedules", schedules=parts, boundaries=[5, 9])
+    expected = ox.accumulate(ox.adahessian(rate, average_axes=(0, 1)), 2, axis_name=("x", "y"))
+    assert ox.get_config(tx) == ox.get_config(expected)
+
+
+def test_many_proportions_are_read_a_few_times_and_not_once_for_each():
+    class Counted(tuple):
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return super().__iter__()
+
+    splits = Counted([1] * 300)
+    assert Matrices((2, 600), (), (0,), splits).runs == ((300, 2),)
+    assert splits.passes < 5

@@ -10,7 +10,7 @@ import optax_extras as ox
 from optax_extras._engine.node import FACTORIES
 from support import assert_close, random_tree, train
 
-pytestmark = [pytest.mark.cheap, pytest.mark.filterwarnings("ignore:from_config")]
+pytestmark = pytest.mark.cheap
 
 KERAS = (
     "learning_rate: 0.5, beta_1: 0.9, beta_2: 0.999, epsilon: 1e-7, clipnorm: null, clipvalue: null,"
@@ -62,15 +62,19 @@ READ = {
     " layer_decay: null, opt_kwargs: {no_prox: true}": ox.adan(
         1, 0.9, 0.8, 0.7, proximal=False, max_grad_norm=5
     ),
-    "opt: lamb, lr: 1, opt_betas: null, opt_kwargs: {}, clip_grad: null, clip_mode: agc": ox.lamb(1),
-    "opt: muon, lr: 1, momentum: 0.5": ox.muon(1, 0.5),
+    "opt: lamb, lr: 1, opt_betas: null, opt_kwargs: {}, clip_grad: null, clip_mode: agc": ox.lamb(
+        1, max_grad_norm=1, max_ratio=None, trust_ratio_mask=False
+    ),
+    "opt: muon, lr: 1, momentum: 0.5, ns_coefficients: original": ox.muon(
+        1, 0.5, nesterov=False, adam_eps=1e-7
+    ),
     "type: AdamW, params: {lr: 1e-3}": ox.adamw(1e-3),
     "type: AdamW, params: {lr: 1, torch_adam: true}": ox.adamw(1, weight_decay=0.01),
     "type: Adam, params: {lr: 1, weight_decay: 3e-7}": ox.adamw(1, weight_decay=3e-7),
     "type: Adam, params: {lr: 1, adam_w_mode: false, torch_adam: true}": ox.adamw(1),
     "type: OptimWrapper, optimizer: {type: AdamW, lr: 1}, clip_grad: {max_norm: 35, norm_type: 2},"
     " accumulative_counts: 4, paramwise_cfg: {custom_keys: {a: {lr_mult: 1.0}}}": ox.accumulate(
-        ox.adamw(1, max_grad_norm=35), 4
+        ox.adamw(1, weight_decay=0.01, max_grad_norm=35), 4
     ),
     "optimizer: {type: Adam, lr: 1}, clip_grad: null, accumulative_counts: 1": ox.adamw(1),
     "_target_: keras.optimizers.AdamW": ox.adamw(1e-3, eps=1e-7, weight_decay=0.004),
@@ -211,14 +215,14 @@ def test_a_users_own_names_win(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["adan", "sparse_adan", "scale_by_adan"])
-def test_adan_warns_of_the_papers_betas(name):
+def test_adan_refuses_the_papers_betas(name):
     rate = {} if name == "scale_by_adan" else {"learning_rate": 1}
-    with pytest.warns(UserWarning, match=r"one minus these: \(0.98, 0.92, 0.99\)") as caught:
-        getattr(ox, name)(**rate, b1=0.02, b2=0.08, b3=0.01)
-        ox.from_config({"name": name, "betas": [0.02, 0.08, 0.01]} | rate)
-    assert len(caught) == 2 and caught[0].filename == __file__
-    getattr(ox, name)(**rate, b1=0.0, b2=0.08, b3=0.01)
-    getattr(ox, name)(**rate, b1=0.02, b2=0.08, b3=0.99)
+    config = {"name": name, "betas": [0.02, 0.08, 0.01]} | rate
+    for tx in (getattr(ox, name)(**rate, b1=0.02, b2=0.08, b3=0.01), ox.from_config(config)):
+        with pytest.raises(ValueError, match=r"one minus these: \(0.98, 0.92, 0.99\)"):
+            tx.init(1.0)
+    getattr(ox, name)(**rate, b1=0.0, b2=0.08, b3=0.01).init(1.0)
+    getattr(ox, name)(**rate, b1=0.02, b2=0.08, b3=0.99).init(1.0)
 
 
 @pytest.mark.parametrize(

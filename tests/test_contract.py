@@ -190,8 +190,8 @@ def test_gradient_through_the_steps(name, tx, params, gradients):
     smooth = jax.jit(
         functools.partial(outcome, INNER if is_rounded else tx, optax.tree.cast(params, "float32"))
     )
-    slope = (smooth(0.51) - smooth(0.49)) / 0.02
-    assert float(derivative(0.5)) == pytest.approx(float(slope), rel=0.03, abs=1e-3)
+    slope = (smooth(0.52) - smooth(0.50)) / 0.02
+    assert float(derivative(0.51)) == pytest.approx(float(slope), rel=0.03, abs=1e-3)
 
 
 @pytest.mark.slow

@@ -250,12 +250,13 @@ def test_curvature_must_be_passed_and_fit():
             first_update(ox.adahessian(1.0), params, params, hessian_diag=diag)
 
 
-def test_a_gradient_clip_shrinks_adahessians_steps_and_a_step_clip_only_bounds_them():
+def test_a_gradient_clip_keeps_adahessians_steps_and_a_step_clip_bounds_them():
     def steps(tx):
         return -first_update(
             tx, jnp.full(4, 10.0), jnp.full(4, 10.0), hessian_diag=jnp.array([1.0, 1, 1, 20])
         )
 
     plain = ox.adahessian(1.0, eps=0.0)
-    assert_close(steps(ox.adahessian(1.0, eps=0.0, max_grad_norm=1.0)), steps(plain) / 20)
+    assert_close(steps(ox.adahessian(1.0, eps=0.0, max_grad_norm=1.0)), steps(plain))
+    assert_close(steps(optax.chain(ox.clip_by_global_norm(1.0), plain)), steps(plain) / 20)
     assert_close(steps(ox.chain(plain, optax.clip(1.0))), jnp.array([1, 1, 1, 0.5]))

@@ -151,13 +151,14 @@ def test_wrappers_side_by_side_are_not_shown_as_nested():
 @pytest.mark.parametrize(
     ("tx", "at_risk"),
     [
-        (ox.adamw(1e-5), "a, b"),
+        (ox.adamw(1e-5), None),
+        (optax.chain(ox.adamw(1e-5)), None),
         (optax.adamw(1e-5), "a, b"),
-        (ox.with_8bit_state(ox.adamw(1e-5)), "a, b"),
-        (ox.freeze(ox.adamw(1e-5), ox.by_path({"a": True})), "b"),
+        (ox.with_8bit_state(optax.adamw(1e-5)), "a, b"),
+        (ox.freeze(optax.adamw(1e-5), ox.by_path({"a": True})), "b"),
         (
             ox.partition(
-                {0: ox.with_master_weights(ox.adamw(1e-5)), 1: ox.adamw(1e-5)}, {"a": 0, "b": 1, "c": 1}
+                {0: ox.with_master_weights(ox.adamw(1e-5)), 1: optax.adamw(1e-5)}, {"a": 0, "b": 1, "c": 1}
             ),
             "b",
         ),
@@ -165,7 +166,7 @@ def test_wrappers_side_by_side_are_not_shown_as_nested():
         (optax.chain(ox.with_master_weights(ox.adamw(1e-5), bits=24)), None),
     ],
 )
-def test_half_precision_weights_without_a_format_get_a_note(tx, at_risk):
+def test_half_precision_weights_that_nothing_rounds_get_a_note(tx, at_risk):
     params = {"a": jnp.ones(2, jnp.bfloat16), "b": jnp.ones(2, jnp.float16), "c": jnp.ones(2)}
     text = repr(ox.describe(tx, params))
     assert f"lost in the half-precision weights of {at_risk}:" in text if at_risk else "lost" not in text

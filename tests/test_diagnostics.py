@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx, serialization
 
 import optax_extras as ox
 from support import assert_close, cpu_mesh, first_update, seven_bytes, train
@@ -52,6 +53,16 @@ def test_paths_that_read_alike_keep_a_ratio_each():
     params = {"a": {"b": 2.0}, "a/b": 3.0}
     assert_close(sorted(ox.diagnostics(train(ox.lamb(0.1), params, [params])[1]).values()), [2, 3])
     assert_close(first_update(ox.lamb(1.0), params, params), {"a": {"b": -2}, "a/b": -3})
+
+
+@pytest.mark.cheap
+@pytest.mark.parametrize("tx", [ox.skip_nonfinite(optax.sgd(0.1)), ox.lamb(0.1), ox.clip_by_global_norm(1.0)])
+def test_a_state_without_its_types_is_refused(tx):
+    optimizer = nnx.Optimizer(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), tx, wrt=nnx.Param)
+    assert ox.diagnostics(optimizer)
+    for plain in (nnx.state(optimizer), serialization.to_state_dict(tx.init(PARAMS))):
+        with pytest.raises(TypeError, match="plain dicts"):
+            ox.diagnostics(plain)
 
 
 def test_it_only_reads_what_was_recorded():

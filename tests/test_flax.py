@@ -28,7 +28,7 @@ def test_train_state_separates_fields_from_extra_arguments():
     second = first.apply_gradients(grads=jnp.ones(2), hessian_diag=jnp.full(2, 4.0), batch_stats=jnp.ones(2))
     assert_close((second.params, second.batch_stats, second.step), (np.full(2, 0.75), np.ones(2), 1))
     assert types(first) == types(second)
-    with pytest.warns(UserWarning, match="Did you mean `batch_stats`"):
+    with pytest.raises(TypeError, match="Did you mean `batch_stats`"):
         first.apply_gradients(grads=jnp.ones(2), hessian_diag=None, batch_stat=jnp.ones(2))
 
 

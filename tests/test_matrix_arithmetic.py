@@ -57,6 +57,39 @@ def test_a_table_and_its_number_of_steps_must_agree():
             ox.muon(0.1, coefficients=table, ns_steps=4)
 
 
+@pytest.mark.parametrize("steps", [3, 5])
+def test_a_single_row_is_repeated(steps):
+    g, row = random_tree(0, (1, 2, 3)), (1.5, -0.5, 0)
+    expected = formulas.by_singular_values(np.float64(g[0]), [row] * steps, eps=1e-7)
+    assert_close(
+        jax.jit(lambda g: ox.orthogonalize(g, coefficients=[row], steps=steps))(g[0]), expected, 1e-4
+    )
+    assert_close(orthogonalizer(coefficients=[row], ns_steps=steps)(g)[0], expected, 1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "powers"), [("float32", (15, 19, 30)), ("float64", (100, 154, 200, 300))])
+def test_without_eps_neither_the_value_nor_the_gradient_depends_on_the_scale(dtype, powers):
+    with jax.enable_x64(dtype == "float64"):
+        x = np.array([[1, 2], [0.5, -1.5]], dtype)
+        both = jax.jit(jax.value_and_grad(lambda x: ox.orthogonalize(x, eps=0, steps=2)[0, 0]))
+        exact = jax.jit(
+            jax.value_and_grad(lambda x: ox.orthogonalize(x / jnp.linalg.norm(x), steps=2)[0, 0])
+        )(x)
+        for size in (10.0 ** (sign * power) for power in powers for sign in (1, -1)):
+            value, gradient = both(size * x)
+            assert_close((value, size * gradient), exact, 1e-4)
+
+
+def test_soap_goes_on_refreshing_after_the_largest_count():
+    tx, (first, *gradients) = ox.scale_by_soap(refresh_every=3), random_tree(0, [(3, 3)] * 10)
+    update, refreshed = jax.jit(tx.update), []
+    state = update(first, tx.init(first))[1]._replace(count=jnp.int32(2**31 - 2))
+    for g in gradients:
+        old, state = state, update(g, state)[1]
+        refreshed.append(distance(state.bases, old.bases) > 0)
+    assert refreshed == [True, False, False] * 3 and state.count > 2**31 - 5
+
+
 def test_the_new_arguments_add_nothing_to_an_injected_state():
     state = optax.inject_hyperparams(ox.muon)(0.1, coefficients=POLAR_EXPRESS).init(jnp.ones((2, 2)))
     assert not {"eps", "coefficients"} & set(state.hyperparams)

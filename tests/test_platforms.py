@@ -75,8 +75,10 @@ def test_an_accelerators_branches_give_the_same_codes(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["lamb", "ralars", "adan"])
 def test_an_accelerators_branches_give_the_same_steps(name, monkeypatch):
-    shapes = [(256, 128), (256, 128), (8,), (8,), (3,)]
+    shapes = [(256, 128), (256, 128), (256, 128), (8,), (8,), (3,)]
     params, *gradients = (random_tree(seed, shapes) for seed in range(3))
+    for grads in gradients:  # A layer without momentum gets no trust ratio.
+        grads[1] *= 0
     on_cpu = train(build(name), params, gradients)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
     jax.clear_caches()
@@ -194,6 +196,8 @@ def test_init_from_parameters_in_the_hosts_memory(name):
 @pytest.mark.parametrize("dtype", [pytest.param(jnp.float32, marks=pytest.mark.slow), jnp.bfloat16])
 def test_a_split_state_beside_replicated_parameters(tx, dtype):
     params, *gradients = (random_tree(seed, (8, 4), dtype) for seed in range(3))
+    # So that the stand-in for the curvature is exact, however XLA rounds its bfloat16 sum.
+    gradients = [jnp.round(16 * grads) / 16 for grads in gradients]
     mesh, expected = cpu_mesh(kind="Explicit"), train(tx, params, gradients)[0]
     with jax.set_mesh(mesh):
         first = place(params, mesh, jax.P()), tx.init(place(params, mesh, jax.P("x")))

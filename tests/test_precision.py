@@ -71,7 +71,7 @@ def test_mixed_dtypes_under_scan(name, weights, gradients):
 @pytest.mark.parametrize("factory", [ox.adamw, optax.adam, optax.sgd])
 def test_master_weights_add_up_small_steps(factory):
     one = jnp.ones((), jnp.bfloat16)
-    assert repeat(factory(1e-3), one, one, 500)[0] == 1
+    assert (repeat(factory(1e-3), one, one, 500)[0] == 1) == (factory is not ox.adamw)
     assert repeat(ox.with_master_weights(factory(1e-3)), one, one, 500)[0] == 0.5
 
 

@@ -5,7 +5,7 @@ import inspect
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import optax_extras as ox
@@ -45,7 +45,7 @@ LEAF = st.tuples(st.lists(st.integers(0, 3), max_size=4), *[st.sampled_from([1.0
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Adan's betas", "ignore:.* may have misread")
+@pytest.mark.filterwarnings("ignore:.* may have misread")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @given(
     data=st.data(),
@@ -59,6 +59,7 @@ def test_optimizer_follows_its_formula(name, data, leaves, seed, imaginary):
     if "convention" not in inspect.signature(formula).parameters:
         drawn.pop("convention", None)
     options = data.draw(st.fixed_dictionaries(drawn))
+    assume("b3" not in options or not all(0 < options[beta] <= 0.2 for beta in ("b1", "b2", "b3")))
     generator = np.random.default_rng(seed)
 
     def draw(shape, size):

@@ -3,11 +3,13 @@
 import json
 import pickle
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import traverse_util
 
 import optax_extras as ox
 from support import assert_close, cpu_mesh, first_update, place, random_tree, six_bytes, train, types
@@ -51,13 +53,46 @@ def test_rates_by_path_equal_separate_optimizers(name):
 def test_a_schedule_is_evaluated_once_for_all_leaves():
     calls = []
     rate = ox.layerwise_decay(lambda count: calls.append(count) or 1.0, 0.5, layers="h/{}/*")
-    assert by_layer(rates_of(plain(rate))) == [1, 1 / 8, 1 / 4, 1 / 2, 1] and len(calls) == 1
+    assert by_layer(rates_of(plain(rate))) == [1 / 16, 1 / 8, 1 / 4, 1 / 2, 1] and len(calls) == 1
 
 
 def test_layers_count_by_number_and_not_by_spelling():
     params = {f"layer_{number}": {"w": 1.0} for number in range(12)}
     rates = rates_of(plain(ox.layerwise_decay(1.0, 0.5, layers="*{}/w")), params)
     assert [rates[f"layer_{number}"]["w"] for number in range(12)] == [0.5**n for n in range(12, 0, -1)]
+
+
+BELOW = """embedding Embed_0/embedding wte/weight wpe tok_emb/w net/embed_tokens/weight shared/weight
+cls_token net/embeddings/LayerNorm/bias patch_embed/proj/kernel PatchEmbedding_0/Conv_0/bias
+posembed_input/pos_embedding embedder/input_embedding stem/positional_encoding net/embed_in/weight"""
+ABOVE = """lm_head/embedding embed_out/weight unembed/kernel net/ln_f/scale net/emb_layer_norm_after/bias
+output_embedding cls/predictions/bias member/w vision/patch_embed/kernel vision/layers/0/w"""
+
+
+@pytest.mark.cheap
+@pytest.mark.parametrize("outer", ["", "embedding_model/"])
+@pytest.mark.parametrize("separator", ["/", ".", None])
+def test_embeddings_lie_below_the_first_layer(outer, separator):
+    def tree(rates):
+        flat = {(outer + name).replace("/", separator or "/"): rate for name, rate in rates.items()}
+        return flat if separator else traverse_util.unflatten_dict(flat, "/")
+
+    layers = {"net/h/0/w": 1 / 4, "net/h/1/w": 1 / 2, "net/h/1/rotary_emb": 1 / 2}
+    rates = tree(dict.fromkeys(BELOW.split(), 1 / 8) | layers | dict.fromkeys(ABOVE.split(), 1.0))
+    assert ox.layerwise_decay(1.0, 0.5, layers="*net?h?{}?*").resolve(rates) == rates
+
+
+@pytest.mark.cheap
+@pytest.mark.parametrize(("before", "expected"), [(None, 1 / 8), ((), 1), ("head", 1)])
+def test_a_table_is_known_by_its_class_unless_before_is_given(before, expected):
+    params = {"words": eqx.nn.Embedding(weight=jnp.ones((1, 1))), "h": jnp.ones(2), "head": 1.0}
+    tx = plain(ox.layerwise_decay(1.0, 0.5, layers="h", before=before, stacked=True))
+    for each in (
+        tx,
+        ox.from_config(json.loads(json.dumps(ox.get_config(tx)))),
+        pickle.loads(pickle.dumps(tx)),
+    ):
+        assert rates_of(each, params)["words"].weight == expected
 
 
 TOP_HIDDEN = {"embed": "on", "h": ["on", "on", "off"], "head": "on"}
@@ -127,7 +162,7 @@ def test_rules_combine_in_both_directions():
     inner = ox.layerwise_decay(ox.by_path({"*/bias": 2.0}, default=1.0), 0.5, layers="h/{}/*")
     assert by_layer(rates_of(plain(outer))) == [1 / 16, 1 / 8, 1 / 4, 1 / 2, 3]
     assert by_layer(rates_of(plain(inner))) == by_layer(jax.tree.map(np.float32, inner.resolve(ONES)))
-    assert by_layer(rates_of(plain(inner))) == [1, 1 / 4, 1 / 2, 1, 1]
+    assert by_layer(rates_of(plain(inner))) == [1 / 16, 1 / 4, 1 / 2, 1, 1]
 
 
 def test_a_rule_as_the_default_of_a_mask():
@@ -143,7 +178,7 @@ def test_rules_take_injected_hyperparameters():
     def make(rate, factor):
         return plain(ox.by_path({"head": 2 * rate}, ox.layerwise_decay(rate, factor, layers="h/{}/*")))
 
-    assert by_layer(rates_of(optax.inject_hyperparams(make)(1.0, 0.5))) == [1, 1 / 8, 1 / 4, 1 / 2, 2]
+    assert by_layer(rates_of(optax.inject_hyperparams(make)(1.0, 0.5))) == [1 / 16, 1 / 8, 1 / 4, 1 / 2, 2]
     assert by_layer(rates_of(optax.inject_hyperparams(plain)(HALVING)))[0] == 1 / 16
 
 
@@ -245,6 +280,24 @@ def test_weights_only_leaves_out_a_flat_key_whose_layer_is_a_bias_or_a_scale(joi
 def test_muon_reads_such_a_key_as_its_saved_states_do():
     key = "relative_attention_bias.weight"
     assert ox.scale_by_muon(input_axes="torch").init({key: jnp.ones((32, 8))})[0].mu[key].shape == (32, 8)
+
+
+@pytest.mark.cheap
+@pytest.mark.filterwarnings("ignore:Muon may have misread")
+@pytest.mark.parametrize("flat", [False, True])
+def test_weights_only_leaves_out_what_only_has_a_weights_rank_and_muon_reads_it_as_ever(flat):
+    others = """ssm/A_log ssm/D s5/Lambda_re s5/log_step rwkv/time_decay ln_1/g ln_1/b FinalNorm/w attn_norm
+    ls/gamma_1 attn/b_Q mlp/b1 x/g x/b cls_token register_tokens"""
+    weights = """attn/W_Q attn/g mlp/w1 lora/W_q lora/A_q lora/B_q ln_proj/w norm_mlp/up token_mixer cls
+    ssm/A ssm/d_proj rwkv/time_decay_w1 film/w_gamma"""
+    shapes = dict.fromkeys([*others.split(), *weights.split()], (3, 4))
+    shapes |= {"mix": (1, 1, 4), "value": (4, 1), "conv/weight": (1, 4, 1, 1), "pos_embed": (1, 3, 4)}
+    params = {name: np.ones(shape) for name, shape in shapes.items()}
+    params = params if flat else traverse_util.unflatten_dict(params, "/")
+    found = traverse_util.flatten_dict(ox.weights_only.resolve(params), sep="/")
+    assert {name for name in found if not found[name]} == {*others.split(), "mix"}
+    momentum = traverse_util.flatten_dict(jax.eval_shape(ox.scale_by_muon().init, params)[0].mu, sep="/")
+    assert all(momentum[name].shape == (3, 4) for name in others.split())
 
 
 def test_weights_only_looks_through_a_box_and_paths_stay():

@@ -62,7 +62,12 @@ def scheduled_arguments(name):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in CATALOGUE if scheduled_arguments(name) and "-" not in name]
+    "name",  # An average needs its schedule's past too, which injection hides.
+    [
+        name
+        for name in CATALOGUE
+        if scheduled_arguments(name) and "-" not in name and name != "with_weight_average"
+    ],
 )
 def test_a_schedule_steps_as_injection_does_with_a_numbers_state(name):
     make = functools.partial(CATALOGUE[name].factory, **CATALOGUE[name].arguments)
@@ -220,12 +225,18 @@ def test_layers_are_numbered_in_a_row(params, options, powers):
 @pytest.mark.cheap
 @pytest.mark.parametrize(
     ("params", "layers"),
-    [(STAGES, "stages/*/blocks/{}/*"), (T5 | {"encoder.block.0.w": 0.0}, "*.block.{}.*")],
+    [
+        (STAGES, "stages/*/blocks/{}/*"),
+        (T5 | {"encoder.block.0.w": 0.0}, "*.block.{}.*"),
+        (T5 | {"encoder.block.0.w": 0.0}, ["neck.*", "*.block.{}.*"]),
+        ({"image": STAGES, "text": STAGES}, "*/stages/{}/blocks/{}/*"),
+    ],
 )
-def test_numbers_that_repeat_are_warned_of(params, layers):
-    with pytest.warns(UserWarning, match="numbers repeat") as caught:
-        ox.adamw(ox.layerwise_decay(1, 0.5, layers=layers)).init(params)
-    assert len(caught) == 1
+def test_numbers_that_repeat_are_refused(params, layers):
+    rate = ox.layerwise_decay(1, 0.5, layers=layers)
+    for use in (through_a_config(ox.adamw(rate)).init, rate.resolve):
+        with pytest.raises(ValueError, match="numbers repeat"):
+            use(params)
 
 
 @pytest.mark.cheap
@@ -276,3 +287,36 @@ def test_warmup_stable_decay(warmup, decay):
 def test_a_wrapper_can_be_injected_at_its_defaults(name):
     tx = optax.inject_hyperparams(CATALOGUE[name].factory.func)(optax.sgd(1.0), **accepted(name, decay=0.5))
     assert jax.jit(tx.update)(1.0, tx.init(0.0), 0.0)[0] < 0
+
+
+RISE, CYCLE = {"init_value": 0, "peak_value": 4}, {"transition_steps": 4, "peak_value": 4, "div_factor": 4}
+
+
+@pytest.mark.cheap
+@pytest.mark.parametrize(
+    ("name", "options", "expected"),
+    [
+        ("warmup_constant", RISE | {"warmup_steps": 0}, [4, 4, 4, 4, 4]),
+        ("warmup_constant", RISE | {"warmup_steps": 2}, [0, 2, 4, 4, 4]),
+        ("warmup_cosine_decay", RISE | {"warmup_steps": 0, "decay_steps": 2}, [4, 2, 0, 0, 0]),
+        (
+            "warmup_exponential_decay",
+            RISE | {"warmup_steps": 0, "transition_steps": 0, "decay_rate": 0.5},
+            [4] * 5,
+        ),
+        ("linear", {"init_value": 0, "end_value": 4, "transition_steps": 0}, [4, 4, 4, 4, 4]),
+        ("linear", {"init_value": 4, "end_value": 0, "transition_steps": 0}, [4, 4, 4, 4, 4]),
+        (
+            "polynomial",
+            {"init_value": 1, "end_value": 4, "power": 2, "transition_steps": 0, "transition_begin": 2},
+            [1, 1, 4, 4, 4],
+        ),
+        ("linear_onecycle", CYCLE | {"pct_start": 0, "pct_final": 0.75}, [4, 3, 2, 1, 0]),
+        ("linear_onecycle", CYCLE | {"pct_start": 0.5, "pct_final": 0.5}, [1, 2.5, 1, 0.5, 0]),
+        ("linear_onecycle", CYCLE | {"pct_start": 0.5, "pct_final": 1}, [1, 2.5, 4, 2.5, 0]),
+        ("cosine_onecycle", CYCLE | {"pct_start": 1}, [1, 1.439, 2.5, 3.561, 0]),
+    ],
+)
+def test_a_phase_of_no_steps_is_left_out(name, options, expected):
+    schedule = pickle.loads(pickle.dumps(ox.schedule(name, **options)))
+    assert jax.jit(jax.vmap(schedule))(jnp.arange(5)).tolist() == pytest.approx(expected, abs=1e-3)

@@ -284,6 +284,8 @@ def rule(**body):
         ([1.0], lambda self, t, g, s: (g, s), "`Mine.init_statistics` must give a dict"),
         ({"s": "x"}, lambda self, t, g, s: (g, s), "`Mine.init_statistics`.* for 's'"),
         ({"s": True}, lambda self, t, g, s: (g, s), "floats or integers, got True for 's'"),
+        ({"s": jax.random.key(0)}, lambda self, t, g, s: (g, s), "a random key for 's'.*key_data"),
+        ({"s": 1.0}, lambda self, t, g, s: (g, jax.random.key(0)), "a random key for `s`"),
         ({"s": np.int32(1)}, lambda self, t, g, s: (g, s / 2), "gave floats for `s`"),
         ({"s": 1.0}, lambda self, t, g: g, r"`Mine.step` must take \(t, g, s\)"),
         ({"s": 1.0}, lambda self, t, g, s: g, "`Mine.step` must give the direction and then `s`, but gave 1"),
@@ -309,6 +311,41 @@ def test_a_rules_own_hyperparameter_wins():
     }
     make = rule(__annotations__=names, step=lambda self, t, g: self.b * self.cautious_decay * g)
     assert first_update(make(1.0, 2.0, True, True, 1, 3.0, weight_decay=1.0), -1.0, 1.0) == -5
+
+
+class Annotated(ox.Rule):
+    takes_matrices: bool = True
+    takes_weights: bool = True
+
+    def step(self, t, g, w):
+        return w * len(g)
+
+
+def test_an_annotated_mode_is_on_unless_it_is_turned_off():
+    make, w = ox.register("annotated", Annotated), jnp.ones((2, 3))
+    assert_close(first_update(ox.from_config(ox.get_config(make(1.0, input_axes="flax"))), w, w), -3 * w)
+    assert_close(first_update(make(1.0, takes_matrices=False), w, w), -2 * w)
+
+
+class Counting(ox.Rule):
+    def init_statistics(self, shape):
+        return {"columns": jnp.zeros(shape[-1])}
+
+    def step(self, t, g, columns):
+        return g, columns + 1 + g.sum(0)
+
+
+@pytest.mark.by_version
+@pytest.mark.parametrize(
+    ("shape", "spec", "stacked"), [((0, 4), P("x"), 0), ((0, 4), P(None, "x"), 0), ((4, 0, 4), P("x"), 1)]
+)
+def test_an_empty_leaf_keeps_its_statistics_in_shard_map(shape, spec, stacked):
+    tx, w = ox.register("counting", Counting)(1.0, stacked=stacked, shard_axes=spec), jnp.ones(shape)
+    specs = spec, state_specs(tx, w, spec)
+    state = jax.jit(jax.shard_map(tx.update, mesh=cpu_mesh(), in_specs=specs, out_specs=specs))(
+        w, tx.init(w)
+    )[1]
+    assert_close(jax.tree.leaves(optax.tree.get(state, "statistics")), [np.ones((*shape[:stacked], 4))])
 
 
 @pytest.mark.cheap

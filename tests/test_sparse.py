@@ -167,7 +167,8 @@ def test_a_table_split_by_rows(kind):
 
 def test_wide_numpy_indices_do_not_wrap_either():
     wide = ox.SparseRows(np.array([2**32 + 1, -(2**32), 2]), np.ones(3))
-    assert ox.apply_updates(jnp.zeros(3), wide).tolist() == [0, 0, 1]
+    for apply in (ox.apply_updates, jax.jit(ox.apply_updates)):
+        assert apply(jnp.zeros(3), wide).tolist() == [0, 0, 1]
 
 
 @pytest.mark.parametrize("wrap", [ox.skip_nonfinite, lambda tx: optax.chain(ox.clip_by_global_norm(1e6), tx)])
@@ -296,3 +297,22 @@ def test_known_indices_stay_known_and_on_their_device():
     assert jax.jit(lambda w: w[np.unique(made.indices)])(jnp.arange(3)).tolist() == [0, 2]
     moved = over_x(lambda w: ox.apply_updates(w, ox.SparseRows(*made)), jnp.zeros(12))
     assert moved.tolist() == [1, 0, 2] * 4
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype"), [(jnp.array, "int64"), (np.array, "int64"), (jnp.array, "uint32"), (np.array, "int8")]
+)
+def test_indices_of_any_dtype_are_safe_from_optax(make, dtype):
+    with jax.enable_x64():
+        grads, tx = ox.SparseRows(make([3, 5], dtype), jnp.ones((2, 4), jnp.float32)), ox.sparse_adan(1.0)
+        passed = jax.jit(lambda rows: rows)(grads).indices
+        assert passed.dtype == dtype and passed.tolist() == [3, 5]
+        moved = run(optax.chain(optax.scale_by_schedule(lambda _: 0.5), tx), [grads])[0] - TABLE
+        assert np.flatnonzero(moved[:, 0]).tolist() == [3, 5]
+        with pytest.raises((TypeError, ValueError), match="changed the indices"):
+            run(optax.chain(optax.scale(2), tx), [grads])
+
+
+def test_a_schedule_at_zero_does_not_list_the_first_row():
+    tx = optax.chain(optax.scale_by_schedule(lambda _: 0.0), ox.sparse_adan(1.0, weight_decay=1.0))
+    assert_identical(run(tx, [rows([3, 5])])[0][0], TABLE[0])

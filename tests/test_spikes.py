@@ -36,7 +36,8 @@ def spikes_in(series, window, factor):
             past += [min(value, limit)] if np.isfinite(value) else []
             if in_a_row >= 6 and limit < value < np.inf:
                 past[::-2] = [value] * len(past[::-2])
-        in_a_row = in_a_row + 1 if skips else 0
+        if np.isfinite(values).all():
+            in_a_row = in_a_row + 1 if skips else 0
         if skips:
             yield call
 
@@ -129,7 +130,8 @@ def test_a_call_without_weight_is_not_seen():
     tx = ox.skip_spikes(ox.accumulate(SGD, 1, weighted=True), window=8)
     inputs = [*CALM, np.nan, 99.0]
     state, _ = scan(tx, inputs, value=inputs, weight=[1, 1, 1, 1, 0, 0])
-    assert (state.norms_held, state.values_held, ox.diagnostics(state)["skipped_steps"]) == (4, 4, 0)
+    assert_identical(state[:5], scan(tx, CALM, value=CALM, weight=[1] * 4)[0][:5])
+    assert ox.diagnostics(state)["skipped_steps"] == 0
 
 
 @pytest.mark.parametrize("check_vma", [True, False])

@@ -117,7 +117,7 @@ def test_flush_makes_a_step_of_the_last_two(outer, weighted):
 
 def test_a_flush_that_is_skipped_loses_nothing():
     tx = ox.skip_nonfinite(ox.accumulate(SGD, 4))
-    assert run(tx, [1.0, np.nan, 3.0], flush=[False, True, True])[0] == [0, 0, -2]
+    assert run(tx, [1.0, np.nan, 3.0], flush=[False, True, True])[0] == [0, -1, -3]
 
 
 @BOTH_WAYS
@@ -251,9 +251,9 @@ def test_a_call_without_weight_moves_no_loss_scale(wrap, weight):
     assert_close(found, {"loss_scale": 2, "grad_norm": 2, "skipped_steps": skips, "consecutive_skips": skips})
 
 
-def test_a_call_without_weight_flushes_what_a_skip_left():
+def test_a_call_without_weight_flushes_the_cycle():
     tx = ox.skip_spikes(ox.accumulate(SGD, 4, weighted=True))
-    found = run(tx, [3.0, np.nan, np.nan], weight=[2, 1, 0], flush=[False, True, True])[0]
+    found = run(tx, [3.0, np.nan, np.nan], weight=[2, 1, 0], flush=[False, False, True])[0]
     assert_close(found, [0, 0, -3])
 
 

@@ -14,7 +14,7 @@ from optax_extras._base import checks
 from optax_extras._base.types import PyTree, Scalar
 from optax_extras._engine import Leaves, Step, Transformation, kinds, pipeline, public
 from optax_extras._engine.elementwise import Elementwise, MomentRule
-from optax_extras._numerics.averages import average, bias_correction, divide, root
+from optax_extras._numerics.averages import average, bias_correction, capped, divide, root
 from optax_extras._numerics.dtypes import cast, real_dtype
 from optax_extras._state import Moment, Role, state_type
 
@@ -30,15 +30,15 @@ class HutchinsonState(NamedTuple):
 
 
 class Curvature(MomentRule):
-    """Divides by the running curvature. With `correct_eps`, eps is bias-corrected too, as in MindFlow."""
+    """Divides by the running curvature. With `mindspore`, eps is bias-corrected too, as in MindFlow."""
 
     b2: Scalar
     eps: Scalar
     eps_root: Scalar
     power: Scalar
-    correct_eps: bool = False
+    mindspore: bool = False
 
-    State = HutchinsonState
+    State, caps_input = HutchinsonState, False  # Its stage does, since a spatial mean may overflow.
 
     def advance(self, old: Any, h: jax.Array, started: jax.Array) -> tuple[jax.Array, ...]:
         return (average(self.b2, old.nu, h * h),)
@@ -49,8 +49,11 @@ class Curvature(MomentRule):
 
     def direction(self, new: Any, g: jax.Array, factors: Sequence[jax.Array]) -> jax.Array:
         correction, corrected_eps = factors
-        eps = corrected_eps if self.correct_eps else self.eps
-        return divide(g, root(new.nu * correction, self.eps_root, self.power), eps)
+        size = root(new.nu * correction, self.eps_root, self.power)
+        if self.mindspore:
+            return divide(g, size, corrected_eps)
+        # Without any curvature there is no Newton step, and `g / eps` would be thousands of times too long.
+        return jnp.where((new.nu == 0) & (self.power > 0), jnp.sign(g), divide(g, size, self.eps))
 
 
 class Precondition(Elementwise):
@@ -67,7 +70,7 @@ class Precondition(Elementwise):
             return None, None
         leaves = zip(self.averaging.neighbourhoods(step), estimates, step.updates, strict=True)
         return [
-            cast(near.mean(jnp.abs(h)), real_dtype(u.dtype)) for near, h, u in leaves
+            cast(capped(near.mean(jnp.abs(h))), real_dtype(u.dtype)) for near, h, u in leaves
         ], step.context.estimated
 
     def advance(self, step: Step, state: Any) -> Any:
@@ -93,7 +96,7 @@ def hutchinson_precondition(
 
     `ŝ` is the bias-corrected exponential moving average of `h²`, and `h` the spatial mean of
     `abs(hessian_diag)`. `update` needs the argument `hessian_diag`; `None` reuses `ŝ`,
-    and gives zero updates before the first estimate.
+    and gives zero updates before the first estimate. Where `ŝ` is 0, the result is the sign of `u`.
 
     Args:
         b2: Decay rate of `s`, in [0, 1). It counts estimates, not steps.
@@ -156,8 +159,7 @@ def adahessian(
             and `λw` is added to the gradient.
         weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
         mask: The leaves that get weight decay. By default, all do.
-        max_grad_norm: Turns on gradient clipping, to this global norm. The curvature is not clipped, so
-            steps shrink by as much. To bound the steps instead, use `chain(tx, optax.clip(limit))`.
+        max_grad_norm: Turns on gradient clipping, to this global norm. It scales `hessian_diag` alike.
         shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:

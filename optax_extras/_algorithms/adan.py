@@ -1,6 +1,5 @@
 """Adan."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -60,16 +59,15 @@ class Adan(MomentRule):
         first, second, third = factors
         return divide(new.mu * first + new.delta * second, root(new.nu * third, self.eps_root), self.eps)
 
-
-def warn_of_the_papers_betas(*betas: Scalar) -> None:
-    if all(not is_traced(beta) and 0 < float(beta) <= 0.2 for beta in betas):
-        given = ", ".join(f"{float(beta):g}" for beta in betas)
-        meant = ", ".join(f"{1 - float(beta):g}" for beta in betas)
-        warnings.warn(
-            f"Adan's betas ({given}) look like the paper's. Those of the authors' code, and ours, are"
-            f" one minus these: ({meant}).",
-            stacklevel=4,
-        )
+    def check(self) -> None:
+        betas = self.b1, self.b2, self.b3
+        if all(not is_traced(beta) and 0 < float(beta) <= 0.2 for beta in betas):
+            given = ", ".join(f"{float(beta):g}" for beta in betas)
+            meant = ", ".join(f"{1 - float(beta):g}" for beta in betas)
+            raise ValueError(
+                f"the betas ({given}) are in the paper's convention, and would keep almost no momentum. Those"
+                f" of the authors' code, and ours, are one minus these: ({meant})."
+            )
 
 
 @public
@@ -100,7 +98,6 @@ def scale_by_adan(
         >>> round(float(tx.update(-1.0, state)[0]), 5)
         -0.45398
     """
-    warn_of_the_papers_betas(b1, b2, b3)
     return Elementwise(Adan(b1, b2, b3, eps, eps_root)).transformation()
 
 
@@ -142,7 +139,6 @@ def adan(
         >>> round(1.0 + float(updates), 5)
         0.95238
     """
-    warn_of_the_papers_betas(b1, b2, b3)
     decay = Decay(weight_decay, mask)
     descent = [ProximalStep(learning_rate, decay)] if proximal else [decay, Descend(learning_rate)]
     return pipeline(

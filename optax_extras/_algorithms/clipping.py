@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from optax_extras._base.types import PyTree, Scalar
 from optax_extras._engine import Leaves, Stage, Step, Transformation, kinds, public
 from optax_extras._engine.norms import global_norm
-from optax_extras._numerics.dtypes import cast, like
+from optax_extras._numerics.dtypes import cast
 from optax_extras._state import Role, state_type, unboxed
 from optax_extras._tree.options import Option
 
@@ -34,7 +34,7 @@ class Clip(Stage):
         norm = global_norm(step, [split.axes for split in step.splits(self.shard_axes)])
         limit = cast(self.max_norm, norm.dtype)
         factor = jnp.where(norm <= limit, 1, limit) / jnp.where(norm <= limit, 1, norm)
-        step.map(lambda _, gradient: gradient * like(factor, gradient))
+        step.scale_derivatives(factor)
         return ClipByGlobalNormState(step.commit(norm, state.grad_norm))
 
     def finish(self, step: Step, state: Any) -> PyTree:
@@ -51,6 +51,7 @@ def clip_by_global_norm(max_norm: kinds.Limit, *, shard_axes: kinds.ShardAxes = 
     """Gradient clipping: scales all updates by `max_norm / max(‖g‖, max_norm)`, with the global norm.
 
     The norm is taken in at least float32 and does not overflow; updates keep their dtype.
+    In `chain`, the later links get `hessian_diag` scaled by the same factor.
     It accepts `SparseRows`, and returns them with duplicates summed, in at least float32. Pass
     `params` too, so that rows past the end are known to be padding.
 

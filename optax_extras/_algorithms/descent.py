@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from optax_extras._base.types import Scalar
 from optax_extras._engine import Leaves, Stage, Step, Transformation, kinds, public
+from optax_extras._engine.half_weights import round_later
 from optax_extras._engine.rates import Instead, Rates, Value, each_leaf
 from optax_extras._numerics.dtypes import is_zero, like
 from optax_extras._state import Role, state_type
@@ -66,7 +67,8 @@ class _Scheduled(Stage):
 
     def advance(self, step: Step, state: ScheduleState) -> ScheduleState:
         self.apply(step, *(rates.at(step, state.count) for rates in self.rates()))
-        return ScheduleState(step.counted(state.count))
+        seeds_noise = self.applies_learning_rate and round_later(step.context, step.entries, [state.count])
+        return ScheduleState((step.reseeded if seeds_noise else step.counted)(state.count))
 
 
 class Descend(_Scheduled):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from optax_extras._algorithms.adamw import Adam
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend
-from optax_extras._algorithms.trust_ratio import TrustRatio
+from optax_extras._algorithms.trust_ratio import Layerwise, TrustRatio
 from optax_extras._base import checks
 from optax_extras._base.types import Scalar
 from optax_extras._engine import Step, Transformation, kinds, pipeline, public
@@ -104,7 +104,7 @@ def lamb(
 ) -> Transformation:
     """AdamW's step `u`, scaled layer by layer: `w ← w - η·clip(‖w‖/‖u‖)·u`.
 
-    See You et al., [LAMB](https://arxiv.org/abs/1904.00962).
+    The ratio is 1 where `u` is nothing but weight decay. See You et al., [LAMB](https://arxiv.org/abs/1904.00962).
 
     Args:
         learning_rate: The learning rate `η`: a number >= 0, a schedule, a `by_path` rule or a pytree.
@@ -136,5 +136,7 @@ def lamb(
         Decay(weight_decay, mask, stacked),
         _trust_ratio(min_ratio, max_ratio, trust_ratio_mask, stacked, shard_axes),
     )
-    direction = stages if convention == "paper" else [MindSporeLamb(stages)]
-    return pipeline(clipping(max_grad_norm, shard_axes), *direction, Descend(learning_rate))
+    clip, descend = clipping(max_grad_norm, shard_axes), Descend(learning_rate)
+    if convention == "mindspore":
+        return pipeline(clip, MindSporeLamb(stages), descend)
+    return Layerwise((clip, *stages, descend)).transformation()

@@ -39,6 +39,8 @@ class PlainMomentum(Momentum):
 
     nesterov: Any = False
 
+    caps_input = False
+
     def factors(self, t: jax.Array) -> tuple[jax.Array, ...]:
         return ()
 

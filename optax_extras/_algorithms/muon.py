@@ -141,12 +141,13 @@ def muon(
         learning_rate: The learning rate `η`: a number >= 0, a schedule, a `by_path` rule or a pytree.
         b1: Decay rate of a matrix's momentum `m`, in [0, 1).
         nesterov: If false, `m` itself is orthogonalised.
-        ns_steps: The number of Newton-Schulz iterations.
+        ns_steps: The number of Newton-Schulz iterations, unless `coefficients` has several rows.
         ns_dtype: The dtype in which real matrices are iterated. By default that is float16 on a
             GPU, bfloat16 on a TPU and float32 on a CPU, by the platform that the step is compiled for.
-            float64 leaves keep their precision.
+            float64 leaves keep their precision, unless you give a dtype.
         coefficients: `"jordan"` for the authors' `(3.4445, -4.775, 2.0315)` in every iteration,
             `"polar_express"` for the five rows of Amsel et al., or a triple for each iteration.
+            A single triple in a list is repeated `ns_steps` times.
         eps: Added to a matrix's norm. With 0, the step does not depend on the gradient's scale.
         scale: `"adamw"` for `s = 0.2·√max(outputs, inputs)`, with which AdamW's learning rate and weight
             decay carry over, or `"spectral"` for the authors' `s = √max(1, outputs/inputs)`.

@@ -17,6 +17,7 @@ from optax_extras._numerics.averages import safe_sqrt
 from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, like
 from optax_extras._sharding.splits import sum_over_devices
 from optax_extras._xla.products import product, stored_identity
+from optax_extras._xla.tracing import with_derivative_of
 
 # One step, which maps a singular value x to ax + bx³ + cx⁵.
 Row: TypeAlias = tuple[float, float, float]
@@ -32,8 +33,6 @@ POLAR_EXPRESS = (
 )
 # A matrix is held as this multiple of itself, so that its small rows stay within the range of float16.
 UNIT = 2.0**10
-# Squares leave float32's range from 2e19 up and from 1e-19 down. This factor brings them back.
-_RESCALE = 2.0**80
 _MOST_STEPS = 10_000
 
 
@@ -53,6 +52,8 @@ def table_of(coefficients: str | tuple[Row, ...], steps: int | np.integer, name:
     if coefficients == "jordan":
         return Table(repeated(JORDAN, steps, name))
     rows = POLAR_EXPRESS if isinstance(coefficients, str) else coefficients
+    if len(rows) == 1:
+        return Table(repeated(rows[0], steps, name))
     if steps not in (len(rows), 5):
         raise ValueError(f"`{name}` is {steps}, but `coefficients` has {len(rows)} rows. Leave out `{name}`.")
     return Table(rows)
@@ -60,16 +61,34 @@ def table_of(coefficients: str | tuple[Row, ...], steps: int | np.integer, name:
 
 def normalized(x: jax.Array, eps: Scalar, axes: tuple[int, ...], mesh_axes: AxisNames) -> jax.Array:
     """`UNIT·x / (‖x‖ + eps)` over `axes`, which `mesh_axes` may split, for an `x` of any size."""
-    eps_hides_underflow = isinstance(eps, float) and eps > 1e-9
-    scales = (1.0, 1 / _RESCALE) if eps_hides_underflow else (1.0, 1 / _RESCALE, _RESCALE)
-    sums = [jnp.sum(abs_squared(x * scale), axes, keepdims=True) for scale in scales]
-    plain, shrunk, *grown = sum_over_devices(jnp.stack(sums), mesh_axes)
-    huge, tiny = jnp.isinf(plain), plain < 1 / _RESCALE
-    squares, scale = jnp.where(huge, shrunk, plain), jnp.where(huge, 1 / _RESCALE, jnp.ones_like(plain))
-    if grown:
-        squares, scale = jnp.where(tiny, grown[0], squares), jnp.where(tiny, _RESCALE, scale)
-    norm = safe_sqrt(squares) + like(eps, scale) * scale
-    return x * cast(scale, x.dtype) * cast(UNIT / jnp.where(norm == 0, 1, norm), x.dtype)
+    # Squares leave float32's range from 2e19 up and from 1e-19 down. 2⁸⁰ brings them back; 2⁶⁴⁰ in float64.
+    rescale = 2.0 ** (jnp.finfo(x.dtype).maxexp * 5 // 8)
+
+    def scale_and_norm(x: jax.Array, eps: Scalar) -> tuple[jax.Array, jax.Array]:
+        eps_hides_underflow = isinstance(eps, float) and eps > 1e-9
+        scales = (1.0, 1 / rescale) if eps_hides_underflow else (1.0, 1 / rescale, rescale)
+        sums = [jnp.sum(abs_squared(x * scale), axes, keepdims=True) for scale in scales]
+        plain, shrunk, *grown = sum_over_devices(jnp.stack(sums), mesh_axes)
+        huge, tiny = jnp.isinf(plain), plain < 1 / rescale
+        squares, scale = jnp.where(huge, shrunk, plain), jnp.where(huge, 1 / rescale, jnp.ones_like(plain))
+        if grown:
+            squares, scale = jnp.where(tiny, grown[0], squares), jnp.where(tiny, rescale, scale)
+        norm = safe_sqrt(squares) + like(eps, scale) * scale
+        return scale, jnp.where(norm == 0, 1, norm)
+
+    def in_one_pass(x: jax.Array, eps: Scalar) -> jax.Array:
+        scale, norm = scale_and_norm(x, eps)
+        return x * cast(scale, x.dtype) * cast(UNIT / norm, x.dtype)
+
+    def at_unit_size(x: jax.Array, eps: Scalar) -> jax.Array:
+        """The same function, whose derivative meets neither the unused sums nor the square of the norm."""
+        scale, norm = scale_and_norm(lax.stop_gradient(x), lax.stop_gradient(eps))
+        x = x * cast(scale, x.dtype) / cast(norm, x.dtype)
+        size = safe_sqrt(sum_over_devices(jnp.sum(abs_squared(x), axes, keepdims=True), mesh_axes))
+        size += like(eps, scale) * scale / norm
+        return x * cast(UNIT / jnp.where(size == 0, 1, size), x.dtype)
+
+    return with_derivative_of(at_unit_size, in_one_pass, x, eps)
 
 
 def _factors(r: jax.Array, rows: Sequence[Row], identity: Callable[[float], jax.Array]) -> list[jax.Array]:

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from optax_extras._algorithms.adamw import Adam
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend
-from optax_extras._algorithms.trust_ratio import TrustRatio
+from optax_extras._algorithms.trust_ratio import Layerwise, TrustRatio
 from optax_extras._base import checks
 from optax_extras._base.types import Scalar
-from optax_extras._engine import Transformation, kinds, pipeline, public
+from optax_extras._engine import Transformation, kinds, public
 from optax_extras._engine.elementwise import Elementwise
 from optax_extras._numerics.averages import divide, log_decay, root, safe_sqrt
 from optax_extras._numerics.dtypes import cast, like
@@ -164,8 +164,8 @@ def ralars(
 ) -> Transformation:
     """RAdam's step plus weight decay, `u`, scaled as in LARS: `w ← w - η·clip(‖w‖)/‖u‖·u`.
 
-    This is Holocron's RaLars. See Liu et al., [RAdam](https://arxiv.org/abs/1908.03265), and
-    You et al., [LARS](https://arxiv.org/abs/1708.03888).
+    This is Holocron's RaLars, but the ratio is 1 where `u` is nothing but weight decay.
+    See Liu et al., [RAdam](https://arxiv.org/abs/1908.03265), and You et al., [LARS](https://arxiv.org/abs/1708.03888).
 
     Args:
         learning_rate: The learning rate `η`: a number >= 0, a schedule, a `by_path` rule or a pytree.
@@ -190,10 +190,11 @@ def ralars(
         >>> [round(update, 3) for update in updates.tolist()]
         [-7.071, -7.071]
     """
-    return pipeline(
+    stages = (
         clipping(max_grad_norm, shard_axes),
         Elementwise(RectifiedAdam(b1, b2, eps, eps_root, None, 4.0, force_adaptive_momentum)),
         Decay(weight_decay, mask, stacked),
         TrustRatio(lars_ratio, scale_clip, trust_ratio_mask, stacked, shard_axes),
         Descend(learning_rate),
     )
+    return Layerwise(stages).transformation()

@@ -62,7 +62,7 @@ def _for_matrices(
     """And likewise these, if its rule takes matrices."""
 
 
-def _further(rule: type[Rule]) -> dict[str, inspect.Parameter]:
+def _further(rule: type[Rule] | Rule) -> dict[str, inspect.Parameter]:
     groups = (_for_matrices, _optional) if declared(rule, "takes_matrices") else (_optional,)
     return {name: each for group in groups for name, each in inspect.signature(group).parameters.items()}
 
@@ -91,12 +91,12 @@ def _signature(rule: Any) -> inspect.Signature:
 def _optimizer(rule: type[Rule], /, *args: Any, **kwargs: Any) -> Transformation:
     given = _signature(rule).bind(*args, **kwargs).arguments
     maths = rule(**{field.name: given.pop(field.name) for field in dataclasses.fields(rule)})
-    for name, parameter in _further(rule).items():
+    for name, parameter in (_further(rule) | _further(maths)).items():
         given.setdefault(name, parameter.annotation.__metadata__[0](name, parameter.default))
     stacked, shard_axes = given["stacked"], given["shard_axes"]
     direction: Stage = OwnRule(maths, stacked, shard_axes)
     rate = decay = None
-    if declared(rule, "takes_matrices"):
+    if declared(maths, "takes_matrices"):
         reading = Reading(given["input_axes"], stacked, given["splits"], shard_axes)
         adam = Elementwise(Adam(given["adam_b1"], given["adam_b2"], given["adam_eps"], 0.0, None))
         direction = MatrixRule(reading, adam, rule.__name__, "adamw", maths)

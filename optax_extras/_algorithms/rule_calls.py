@@ -19,17 +19,25 @@ from optax_extras._engine.elementwise import in_precision_of
 from optax_extras._engine.spreading import Arrays, Stack
 from optax_extras._matrices.reading import Run
 from optax_extras._numerics.dtypes import cast, dtype_of, is_inexact, real_dtype, wider
+from optax_extras._sharding.placement import manual_axes
 from optax_extras._tree.paths import is_numeric
 from optax_extras._xla.tracing import traced_apart
 
 Shape: TypeAlias = tuple[int, ...]
 # Unlike a plain dict, it keeps its order through JAX's transformations.
 Statistics: TypeAlias = collections.OrderedDict[str, Any]
+_KEY_AS_DATA = "Keep its `jax.random.key_data`, and call `jax.random.wrap_key_data` on that in `step`."
+
+
+def _is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def declared(rule: Any, name: str) -> Any:
-    """What a rule's class sets under this name, unless that is one of its hyperparameters."""
-    return None if name in {field.name for field in dataclasses.fields(rule)} else getattr(rule, name, None)
+    """What a rule sets under this name. A hyperparameter does so only if it is a flag with a default."""
+    defaults = {field.name: field.default for field in dataclasses.fields(rule)}
+    is_mode = name.startswith("takes_") and isinstance(defaults.get(name), bool)
+    return getattr(rule, name, None) if is_mode or name not in defaults else None
 
 
 def first_statistics(rule: Any, shape: Shape) -> Statistics:
@@ -39,6 +47,8 @@ def first_statistics(rule: Any, shape: Shape) -> Statistics:
         raise TypeError(f"{method} must give a dict of arrays, got {brief(given)} for the shape {shape}.")
     found = Statistics()
     for name, value in given.items():
+        if _is_key(value):
+            raise TypeError(f"{method} gave a random key for {brief(name)}. {_KEY_AS_DATA}")
         is_number = is_numeric(value) and jnp.issubdtype(dtype_of(value), jnp.number)
         if not (isinstance(name, str) and name.isidentifier() and is_number):
             raise TypeError(
@@ -154,6 +164,12 @@ class RuleCall(LayerRule):
         if not any(declared(rule, name) for name in ("takes_weights", "takes_matrices", "init_statistics")):
             # On an Explicit mesh, such a rule may say how its results split.
             return super().in_place(t, stack)
+        leaf, *_ = like_leaf = stack.arrays.like_leaf
+        if not leaf.size and manual_axes():
+            # Every device knows all of an empty leaf, and so gets the same statistics without an exchange.
+            whole = [jnp.zeros(stack.shard.whole_shape(a.shape), a.dtype) for a in like_leaf]
+            results = super().in_place(t, stack.holding(whole, stack.arrays.beside))
+            return results._replace(like_leaf=like_leaf[: len(results.like_leaf)])
         bound, traced = traced_apart(LayerRule.in_place, (self, t))
 
         def work(traced: Any, leaves: list[Arrays]) -> list[Arrays]:
@@ -170,6 +186,8 @@ def _checked(
     if len(results) != len(given):
         raise ValueError(f"{wanted}, but gave {len(results)} results for the shape {given[0].shape}.")
     for name, result, old in zip(names, results, given, strict=True):
+        if _is_key(result):
+            raise TypeError(f"{method} gave a random key for {name}. {_KEY_AS_DATA}")
         if (found := getattr(result, "shape", type(result).__name__)) != old.shape:
             raise ValueError(f"{wanted}. For {name} it gave {found}, not an array of shape {old.shape}.")
         if jnp.iscomplexobj(result) and not jnp.iscomplexobj(old):

@@ -20,7 +20,7 @@ from optax_extras._engine.elementwise import in_precision_of
 from optax_extras._engine.slots import slot_of
 from optax_extras._engine.spreading import Arrays, Stack, spread
 from optax_extras._engine.whole_layers import LayerPlan, step_layers
-from optax_extras._numerics.averages import average, bias_correction, divide, root
+from optax_extras._numerics.averages import average, bias_correction, capped, divide, root, unless_infinite
 from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, dtype_of, like, real_dtype
 from optax_extras._sharding.slices import UNCUT, Cut
 from optax_extras._sharding.splits import WHOLE, mean_over_devices
@@ -34,6 +34,8 @@ _LARGEST_RATIO = 10.0
 _THREE_PASSES = 128.0
 # From five layers on, slices would send more than dealing the layers out does.
 _MOST_SLICED = 4
+_LARGEST_COUNT = 2**31 - 1
+_MOST_ELEMENTS = 2**32
 
 
 # `m` is kept rotated too. Unrotated, a small format's error would reach directions whose `v` is almost 0.
@@ -70,6 +72,10 @@ class RotatedAdam(LayerRule):
 
     statistics, one_batch_at_a_time = "bases", True
 
+    @property
+    def period(self) -> int:
+        return min(self.refresh_every, _LARGEST_COUNT)
+
     def _denominator(
         self,
         m: jax.Array,
@@ -92,7 +98,9 @@ class RotatedAdam(LayerRule):
 
     def on_layer(self, t: jax.Array, rounding: float, layer: Arrays, cut: Cut = UNCUT) -> Arrays:
         """From `g`, `m`, `v` and the bases, to the direction, the next moments and `g`'s Gram matrices."""
-        g, m, v = layer.like_leaf
+        given, m, v = layer.like_leaf
+        # A rotation can gather a whole layer into one element, which is then squared.
+        g = capped(given, terms=_MOST_ELEMENTS if layer.beside else 1)
         bases = {
             int(a): rotations.to_work_with(cast(q, g.dtype), int(a), cut)
             for a, q in dict(layer.beside).items()
@@ -100,7 +108,7 @@ class RotatedAdam(LayerRule):
         rule, t, x = in_precision_of(g, self), jnp.maximum(t, 1).astype(v.dtype), g
         for axis, q in bases.items():
             x = rotations.rotated(x, axis, q, cut)
-        m, v = average(rule.b1, m, x), average(rule.b2, v, abs_squared(x))
+        m, v = unless_infinite(average(rule.b1, m, x), given), average(rule.b2, v, abs_squared(x))
         correction = bias_correction(rule.b1, t) / jnp.sqrt(bias_correction(rule.b2, t))
         size = rule._denominator(m, v, correction, tuple(bases), rounding, cut) if bases else root(v)
         u = divide(m, size, rule.eps)
@@ -121,7 +129,7 @@ class RotatedAdam(LayerRule):
             return [(*leaf.like_leaf, leaf.beside[1]) for leaf in leaves]
 
         news = same_unless(
-            t % min(self.refresh_every, 2**31 - 1) == 0,
+            t % self.period == 0,
             lambda: moments_and_bases(spread(_with_new_bases, (t,), kept, most_sliced=_MOST_SLICED)),
             moments_and_bases(stack.arrays for stack in kept),
         )
@@ -184,7 +192,9 @@ class Soap(Stage):
         plans = [plan._replace(option=slot_of(m).rounding) for plan, m in pairs]
         trees, tables = step_layers(step, self.rule, plans, t, moments, tables, started)
         step.move_only_if(started)
-        return ScaleBySoapState(step.counted(state.count), *trees, *tables)
+        # A count that stopped would never reach a refresh again, so it repeats its last period.
+        count = jnp.where(t < _LARGEST_COUNT, t, t - self.rule.period) + 1
+        return ScaleBySoapState(step.commit(count, state.count), *trees, *tables)
 
 
 @public

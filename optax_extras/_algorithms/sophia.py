@@ -31,7 +31,7 @@ class ClippedNewton(MomentRule):
     eps: Scalar
     rho: Scalar
 
-    State = SophiaState
+    State, caps_input = SophiaState, False
 
     def advance(self, old: Any, h: jax.Array, started: jax.Array) -> tuple[jax.Array, ...]:
         return (average(self.b2, old.hessian, h),)
@@ -110,8 +110,7 @@ def sophia(
         rho: The weight of the curvature. A larger one clips fewer elements.
         weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
         mask: The leaves that get weight decay. By default, all do.
-        max_grad_norm: Turns on gradient clipping, to this global norm. The curvature is not clipped, so
-            the steps that are below their bound shrink by as much.
+        max_grad_norm: Turns on gradient clipping, to this global norm. It scales `hessian_diag` alike.
         shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_extras._algorithms.adan import ADAN_MOMENTS, Adan, warn_of_the_papers_betas
+from optax_extras._algorithms.adan import ADAN_MOMENTS, Adan
 from optax_extras._algorithms.descent import Decay, ProximalStep, ScheduleState
 from optax_extras._base.types import PyTree
 from optax_extras._engine import Leaves, Step, Transformation, kinds, public
@@ -108,6 +108,5 @@ def sparse_adan(
         >>> ox.apply_updates(table, updates).round(4).tolist()
         [[0.0], [-0.5], [0.0]]
     """
-    warn_of_the_papers_betas(b1, b2, b3)
     descent = ProximalStep(learning_rate, Decay(weight_decay, Option("mask", None, read_flag)))
     return SparseAdan(Adan(b1, b2, b3, eps, 0.0), descent, bool(lazy)).transformation()

@@ -1,13 +1,15 @@
 """The stage that scales each layer's update by a formula of two norms."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from optax_extras._engine import Leaves, Stage, Step
+from optax_extras._engine.elementwise import set_direction
 from optax_extras._engine.norms import Layers
+from optax_extras._engine.stage import Pipeline
 from optax_extras._numerics.dtypes import like
 from optax_extras._state import Role, state_type, unboxed
 from optax_extras._tree.options import Option, StackedOption
@@ -88,3 +90,26 @@ class TrustRatio(Stage):
             stored[name] = step.commit(recorded, stored[name])
         step.map(lambda i, update: update * like(factors[i], update) if i in factors else update)
         return TrustRatioState(stored)
+
+
+class Layerwise(Pipeline):
+    """A clip, a direction, weight decay, a trust ratio and the learning rate.
+
+    A layer without momentum gets no ratio, which would blow its weight decay up to a whole step.
+    """
+
+    stages: tuple[Any, ...]
+
+    def advance(self, step: Step, state: Sequence[Any]) -> tuple[Any, ...]:
+        clip, direction, decay, trust_ratio, descend = self.stages
+        clipped = clip.advance(step, state[0])
+        now, moments = direction.advance_moments(step, state[1])
+        set_direction(step, direction.rule, now)
+        undecayed, decayed = step.updates, decay.advance(step, state[2])
+
+        def measure(layers: Layers) -> jax.Array:
+            is_decayed = step.updates[layers.position] is not undecayed[layers.position]
+            return layers.update_squares(step, now.slots[layers.position][0] if is_decayed else None)
+
+        ratios = trust_ratio.scale(step, state[3], measure)
+        return clipped, moments, decayed, ratios, descend.advance(step, state[4])

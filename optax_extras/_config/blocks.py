@@ -79,8 +79,6 @@ class Settings:
 
     def __init__(self, problems: Problems) -> None:
         self.values: dict[str | Extra, Any] = {}
-        # These, and a clip that the block switches off.
-        self.said: set[str | Extra] = set()
         self._problems = problems
         self._sources: dict[str | Extra, str] = {}
         self._refused: set[str | Extra | None] = set()
@@ -123,8 +121,6 @@ class Settings:
         if entry.sets is not None and _is_left_open(key, given, parameters):
             raise TypeError(f"`{key}` is 'auto', which a trainer fills in for DeepSpeed. Write the value.")
         value = entry.read(key, given)
-        if entry.sets is Extra.CLIP:
-            self.said.add(entry.sets)
         if entry.sets is None or value is ...:
             return
         items: Iterable[tuple[str | Extra, Any]] = [
@@ -133,7 +129,6 @@ class Settings:
         if key in BETAS and key not in parameters:
             items = _betas(key, value, str(entry.sets), parameters)
         for target, item in items:
-            self.said.add(target)
             if target in self._sources:
                 what = target.value if isinstance(target, Extra) else f"`{target}`"
                 raise ValueError(f"{self._sources[target]!r} and {key!r} both set {what}. Keep one.")

@@ -16,6 +16,7 @@ class Extra(enum.Enum):
     WINDOW = "the number of accumulated micro-batches"
     OTHER_DECAY = "the kind of weight decay"  # Why it is not ours, or `None` if it is.
     ALWAYS_ADAPT = "where the trust ratio applies"
+    SPARE_BIASES = "whether biases and norm scales decay"
     SCHEDULED_BY_CALL = "what a schedule counts"
     TORCH_ADAM = "whose Adam it is"
     MATRIX_RATE = "the learning rate of the matrices"
@@ -169,7 +170,9 @@ OPTIMIZER_KEYS = AROUND | {
     "decoupled_decay": lacking(only=("lamb",)),
     "caution": lacking(),
     "corrected_weight_decay": lacking(),
-    "filter_bias_and_bn": lacking("Write `mask: weights_only`."),
+    "filter_bias_and_bn": Key(
+        Extra.SPARE_BIASES, lambda key, value: _flag()(key, text.scalar(value) or False)
+    ),
     "layer_decay": lacking("Give the learning rate as a `layerwise_decay`.", (None, 1)),
     **dict.fromkeys(("layer_decay_min_scale", "layer_decay_no_opt_scale"), IGNORED),  # Of `layer_decay`.
     # DeepSpeed

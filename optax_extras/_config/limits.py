@@ -1,9 +1,11 @@
 """Copies a config from any container into dicts and lists, within limits on its size."""
 
+import re
 from collections.abc import Mapping, Set
 from typing import Any, NoReturn
 
-from optax_extras._base.checks import brief, shortened
+from optax_extras._algorithms.newton_schulz import repeated
+from optax_extras._base.checks import brief, positive_integer, shortened
 from optax_extras._config import text
 
 MAX_DEPTH = 32
@@ -13,6 +15,7 @@ MAX_LENGTH = 4_000
 MAX_TOTAL_LENGTH = 30_000_000
 MAX_DIGITS = 309  # Those of the largest float.
 _TOO_MANY_DIGITS = 10**MAX_DIGITS
+_END_OF_A_TUPLE = re.compile(r"[-+.\de]*\)+")
 
 
 class Unordered(dict[Any, Any]):
@@ -34,6 +37,14 @@ def _item(container: Any, key: Any) -> Any:
         return container[key]
     except Exception as error:  # Each library has errors of its own.
         return Unreadable(error)
+
+
+def _coefficients(steps: Any) -> int:
+    """How many `ns_steps` stands for. A value that is refused where it is read gets that better error."""
+    try:
+        return 3 * len(repeated((), positive_integer("ns_steps", text.whole(steps))))
+    except (TypeError, ValueError):
+        return 0
 
 
 class _Copier:
@@ -60,9 +71,7 @@ class _Copier:
         return value
 
     def _items(self, container: Any, keys: Any, *, named: bool = False) -> list[Any]:
-        self._values += len(keys)
-        if self._values > MAX_VALUES:
-            self._refuse(f"a config may hold at most {MAX_VALUES:,} values")
+        self._count(len(keys))
         if len(self._path) >= MAX_DEPTH:
             self._refuse(f"the nesting is too deep: a config's depth may be at most {MAX_DEPTH} levels")
         items = []
@@ -71,8 +80,17 @@ class _Copier:
             if named:
                 self.copy(key)
             items.append(self.copy(_item(container, key)))
+            if items[-1] is None and isinstance(key, str) and _END_OF_A_TUPLE.fullmatch(key):
+                self._refuse("inside braces, YAML cuts a tuple at its commas. Put the tuple in quotes")
+            if isinstance(key, str) and text.spelling(key) == "ns_steps":
+                self._count(_coefficients(items[-1]), ", and each iteration counts as three")
             self._path.pop()
         return items
+
+    def _count(self, values: int, remark: str = "") -> None:
+        self._values += values
+        if self._values > MAX_VALUES:
+            self._refuse(f"a config may hold at most {MAX_VALUES:,} values{remark}")
 
     def _measure(self, value: str | bytes) -> None:
         self._length += len(value)
@@ -80,6 +98,8 @@ class _Copier:
             self._refuse(f"a key or a text may have at most {MAX_LENGTH:,} characters, got {len(value):,}")
         if self._length > MAX_TOTAL_LENGTH:
             self._refuse(f"a config may hold at most {MAX_TOTAL_LENGTH:,} characters of text")
+        if isinstance(value, str):  # It may be a tuple.
+            self._count(value.count(","))
         if len(value) > MAX_DIGITS and isinstance(number := text.scalar(value), int):
             self.copy(number)
 

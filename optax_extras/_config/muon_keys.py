@@ -39,12 +39,11 @@ def _coefficients(key: str, value: Any) -> Any:
 
 
 _COEFFICIENTS = Key(Extra.ROW_OR_TABLE, _coefficients, ("muon",))
+_SCALES = {"original": "spectral", "match_rms_adamw": "adamw"}
 MUON_KEYS = {
     "momentum": Key("b1", only=("muon",)),
     "ns_coefficients": _COEFFICIENTS,
-    "adjust_lr_fn": Key(
-        "scale", _one_of({None: "spectral", "original": "spectral", "match_rms_adamw": "adamw"}), ("muon",)
-    ),
+    "adjust_lr_fn": Key("scale", _one_of({None: "spectral", **_SCALES}), ("muon",)),
 }
 DEEPSPEED_KEYS = {
     "eps": Key("adam_eps"),
@@ -57,7 +56,7 @@ DEEPSPEED_KEYS = {
     "torch_adam": IGNORED,
 }
 TIMM_KEYS = {
-    "opt_eps": Key("eps", unless_null, ("muon",), also="adam_eps"),
+    "adjust_lr_fn": Key("scale", _one_of(_SCALES), ("muon",)),  # Its null is no factor at all, which we lack.
     **dict.fromkeys(("opt_betas", "betas"), Key("adam_b1", unless_null, ("muon",))),
 }
 OPTAX_KEYS = {
@@ -83,10 +82,23 @@ def with_two_rates(given: dict[str | Extra, Any]) -> dict[str | Extra, Any]:
     return given
 
 
-def table_from(given: Any, steps: Any) -> Any:
-    """Others take one triple for all the iterations, too."""
-    if not text.is_list(given) or any(map(text.is_list, given)):
-        return given
-    if (row := tuple(map(text.scalar, given))) == JORDAN:
-        return "jordan"
-    return repeated(row, checks.positive_integer("ns_steps", text.whole(steps)))
+def as_timms(given: dict[str | Extra, Any]) -> dict[str | Extra, Any]:
+    """timm's Muon has one `eps`, and cuts its table to `ns_steps` or repeats the last row."""
+    given = {"adam_eps": given.get("eps", 1e-7), **given}
+    table = given.get(Extra.ROW_OR_TABLE, None if "coefficients" in given else QUINTIC)
+    if text.is_list(table) and table and text.is_list(table[-1]):
+        steps = _steps(given)
+        table = [*table, *repeated(table[-1], steps)][:steps]
+    return given if table is None else given | {Extra.ROW_OR_TABLE: table}
+
+
+def _steps(given: Mapping[str | Extra, Any]) -> int:
+    return checks.positive_integer("ns_steps", text.whole(given.get("ns_steps", 5)))
+
+
+def table_from(value: Any, given: Mapping[str | Extra, Any]) -> Any:
+    """One triple serves all the iterations that the block has `given`."""
+    if not text.is_list(value) or any(map(text.is_list, value)):
+        return value
+    row = tuple(map(text.scalar, value))
+    return "jordan" if row == JORDAN else repeated(row, _steps(given))

@@ -11,6 +11,14 @@ from optax_extras._config import muon_keys
 from optax_extras._config.keys import ADDONS_KEYS, COUPLED, IGNORED, Extra, Key, lacking, unless_null
 
 
+class Origin(NamedTuple):
+    """Another library's optimizer or schedule as one of ours, with its defaults under our names."""
+
+    ours: str
+    defaults: Mapping[str | Extra, Any] = {}
+    keys: Mapping[str, Key] = {}
+
+
 class Dialect(NamedTuple):
     """One way to write a block."""
 
@@ -20,19 +28,11 @@ class Dialect(NamedTuple):
     needs: tuple[str, ...] = ()  # Further keys, which tell it from the next with this `name_key`.
     library: str = ""  # Whose optimizer a name without a module is, if the dialect says so.
     module_key: str = ""
-    writer: str = ""  # Who writes such blocks, where a bare name has other defaults than ours.
-
-
-class Origin(NamedTuple):
-    """Another library's optimizer or schedule as one of ours, with its defaults under our names."""
-
-    ours: str
-    defaults: Mapping[str | Extra, Any] = {}
-    keys: Mapping[str, Key] = {}
+    names: Mapping[str, Origin] = {}  # What bare names mean in such a block, before any other table.
+    defaults: Mapping[str | Extra, Any] = {}  # For every bare name of ours.
 
 
 OURS, OPTAX, KERAS = "optax_extras", "optax", "keras.optimizers"
-DEEPSPEED, MMENGINE, TIMM = "DeepSpeed", "mmengine", "timm"
 _NO_ARGUMENTS = lacking("It must be a mapping of arguments.", (None, []))
 _HYDRA = dict.fromkeys(("_partial_", "_convert_", "_recursive_"), IGNORED)
 _TIMM = {
@@ -45,19 +45,6 @@ _TIMM = {
 _SERIALISED = dict.fromkeys(("name", "registered_name", "shared_object_id", "build_config"), IGNORED)
 # With all of these a block is Keras's `get_config()`, and leaves no default to choose.
 _WHOLE_KERAS_CONFIG = ("learning_rate", "weight_decay", "beta_1", "beta_2", "epsilon", "use_ema")
-
-# The first that fits is taken. `name` precedes the keys that a user's rule may have as hyperparameters.
-DIALECTS = (
-    Dialect("_target_", keys=_HYDRA | {"_args_": Key("transformations")}),
-    Dialect("_component_"),
-    Dialect("name", needs=_WHOLE_KERAS_CONFIG, library=KERAS),
-    Dialect("name"),
-    Dialect("class_path", ("init_args", "dict_kwargs"), {"init_args": _NO_ARGUMENTS}),
-    Dialect("class_name", ("config",), _SERIALISED, library=KERAS, module_key="module"),
-    Dialect("opt", ("opt_kwargs", "opt_args"), _TIMM, writer=TIMM),
-    Dialect("type", ("params",), needs=("params",), library="deepspeed.ops", writer=DEEPSPEED),
-    Dialect("type", writer=MMENGINE),
-)
 
 # The modules from which each library's names can be imported.
 MODULES = {
@@ -85,6 +72,9 @@ _TORCH_ADAMW = Origin("adamw", _ADAM | _RATE | {"weight_decay": TORCH_DECAY})
 _KERAS_ADAMW = Origin("adamw", _KERAS | {"weight_decay": 0.004}, ADDONS_KEYS)
 _SPECTRAL: _Defaults = {"scale": "spectral"}
 DEEPSPEED_MUON = Origin("muon", _SPECTRAL | {"adam_eps": 1e-10}, muon_keys.DEEPSPEED_KEYS)
+TIMM_MUON = Origin("muon", {"b1": 0.9, "nesterov": False})
+_TORCH_MUON = Origin("muon", _SPECTRAL | _RATE | {"weight_decay": 0.1})
+_TIMM_LAMB: _Defaults = _UNCAPPED | {"max_grad_norm": 1.0, Extra.ALWAYS_ADAPT: False}
 _OUTSIDE_THE_RATIO = "Keras's LAMB applies it outside the trust ratio, and ours inside"
 _EITHER_DECAY = (
     "some libraries' Adam adds it to the gradient, and others' decays apart from it. For the second, name"
@@ -94,7 +84,7 @@ _EITHER_DECAY = (
 OPTIMIZERS = {
     "torch.optim.adam": _TORCH_ADAM,
     "torch.optim.adamw": _TORCH_ADAMW,
-    "torch.optim.muon": Origin("muon", _SPECTRAL | _RATE | {"weight_decay": 0.1}),
+    "torch.optim.muon": _TORCH_MUON,
     "optax.contrib.muon": Origin(
         "muon", _SPECTRAL | {"eps": 1e-8, "adam_b2": 0.999, "adam_weight_decay": 0.0}, muon_keys.OPTAX_KEYS
     ),
@@ -107,24 +97,53 @@ OPTIMIZERS = {
     "timm.optim.adamw": _TORCH_ADAMW,
     "timm.optim.adamwlegacy": _TORCH_ADAMW,
     "timm.optim.adan": Origin("adan", _ADAM | _RATE | {"b1": 0.98, "b2": 0.92, "b3": 0.99, "proximal": True}),
-    "timm.optim.lamb": Origin(
-        "lamb", _UNCAPPED | _RATE | {"weight_decay": 0.01, "max_grad_norm": 1.0, Extra.ALWAYS_ADAPT: False}
-    ),
+    "timm.optim.lamb": Origin("lamb", _TIMM_LAMB | _RATE | {"weight_decay": 0.01}),
     "keras.optimizers.adam": Origin("adamw", _KERAS),
     "keras.optimizers.adamw": _KERAS_ADAMW,
     "keras.optimizers.adam_w": _KERAS_ADAMW,
     "keras.optimizers.lamb": Origin("lamb", _UNCAPPED | _KERAS | {Extra.OTHER_DECAY: _OUTSIDE_THE_RATIO}),
     "deepspeed.ops.fusedadam": Origin("adamw", _ADAM | _RATE),
     "deepspeed.ops.deepspeedcpuadam": Origin("adamw", _ADAM | _RATE),
-    "deepspeed.ops.adam": Origin("adamw"),  # Its `type: Adam`, which decays as AdamW does.
+    "deepspeed.ops.adam": Origin("adamw", _RATE),  # Its `type: Adam`, which decays as AdamW does.
     "deepspeed.ops.muon": DEEPSPEED_MUON,
-    # Without a module, a name keeps our defaults.
+    # Unless its block is a library's, a name without a module keeps our defaults.
     "adam": Origin("adamw", {Extra.OTHER_DECAY: _EITHER_DECAY}),
     "adamw": Origin("adamw", keys=ADDONS_KEYS),
     "adam_w": Origin("adamw"),
     "adanw": Origin("adan", {"proximal": False}),
     "lambc": Origin("lamb", {"max_ratio": 1.0}),
 }
+
+# These have no learning rate, since timm's script derives a missing one from the batch size. Its factory
+# passes a weight decay of 0 in the place of each class's own.
+_TIMM_NAMES = {
+    "adahessian": Origin("adahessian", {"eps": 1e-8, "average_axes": ()}),
+    "lamb": Origin("lamb", _TIMM_LAMB),
+    "lambc": Origin("lamb", _TIMM_LAMB | {"max_ratio": 1.0}),
+    "muon": TIMM_MUON,
+}
+_DEEPSPEED_NAMES = {
+    "adamw": Origin("adamw", _RATE, {"adam_w_mode": IGNORED}),  # There the name overrules that key.
+    "lamb": Origin("lamb", _RATE | {"eps": 1e-8, "min_ratio": 0.01}),
+}
+_MMENGINE_NAMES = {
+    "adam": Origin("adamw", _RATE | {Extra.OTHER_DECAY: _EITHER_DECAY}),
+    "adamw": _TORCH_ADAMW,
+    "muon": _TORCH_MUON,
+}
+
+# The first that fits is taken. `name` precedes the keys that a user's rule may have as hyperparameters.
+DIALECTS = (
+    Dialect("_target_", keys=_HYDRA | {"_args_": Key("transformations")}),
+    Dialect("_component_"),
+    Dialect("name", needs=_WHOLE_KERAS_CONFIG, library=KERAS),
+    Dialect("name"),
+    Dialect("class_path", ("init_args", "dict_kwargs"), {"init_args": _NO_ARGUMENTS}),
+    Dialect("class_name", ("config",), _SERIALISED, library=KERAS, module_key="module"),
+    Dialect("opt", ("opt_kwargs", "opt_args"), _TIMM, names=_TIMM_NAMES, defaults={Extra.SPARE_BIASES: True}),
+    Dialect("type", ("params",), needs=("params",), library="deepspeed.ops", names=_DEEPSPEED_NAMES),
+    Dialect("type", names=_MMENGINE_NAMES),
+)
 
 # Names that are close to one of ours, for something else.
 REFUSED = {

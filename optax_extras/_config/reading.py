@@ -6,27 +6,26 @@ from typing import Any
 
 from optax_extras._algorithms.clipping import clip_by_global_norm
 from optax_extras._base.checks import brief, errors_from
-from optax_extras._base.notices import in_one_warning
 from optax_extras._config import text
 from optax_extras._config.blocks import Block, Settings, fields_of, unpack
-from optax_extras._config.differences import note_differences
 from optax_extras._config.keys import OPTIMIZER_KEYS, SPELLINGS, WRAPPER_KEYS, Extra
 from optax_extras._config.limits import bounded_copy
-from optax_extras._config.muon_keys import MUON_KEYS, table_from, with_two_rates
+from optax_extras._config.muon_keys import MUON_KEYS, as_timms, table_from, with_two_rates
 from optax_extras._config.origins import (
     DEEPSPEED_MUON,
     DIALECTS,
     OPTIMIZERS,
     OURS,
     REFUSED,
+    TIMM_MUON,
     TORCH_DECAY,
     Origin,
 )
 from optax_extras._config.problems import Problems
 from optax_extras._config.values import VERSION, read_value
-from optax_extras._engine import Transformation
+from optax_extras._engine import Transformation, kinds
 from optax_extras._engine.node import FACTORIES, REGISTERED
-from optax_extras._tree.rules import LeafRule
+from optax_extras._tree.rules import LeafRule, weights_only
 from optax_extras._wrappers.accumulate import accumulate
 from optax_extras._wrappers.composition import chain
 
@@ -43,6 +42,8 @@ def _take_in(
     decays = not text.is_one_of(decay, 0)
     if decays and (reason := extras.get(Extra.OTHER_DECAY)):
         problems.add(ValueError(f"`weight_decay: {brief(decay)}` is not supported here: {reason}."))
+    if decays and extras.get(Extra.SPARE_BIASES) and "mask" in parameters:
+        arguments.setdefault("mask", weights_only)
     # timm gives a trust ratio only to what decays.
     if not extras.get(Extra.ALWAYS_ADAPT, True) and "trust_ratio_mask" not in arguments:
         if isinstance(decay, LeafRule):
@@ -73,6 +74,8 @@ def _origin(block: Block) -> Origin:
     is_bare = block.library == ""
     names = (block.full_name, block.name) if is_bare else (block.full_name,)
     origin = next((OPTIMIZERS[name] for name in names if name in OPTIMIZERS), None)
+    if is_bare:
+        origin = block.dialect.names.get(block.name, origin)
     # A rule that is registered as `adam` wins over the table.
     is_ours = block.library in ("", OURS) and block.name in FACTORIES and block.full_name not in REFUSED
     if is_ours and (not origin or origin.ours != block.name):
@@ -119,11 +122,13 @@ def _completed(origin: Origin, values: dict[str | Extra, Any], problems: Problem
     given = {**origin.defaults, **values}
     if given.get(Extra.TORCH_ADAM) and not given.get(Extra.OTHER_DECAY):
         given.setdefault("weight_decay", TORCH_DECAY)
-    if Extra.ROW_OR_TABLE in given:
-        with problems.noted():
+    with problems.noted():
+        if origin is TIMM_MUON:
+            given = as_timms(given)
+        if Extra.ROW_OR_TABLE in given:
             if "coefficients" in given:
                 raise ValueError("two keys set `coefficients`. Keep one.")
-            given["coefficients"] = table_from(given[Extra.ROW_OR_TABLE], given.get("ns_steps", 5))
+            given["coefficients"] = given[Extra.ROW_OR_TABLE]
     if not text.is_one_of(decay := given.get(Extra.GRAM_DECAY), None, -1, text.scalar(given.get("b2", 0.95))):
         problems.add(
             ValueError(f"`shampoo_beta: {brief(decay)}` is not supported. It must be -1, or equal `b2`.")
@@ -139,9 +144,8 @@ def _transformation(block: Block, settings: Settings, problems: Problems) -> Tra
     if "learning_rate" in parameters:
         tables += [MUON_KEYS, OPTIMIZER_KEYS]
     settings.read(origin.ours, block.fields, parameters, tables, borrowed=origin.keys)
-    if block.library == "" and "learning_rate" in parameters and origin.ours not in REGISTERED:
-        note_differences(block.dialect.writer, block.name, settings.values, settings.said)
-    given = _completed(origin, settings.values, problems)
+    usual = block.dialect.defaults if block.library == "" and origin.ours not in REGISTERED else {}
+    given = _completed(origin, {**usual, **settings.values}, problems)
     if "transformations" in parameters and "transformations" not in given:
         raise ValueError("a chain needs its 'transformations': a list of configs.")
     extras = {key: value for key, value in given.items() if isinstance(key, Extra)}
@@ -149,7 +153,9 @@ def _transformation(block: Block, settings: Settings, problems: Problems) -> Tra
     for key, value in given.items():
         if isinstance(key, str):
             with problems.noted():
-                arguments[key] = _argument(key, parameters[key].annotation, value, problems)
+                if (kind := parameters[key].annotation) == kinds.Coefficients:
+                    value = table_from(text.tupled(value), given)
+                arguments[key] = _argument(key, kind, value, problems)
     _take_in(extras, arguments, parameters, problems)
 
     def make(transformations: Any = (), **arguments: Any) -> Transformation:
@@ -194,9 +200,9 @@ def from_config(mapping: Any) -> Transformation:
 
     It reads what `get_config` wrote, and optimizer blocks as Hydra, torchtune, Lightning, mmengine,
     DeepSpeed, timm and Keras write them, in any letter case and with numbers as text. A name with
-    its module, such as `torch.optim.AdamW`, takes that library's defaults, and a bare name takes
-    ours, with a warning where the block's library has others. Keys that change nothing are dropped,
-    and a feature that we lack is refused if it is on.
+    its module, such as `torch.optim.AdamW`, takes that library's defaults, and so does a bare name in a
+    block of mmengine's, DeepSpeed's, timm's or Keras's form. Any other bare name takes ours. Keys that
+    change nothing are dropped, and a feature that we lack is refused if it is on.
 
     Args:
         mapping: The config: any mapping, an OmegaConf `DictConfig` or an ml_collections `ConfigDict`.
@@ -213,5 +219,5 @@ def from_config(mapping: Any) -> Transformation:
         >>> ox.get_config(tx)["weight_decay"]
         0.01
     """
-    with in_one_warning(stacklevel=3), Problems.gathered() as problems:
+    with Problems.gathered() as problems:
         return _build(bounded_copy(mapping), problems)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, ItemsView, Mapping
 from typing import Any
 
@@ -126,6 +127,38 @@ def find_schedule(name: Any) -> tuple[str, inspect.Signature]:
     raise text.unknown("schedule", [name], _SCHEDULES)
 
 
+def _one_cycle(name: str, given: Mapping[str, Any]) -> optax.Schedule | None:
+    """optax files its phases under their last steps, so one of no length takes the place of another."""
+    peak, total, low = given["peak_value"], given["transition_steps"], 1 / given["div_factor"]
+    corners = [(0, low), (int(given["pct_start"] * total), 1.0), (total, low / given["final_div_factor"])]
+    if "pct_final" in given:
+        corners.insert(2, (int(given["pct_final"] * total), low))
+    steps = [step for step, _ in corners[1:]]
+    if len(set(steps)) == len(steps):
+        return None
+    phases = [
+        optax.piecewise_interpolate_schedule(
+            name.partition("_")[0], peak * start, {last - first: end / start}
+        )
+        for (first, start), (last, end) in itertools.pairwise(corners)
+    ]
+    return optax.join_schedules(phases, steps[:-1])
+
+
+def _function(name: str, call: inspect.BoundArguments) -> optax.Schedule:
+    """optax's, but for a rise of no length, which optax never finishes."""
+    call.apply_defaults()
+    given = call.arguments
+    function = _SCHEDULES[name](**given)
+    if name == "warmup_constant_schedule" and given["warmup_steps"] == 0:
+        return optax.constant_schedule(given["peak_value"])
+    if name in ("linear_schedule", "polynomial_schedule") and given["transition_steps"] == 0:
+        # A decay of no length stays switched off, as optax documents.
+        peak = optax.constant_schedule(max(given["init_value"], given["end_value"]))
+        return optax.join_schedules([function, peak], [given["transition_begin"]])
+    return (_one_cycle(name, given) if "onecycle" in name else None) or function
+
+
 def _check_joints(schedules: list[Any], boundaries: list[float]) -> None:
     if len(schedules) != len(boundaries) + 1 or boundaries != sorted(boundaries):
         raise ValueError(
@@ -141,6 +174,8 @@ def schedule(name: str, **kwargs: Any) -> NamedSchedule:
     stays there, and falls linearly to `end_value`, by default 0, over the last `decay_steps` of
     `total_steps`.
 
+    A warmup or a rise of 0 steps is at its peak at once, and a decay of 0 steps never begins.
+
     Args:
         name: The name in `optax.schedules`. The ending `_schedule` may be left out.
         **kwargs: That function's arguments. Numbers must be finite and at least 0.
@@ -155,7 +190,7 @@ def schedule(name: str, **kwargs: Any) -> NamedSchedule:
         if unknown := [key for key in kwargs if key not in signature.parameters]:
             raise text.unknown(f"argument of {full_name}", unknown, signature.parameters)
         arguments = {key: checked_argument(signature.parameters[key], value) for key, value in kwargs.items()}
-        signature.bind(**arguments)
+        call = signature.bind(**arguments)
         if full_name == "join_schedules":
             _check_joints(arguments["schedules"], arguments["boundaries"])
-        return NamedSchedule(full_name, arguments, _SCHEDULES[full_name](**arguments))
+        return NamedSchedule(full_name, arguments, _function(full_name, call))

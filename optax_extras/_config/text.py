@@ -9,6 +9,9 @@ from optax_extras._base.checks import brief
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _NUMBER = re.compile(r"[+-]?((\d++(\.\d*+)?|\.\d++)(e[+-]?\d++)?|inf)", re.ASCII)
 _MAX_NAMES = 40
+_TOKEN = re.compile(r"[()\[\]]|[^\s,()\[\]]+")
+_NUMBERS = re.compile(r"[-+.\deE,()\[\]\s]*")
+_MAX_BRACKETS = 8
 
 
 def is_list(value: Any) -> bool:
@@ -31,9 +34,38 @@ def whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _bracketed(written: str) -> list[Any] | None:
+    """The items of a text, with a tuple for each pair of brackets. `None` if those do not pair up."""
+    levels: list[list[Any]] = [[]]
+    for token in _TOKEN.findall(written):
+        if token in "([":
+            levels.append([])
+        elif token not in ")]":
+            levels[-1].append(token.strip("'\""))
+        elif len(levels) > 1:
+            levels[-2].append(tuple(levels.pop()))
+        else:
+            return None
+        if len(levels) > _MAX_BRACKETS:
+            return None
+    return levels[0] if len(levels) == 1 else None
+
+
 def listed(value: Any) -> Any:
-    """`"(0.9, 0.99)"`, which YAML leaves as text, as a list of its items."""
-    return value.strip().strip("()[]").replace(",", " ").split() if isinstance(value, str) else value
+    """`"(0.9, 0.99)"`, which YAML leaves as text, as a tuple of its items. They may be tuples too."""
+    if is_list(value) and any(isinstance(item, str) and "(" in item for item in value):
+        # Inside square brackets, YAML cuts a tuple at its commas: `[(1, 2)]` is `["(1", "2)"]`.
+        written = ",".join(map(str, value))
+        return (_bracketed(written) if _NUMBERS.fullmatch(written) else None) or value
+    if not isinstance(value, str) or (items := _bracketed(value)) is None:
+        return value
+    return items[0] if len(items) == 1 and is_list(items[0]) else tuple(items)
+
+
+def tupled(value: Any) -> Any:
+    """`listed`, where one value would do too. Like Python, it does not take `(1)` for a tuple."""
+    is_one = isinstance(value, str) and "," not in value and value.replace(" ", "") != "()"
+    return value if is_one else listed(value)
 
 
 def spelling(name: Any) -> str:

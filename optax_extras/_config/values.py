@@ -26,6 +26,7 @@ VERSION = 1
 # In the place of a rate that has a problem, so that what surrounds it can still be checked.
 _STAND_IN = schedule("constant", value=1)
 _MAX_UNORDERED_PATTERNS = 200
+_TUPLES = ("average_axes", "input_axes", "splits")
 _NAMES_A_SCHEDULE = ("schedule", "name", "_target_", "class_name")
 
 
@@ -77,28 +78,41 @@ def _schedule(config: Any, problems: Problems) -> NamedSchedule:
             _schedule(item, problems.of_block(f"`{key}[{index}]`")) for index, item in enumerate(value)
         ]
         if key == "schedules" and text.is_list(value)
-        else _numbers(value)
+        else _numbers(text.listed(value) if key == "boundaries" else value)
         for key, value in {**origin.defaults, **settings.values}.items()
     }
     make = functools.partial(schedule, name)
     return settings.call(name, make, signature.parameters, arguments, checked_argument) or _STAND_IN
 
 
+def _names(value: Any) -> Any:
+    """Mesh axes. A name may be any text, so only brackets make a tuple."""
+    if not (
+        isinstance(value, str) and value.startswith(("(", "[")) and text.is_list(items := text.listed(value))
+    ):
+        return value
+    return [None if text.scalar(item) is None else item for item in items]
+
+
 def _leaf_value(name: str, value: Any) -> Any:
     """One value of a per-leaf option, or a tree of them."""
+    if name == "shard_axes":
+        value = _names(value)
+    elif name == "stacked" or name in _TUPLES:
+        value = text.tupled(value)
+        if name == "stacked" and isinstance(value, tuple):  # It was text, so it is no tree.
+            return tuple(map(text.whole, value))
     if isinstance(value, Mapping):
-        if set(value) == {"partition_spec"} and text.is_list(value["partition_spec"]):
-            return PartitionSpec(
-                *(tuple(part) if text.is_list(part) else part for part in value["partition_spec"])
-            )
+        if set(value) == {"partition_spec"} and text.is_list(parts := _names(value["partition_spec"])):
+            return PartitionSpec(*(tuple(part) if text.is_list(part) else part for part in parts))
         if name == "stacked" and len(value) == 1 and _has_key(value, "axes"):
-            (axes,) = value.values()
+            (axes,) = map(text.tupled, value.values())
             if text.is_list(axes):
                 return tuple(map(text.whole, axes))
         return {str(key): _leaf_value(name, item) for key, item in value.items()}
     if text.is_list(value):
         items = [_leaf_value(name, item) for item in value]
-        return tuple(items) if name in ("average_axes", "input_axes", "shard_axes", "splits") else items
+        return tuple(items) if name in (*_TUPLES, "shard_axes") else items
     if name in ("shard_axes", "labels"):  # An axis or a part may be called "0", or "X".
         return value
     return text.spelling(value) if text.spelling(value) in ("flax", "torch") else text.whole(value)
@@ -120,12 +134,19 @@ def _order_may_matter(patterns: Mapping[str, Any]) -> bool:
     )
 
 
+def _pair(items: Any) -> Any:
+    """YAML reads `[qkv, (4, 1, 1)]` as four items."""
+    is_torn = text.is_list(items) and len(items) > 2 and isinstance(items[1], str) and items[1][:1] == "("
+    return [items[0], ",".join(map(str, items[1:]))] if is_torn else items
+
+
 def _by_path(name: str, config: Any, read: Callable[[str, Any, Problems], Any], problems: Problems) -> Any:
     fields = fields_of(config, problems)
     if unknown := [key for key in fields if key not in ("by_path", "default")]:
         problems.add(text.unknown(f"key in `{name}`", unknown, ("by_path", "default")))
     patterns = fields["by_path"]
     pairs = list(patterns.items()) if isinstance(patterns, Mapping) else patterns
+    pairs = list(map(_pair, pairs)) if text.is_list(pairs) else pairs
     if not text.is_list(pairs) or not all(
         text.is_list(p) and len(p) == 2 and isinstance(p[0], str) for p in pairs
     ):
@@ -143,6 +164,14 @@ def _by_path(name: str, config: Any, read: Callable[[str, Any, Problems], Any], 
     return by_path(table, read(name, fields["default"], problems) if "default" in fields else ...)
 
 
+def _patterns(value: Any, in_each: str = "") -> Any:
+    """A tuple of them in round brackets. Square ones and spaces can be part of a pattern."""
+    if not (isinstance(value, str) and value.startswith("(") and value.endswith(")")):
+        return value
+    patterns = [pattern for part in value[1:-1].split(",") if (pattern := part.strip(" '\""))]
+    return patterns if all(in_each in pattern for pattern in patterns) else value
+
+
 def _layerwise(name: str, config: Any, problems: Problems) -> LeafRule | NamedSchedule:
     outer = fields_of(config, problems)
     if len(outer) > 1 or not isinstance(outer["layerwise_decay"], Mapping):
@@ -152,6 +181,8 @@ def _layerwise(name: str, config: Any, problems: Problems) -> LeafRule | NamedSc
     readers: dict[Any, Any] = {
         "learning_rate": lambda value: _rate(name, value, problems),
         "factor": text.scalar,
+        "before": _patterns,
+        "layers": lambda value: _patterns(value, "{}"),
         "stacked": lambda value: _leaf_value("stacked", {"axes": value} if text.is_list(value) else value),
     }
     parameters, settings = inspect.signature(layerwise_decay).parameters, Settings(problems)
@@ -229,6 +260,7 @@ def read_value(name: str, kind: Any, value: Any, problems: Problems) -> Any:
     if kind == kinds.Tuple:
         return _numbers(text.listed(value))
     if kind == kinds.AxisName:
+        value = _names(value)
         return tuple(value) if text.is_list(value) else None if text.scalar(value) is None else value
     if kind == kinds.Text:
         return value

@@ -14,7 +14,8 @@ from optax_extras._base.checks import errors_from
 from optax_extras._base.types import AxisNames, PyTree, Scalar
 from optax_extras._curvature.devices import Devices
 from optax_extras._curvature.probes import SAMPLED_ERRORS, checked_key, draw_seeds
-from optax_extras._curvature.products import Vector, tree_of
+from optax_extras._curvature.products import Vector, linearize_gradient, tree_of
+from optax_extras._curvature.tail import Program, tail_of, traced_once
 from optax_extras._engine import Leaves
 from optax_extras._numerics.averages import safe_sqrt
 from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, dtype_of, like
@@ -42,8 +43,8 @@ def _check_results(value: Any, outputs: Any, likelihood: str) -> None:
         raise TypeError(f"the loss's `outputs` must be a real array with at least one axis, got {outputs!r}.")
     if likelihood == "softmax" and outputs.shape[-1] == 1:
         raise ValueError(
-            "the loss's `outputs` have one class, whose softmax is constant. For a sigmoid, join a logit of"
-            ' 0 to each. For a squared error, pass `likelihood="gaussian"`.'
+            "the loss's `outputs` have one class, whose softmax is constant. For a sigmoid or a squared"
+            ' error, pass `likelihood="gaussian"`.'
         )
 
 
@@ -85,6 +86,58 @@ def _shares(example_weights: Any, outputs: jax.Array, devices: AxisNames) -> jax
     return jnp.expand_dims(weights / jnp.where(total == 0, 1, jnp.abs(total)), -1)
 
 
+def _towards_the_runner_up(logits: jax.Array) -> jax.Array:
+    """Along the likeliest class, the curvature would be a difference of numbers near 1."""
+    classes = lax.broadcasted_iota(np.int32, logits.shape, logits.ndim - 1)
+
+    def is_largest(values: jax.Array) -> jax.Array:
+        return classes == jnp.argmax(values, -1, keepdims=True).astype(np.int32)
+
+    # This length gives the product a gradient's size, and fits the range of float16.
+    length = 1 / jnp.maximum(jax.nn.softmax(logits), 2.0**-12)
+    return jnp.where(is_largest(jnp.where(is_largest(logits), -np.inf, logits)), length, 0)
+
+
+def _weights_in(
+    tail: Callable[[jax.Array], jax.Array],
+    likelihood: str,
+    outputs: jax.Array,
+    errors: jax.Array,
+    scale: Scalar,
+    devices: AxisNames,
+) -> jax.Array | None:
+    """The loss's curvature over the likelihood's, by example or squared error; `None` if it has none."""
+    mean: Any = jax.nn.softmax if likelihood == "softmax" else jnp.asarray
+
+    def scaled(point: Vector) -> tuple[jax.Array, None]:
+        return (value := tail(point[0])) * like(scale, value), None
+
+    def products(direction: jax.Array) -> Vector:
+        """With the Hessians of the loss and of the likelihood, whose gradient is `mean(outputs) - labels`."""
+        try:
+            (found,) = linearize_gradient(scaled, [outputs], "auto")[2]([direction])
+            return [found, jax.jvp(mean, [outputs], [direction])[1]]
+        except TypeError:  # A fused loss has no second derivative, but a difference cancels the labels too.
+            gradient, moved = jax.grad(scaled, has_aux=True), outputs + direction
+            return [gradient([moved])[0][0] - gradient([outputs])[0][0], mean(moved) - mean(outputs)]
+
+    direction = _towards_the_runner_up(outputs) if likelihood == "softmax" else jnp.ones_like(outputs)
+    program = Program(products, direction)
+    (argument,), (of_the_loss, _) = program.arguments, program.results
+    if argument not in program.needs(of_the_loss)[1]:
+        return None
+    # A policy gradient's weights have signs, and count by their size.
+    found, usual = (jnp.abs(direction * program.value_of(result)) for result in program.results)
+    if likelihood == "softmax":
+        found, usual = (array.sum(-1, keepdims=True) for array in (found, usual))
+        # An example that is so certain adds nothing.
+        return jnp.where(usual > 1e-20, found / like(scale, found) / jnp.maximum(usual, 1e-20), 0)
+    # A loss that ignores a shift of all outputs, as a softmax does, holds no squared errors to weigh.
+    at_random = jnp.abs(program.value_of(of_the_loss, argument, errors))
+    is_blind = sum_over_devices(jnp.sum(20 * found - at_random), devices) < 0
+    return jnp.where(is_blind, _shares(None, outputs, devices), found / like(scale, found))
+
+
 def value_grad_and_gauss_newton_diag(
     loss: Callable[..., Any],
     *,
@@ -94,9 +147,10 @@ def value_grad_and_gauss_newton_diag(
 ) -> Callable[..., tuple[Any, PyTree, PyTree]]:
     """Like `jax.value_and_grad`, with an unbiased estimate of the Gauss-Newton matrix's diagonal as well.
 
-    That is the curvature of the likelihood's mean over the examples, with the model taken as linear.
-    The estimate is the squared gradient for labels drawn from the model, in at least float32. It
-    takes one forward and two backward passes and no second derivative, so fused attention works.
+    That is the curvature of the loss along its outputs, with the model taken as linear. Each example counts
+    as much as the loss makes it, so a mask, a sum or a factor is allowed for. The estimate is the squared
+    gradient for labels drawn from the model, in at least float32. It takes one forward and two backward
+    passes, and no second derivative of the model, so fused attention works.
 
     Args:
         loss: A function `loss(params, *args, **kwargs)` that gives `(value, outputs)`. The last axis of
@@ -109,8 +163,8 @@ def value_grad_and_gauss_newton_diag(
     Returns:
         A function `(params, *args, key, example_weights=None, loss_scale=1.0, **kwargs)` that gives
         `(value, grads, diag)`, or `((value, aux), grads, diag)`. Give it a new `key` at every step.
-        `example_weights` makes the estimate that of a weighted mean, as for padding; `loss` does not get
-        it. Leave `loss` unscaled: `grads` and `diag` come back multiplied by `loss_scale`, `value` not.
+        `example_weights` makes the estimate that of the likelihood's weighted mean, whatever `value` is;
+        `loss` does not get it. `grads` and `diag` come back multiplied by `loss_scale`, and `value` does not.
 
     Examples:
         >>> def loss(logits):
@@ -148,23 +202,30 @@ def value_grad_and_gauss_newton_diag(
             value, outputs = (cast(array, at_least_float32(array.dtype)) for array in (value, outputs))
             return (devices.share(value), outputs), (results[0], aux)
 
-        (share, outputs), backward, (value, aux) = jax.vjp(forward, leaves, has_aux=True)
+        run = traced_once(forward, leaves) if example_weights is None else forward
+        tail = tail_of(run, leaves) if example_weights is None else None
+        (share, outputs), backward, (value, aux) = jax.vjp(run, leaves, has_aux=True)
         no_share, no_outputs = zeros_like(share, share.dtype), zeros_like(outputs, outputs.dtype)
         gradients = devices.total(backward((no_share + like(scale, share), no_outputs))[0])
 
         axes = differing(outputs, data_axes)
         examples = math.prod(outputs.shape[:-1]) * math.prod(map(lax.axis_size, axes))
         seeds, shard = draw_seeds(key, 1, 1, data_axes)[0, 0], Shard((axes, *[()] * (outputs.ndim - 1)))
-        shares = _shares(example_weights, outputs, axes)
+        errors = no_outputs + split_like(sampled_error(outputs, seeds, shard), outputs)
+        weights = None if tail is None else _weights_in(tail, likelihood, outputs, errors, scale, axes)
+        if weights is None:
+            weights, size = _shares(example_weights, outputs, axes), jnp.asarray(examples**-0.5)
+        else:
+            size = safe_sqrt(sum_over_devices(weights.mean(-1).sum(), axes) / examples)
+            size = jnp.where(size == 0, 1, size)
         # The errors get a gradient's usual size, so that one loss scale suits both backward passes.
-        errors = sampled_error(outputs, seeds, shard) * safe_sqrt(shares / examples) * like(scale, outputs)
-        errors = no_outputs + split_like(jnp.where(shares == 0, 0, errors), outputs)
+        errors = jnp.where(weights == 0, 0, errors * safe_sqrt(weights) * size * like(scale, outputs))
 
         def squared(sampled: jax.Array) -> jax.Array:
             sampled = cast(sampled, at_least_float32(sampled.dtype))
             # For a complex number, the mean of the curvatures along its real and imaginary parts.
-            factor = examples / (2 if jnp.iscomplexobj(sampled) else 1) / scale
-            return abs_squared(sampled * like(factor**0.5, sampled))
+            factor = ((2 if jnp.iscomplexobj(sampled) else 1) * scale) ** -0.5
+            return abs_squared(sampled * like(factor, sampled) / like(size, sampled))
 
         diag = list(map(squared, devices.total(backward((no_share, errors))[0])))
         value = devices.mean(value)

@@ -1,13 +1,13 @@
 """What the transformations around one of ours tell it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
 from optax_extras._base.types import Path, PyTree
-from optax_extras._numerics.dtypes import cast
+from optax_extras._numerics.dtypes import cast, is_half
 from optax_extras._tree import paths
 
 # For each path, a way to compute that update again from an equal copy of its parameter.
@@ -23,6 +23,20 @@ class Held(NamedTuple):
     copied: bool = False
     # The axes over which the wrappers further out skip together, if they hold sums that may be shared.
     guarded_over: frozenset[str] | None = None
+    # Whether a node further out will round them stochastically.
+    rounded_later: bool = False
+    # Set while `init` is traced to find our nodes behind an opaque one, which report themselves to it.
+    report: Callable[[Iterable[tuple[Any, PyTree]]], None] | None = None
+
+    def halves(self, params: Iterable[paths.Entry]) -> dict[Path, np.dtype]:
+        """The dtypes of those that the user holds in 16 bits, unless a format looks after them."""
+        dtypes = dict(self.dtypes)
+        found = {
+            entry.path: entry.value.dtype if is_half(entry.value) else dtypes.get(entry.path)
+            for entry in (() if self.copied else params)
+            if paths.is_numeric(entry.value)
+        }
+        return {path: dtype for path, dtype in found.items() if dtype is not None and dtype.itemsize == 2}
 
     def narrowed(self, params: PyTree) -> PyTree:
         """`params` in the dtypes that the user holds them in."""
@@ -50,12 +64,28 @@ class Shortcuts(NamedTuple):
     repeats: Repeats | None = None
 
 
+class Unrounded(NamedTuple):
+    """A half-precision leaf whose update has had its learning rate, and waits in float32 to be rounded."""
+
+    weight_dtype: np.dtype
+    # The step counts that seed its noise.
+    counts: tuple[Any, ...]
+    # Its `shard_axes`, if an opaque stage hides that.
+    shard_spec: Any = None
+    # The dtype that the update would have had.
+    result_dtype: np.dtype = np.dtype(np.float32)
+
+
 class Context(NamedTuple):
     """Handed down beside the trees. It never reaches a stage that is not ours. Most nodes only pass it on."""
 
-    # The extra arguments of `update`.
-    extra: Mapping[str, Any]
+    # The extra arguments of `update`. A stage that scales `hessian_diag` does so here, for all later ones.
+    extra: dict[str, Any]
     held: Held = Held()
+    # Gives all the nodes of this call, each with the parameters that it sees.
+    nodes: Callable[[], Iterable[tuple[Any, PyTree]]] = tuple
+    # Filled by the stages for the outermost node, if it has `params`. See `half_weights.py`.
+    unrounded: dict[Path, Unrounded] | None = None
     # Inside a wrapper, opaque stages work in float32, and updates are not yet split as their parameters are.
     wrapped: bool = False
     # Where false, the step must leave the state as it was, and its updates are discarded. `None` is open.

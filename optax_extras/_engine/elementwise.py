@@ -15,6 +15,7 @@ from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.slots import Slot, slot_of, unslotted
 from optax_extras._engine.stage import Stage
 from optax_extras._engine.step import Step
+from optax_extras._numerics.averages import capped, unless_infinite
 from optax_extras._numerics.dtypes import cast, dtype_of, real_dtype
 from optax_extras._sharding.placement import split_like
 from optax_extras._state import SPECS, Moment
@@ -28,6 +29,11 @@ class MomentRule(FrozenTree):
 
     # A named tuple of `count` and then the moments, which `state_type` describes.
     State: ClassVar[Any]
+    # Its steps do not grow with its input, which is capped so that no square overflows and stays infinite.
+    caps_input: ClassVar[bool] = True
+
+    def check(self) -> None:
+        """Raises if the hyperparameters cannot have been meant together."""
 
     def moments(self) -> dict[str, Moment]:
         return dict(SPECS[self.State].moments)
@@ -63,8 +69,11 @@ def advance_leaf(
 
     def advanced(slots: Sequence[Slot]) -> tuple[jax.Array, ...]:
         with jax.numpy_dtype_promotion("standard"):
-            old = _loaded(rule, slots, g.dtype)
-            return in_precision_of(g, rule).advance(old, split_like(g, model), started)
+            old, placed = _loaded(rule, slots, g.dtype), split_like(g, model)
+            if not rule.caps_input:
+                return in_precision_of(g, rule).advance(old, placed, started)
+            first, *others = in_precision_of(g, rule).advance(old, capped(placed), started)
+            return unless_infinite(first, placed), *others
 
     values = advanced(slots)
     twins = advanced(fusion.disguised(slots)) if any(slot.reads_twice for slot in slots) else values
@@ -109,6 +118,7 @@ class Elementwise(Stage):
         return step.updates, None
 
     def first_state(self, leaves: Leaves) -> Any:
+        self.rule.check()
         trees = (leaves.zeros(moment.stored_dtype) for moment in self.rule.moments().values())
         return self.rule.State(leaves.counter(), *trees)
 

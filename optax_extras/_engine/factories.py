@@ -56,7 +56,7 @@ class Scheduled(Described):
     def _for(self, state: PyTree) -> Described:
         with errors_from(self.name):
             made = inspect.unwrap(self.factory)(**self.constants | self.values(steps_taken(state)))
-        return Described(self.name, self.arguments, _node(made))
+        return Described(self.name, self.arguments, _node(made).knowing(dict(self.arguments)))
 
     def start(self, params: PyTree, context: Context) -> PyTree:
         return self._for(()).start(params, context)

@@ -6,7 +6,7 @@ import inspect
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import optax
@@ -15,6 +15,7 @@ from optax_extras._base.checks import errors_from
 from optax_extras._base.notices import in_one_warning
 from optax_extras._base.types import Frozen, PyTree
 from optax_extras._engine.context import HELD, Context
+from optax_extras._engine.half_weights import rounded
 from optax_extras._engine.leaves import Leaves
 from optax_extras._sharding.placement import readable, with_scalars_beside
 from optax_extras._tree.paths import Entry, without_empty_refs
@@ -27,6 +28,8 @@ REGISTERED: set[str] = set()
 
 class Node(Frozen):
     """`start` and `run` are `init` and `update` with a context. Nodes call those; users call these."""
+
+    is_opaque: ClassVar[bool] = False
 
     def start(self, params: PyTree, context: Context) -> PyTree:
         raise NotImplementedError
@@ -46,21 +49,31 @@ class Node(Frozen):
         """What `describe` shows of this node: a column, a leaf, and a value for that."""
         return iter(())
 
+    def knowing(self, arguments: dict[str, Any]) -> "Node":
+        """This node has one step's values of the schedules in `arguments`. Some need their past too."""
+        return self
+
     def descendants(self, params: PyTree, context: Context) -> Iterator[tuple["Node", PyTree]]:
         yield self, params
         for child, seen in self.children(params, context):
             yield from child.descendants(seen, context)
 
     def init(self, params: PyTree) -> PyTree:
-        params = jax.tree.map(readable, params)
+        params, context = jax.tree.map(readable, params), Context({}, HELD.value)
+        if context.held.report is not None:
+            context.held.report(self.descendants(params, context))
         with in_one_warning(stacklevel=2):
-            state = self.start(params, Context({}, HELD.value))
+            state = self.start(params, context)
         return with_scalars_beside(params, without_empty_refs(state))
 
     def update(
         self, /, updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, PyTree]:
-        return self.run(updates, state, jax.tree.map(readable, params), Context(extra, HELD.value))
+        params, context = jax.tree.map(readable, params), Context(extra, HELD.value)
+        nodes = functools.partial(self.descendants, updates if params is None else params, context)
+        context = context._replace(nodes=nodes, unrounded=None if params is None else {})
+        updates, state = self.run(updates, state, params, context)
+        return rounded(updates, params, context, is_last=not context.held.rounded_later), state
 
     def transformation(self) -> Transformation:
         return Transformation(self.init, self.update)

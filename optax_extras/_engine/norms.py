@@ -11,10 +11,12 @@ import numpy as np
 from jax import lax
 
 from optax_extras._base.types import Axes, AxisNames
+from optax_extras._engine.slots import Slot
 from optax_extras._engine.step import Step
 from optax_extras._numerics.averages import safe_sqrt
+from optax_extras._numerics.dtypes import cast
 from optax_extras._sharding.dealing import all_parts
-from optax_extras._sharding.placement import zeros_like
+from optax_extras._sharding.placement import split_like, zeros_like
 from optax_extras._sharding.splits import Split, mean_over_devices, sum_over_devices
 from optax_extras._tree.stacks import other_axes
 from optax_extras._xla import reductions
@@ -23,13 +25,16 @@ from optax_extras._xla import reductions
 _SHRINK = 2.0**-80
 
 
-def global_squares(arrays: Sequence[jax.Array], axes: Sequence[AxisNames], dtype: np.dtype) -> jax.Array:
+def global_squares(
+    arrays: Sequence[jax.Array], axes: Sequence[AxisNames], dtype: np.dtype, scale: float = 1
+) -> jax.Array:
     """The sum of squares over all leaves and devices, where `axes` split each leaf: replicas count once."""
     groups = collections.defaultdict(list)
     for array, names in zip(arrays, axes, strict=True):
         groups[names].append(array)
     totals = (
-        sum_over_devices(reductions.total_of_squares(group, dtype), names) for names, group in groups.items()
+        sum_over_devices(reductions.total_of_squares(group, dtype, scale), names)
+        for names, group in groups.items()
     )
     return sum(totals, jnp.zeros((), dtype))
 
@@ -40,7 +45,7 @@ def global_norm(step: Step, axes: Sequence[AxisNames]) -> jax.Array:
     total = global_squares(updates, axes, step.scalar_dtype)
     if step.context.shortcuts.bounded:
         return safe_sqrt(total)
-    shrunk = global_squares([update * _SHRINK for update in updates], axes, step.scalar_dtype)
+    shrunk = global_squares(updates, axes, step.scalar_dtype, _SHRINK)
     norm = safe_sqrt(jnp.where(jnp.isinf(total), shrunk, total))
     return jnp.where(jnp.isinf(total), norm / _SHRINK, norm)
 
@@ -67,10 +72,18 @@ class Layers(NamedTuple):
         block = reductions.STORED if weight is step.entries[self.position].value else reductions.CHEAP
         return sum_over_devices(reductions.sum_of_squares(weight, self.axes, block), self._mesh_axes)
 
-    def update_squares(self, step: Step) -> jax.Array:
+    def update_squares(self, step: Step, momentum: Slot | None = None) -> jax.Array:
+        """If a `momentum` is given, this is 0 for a layer that has none."""
         again = None if step.recompute is None else functools.partial(step.recompute, self.position)
-        total = reductions.sum_of_squares(step.updates[self.position], self.axes, reductions.COSTLY, again)
-        return sum_over_devices(total, self._mesh_axes)
+        update = step.updates[self.position]
+        if momentum is None:
+            total = reductions.sum_of_squares(update, self.axes, reductions.COSTLY, again)
+            return sum_over_devices(total, self._mesh_axes)
+        moment = split_like(cast(momentum.load(), update.dtype), update)
+        block = reductions.STORED if moment is momentum.array else reductions.CHEAP
+        totals = reductions.two_sums_of_squares(update, moment, self.axes, block, again)
+        total, of_momentum = (sum_over_devices(total, self._mesh_axes) for total in totals)
+        return jnp.where(of_momentum == 0, 0, total)
 
     def spread(self, values: jax.Array) -> jax.Array:
         """A value for each layer, in a shape that broadcasts to the leaf's."""

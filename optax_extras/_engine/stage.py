@@ -29,6 +29,10 @@ class Stage(Node):
         """The learning rate and the weight decay that it applies, by the `count` in its state."""
         return []
 
+    @property
+    def applies_learning_rate(self) -> bool:
+        return any(rates.name == "learning_rate" for rates in self.rates())
+
     def facts(self, leaves: Leaves) -> Iterator[tuple[str, Entry, Any]]:
         for rates in self.rates():
             yield from ((rates.name, *pair) for pair in zip(leaves.entries, rates.of(leaves), strict=True))

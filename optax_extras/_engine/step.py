@@ -15,7 +15,15 @@ from optax_extras._engine.context import Context, Repeats, both
 from optax_extras._engine.leaves import Leaves, require_array
 from optax_extras._engine.noise import next_count
 from optax_extras._engine.slots import is_slot, slot_of, successor
-from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, is_inexact, real_dtype, wider
+from optax_extras._numerics.dtypes import (
+    at_least_float32,
+    cast,
+    dtype_of,
+    is_inexact,
+    like,
+    real_dtype,
+    wider,
+)
 from optax_extras._sharding.placement import split_like, varying_axes
 from optax_extras._sharding.splits import ShardSpec, Split, split_of
 from optax_extras._tree import paths
@@ -63,6 +71,7 @@ class Step(Leaves):
                 )
             if not paths.is_absent(place.value):
                 self._admit(position, place, weight)
+        self._unrounded_before = set(context.unrounded or ())
         # Where false, a leaf's update ends as zero.
         self.moves: list[jax.Array | None] = [None] * len(self)
         # Rebuilds one of `updates` for the nth time, where that is cheaper than to keep it in memory.
@@ -73,6 +82,11 @@ class Step(Leaves):
         reals = {real_dtype(update.dtype) for update in self.updates}
         # What rates, norms and bias corrections are computed in: float64 only beside a float64 leaf.
         self.scalar_dtype = functools.reduce(wider, reals, np.dtype(np.float32))
+
+    @property
+    def given(self) -> list[Any]:
+        """The gradients as they were passed."""
+        return [self._given[position] for position in self._positions]
 
     def _admit(self, position: int, place: Entry, weight: Any) -> None:
         gradient, indices = place.value, None
@@ -209,6 +223,26 @@ class Step(Leaves):
 
         return list(map(read, self.entries))
 
+    def scale_derivatives(self, factor: jax.Array) -> None:
+        """Multiplies the gradients and their part of `hessian_diag` by `factor`, as if it were the loss's."""
+        hidden = {entry.path for entry in self.found if paths.is_hidden(entry.value)}
+
+        def scaled(leaf: Any) -> Any:
+            is_float = paths.is_numeric(leaf) and is_inexact(leaf)
+            return (
+                (wide := cast(leaf, at_least_float32(dtype_of(leaf)))) * like(factor, wide)
+                if is_float
+                else leaf
+            )
+
+        def scaled_if_ours(entry: Entry) -> Any:
+            is_ours = hidden.isdisjoint(entry.path[:end] for end in range(len(entry.path) + 1))
+            return jax.tree.map(scaled, entry.value) if is_ours else entry.value
+
+        self.map(lambda _, gradient: scaled(gradient))
+        if (diag := self.context.extra.get("hessian_diag")) is not None:
+            self.context.extra["hessian_diag"] = paths.map_entries(scaled_if_ours, diag)
+
     def commit(self, new: Any, old: Any) -> Any:
         """What to store in place of `old`. All that a stage stores goes through this, or a slot."""
         return successor(new, old, self.context.gate)
@@ -250,11 +284,19 @@ class Step(Leaves):
         """Where `condition` is false the updates end as zeros, whatever later stages add to them."""
         self.moves = [both(moves, condition) for moves in self.moves]
 
+    def count_as_rounded(self) -> None:
+        """These updates already take each weight to a value that it can hold."""
+        for path in self.paths.intersection(unrounded := self.context.unrounded or {}):
+            del unrounded[path]
+
     def result(self, dtypes: Sequence[np.dtype], narrow: Callable[..., jax.Array] = cast) -> PyTree:
         """The finished updates as a tree."""
-        values = []
+        values, unrounded = [], self.context.unrounded or {}
         for index, (update, moves) in enumerate(zip(self.updates, self.moves, strict=True)):
-            update = narrow(update, dtypes[index])  # First, for the reason that `cast_after_select` gives.
+            if (path := self.entries[index].path) not in unrounded:
+                update = narrow(update, dtypes[index])  # First, for the reason of `cast_after_select`.
+            elif path not in self._unrounded_before:
+                unrounded[path] = unrounded[path]._replace(result_dtype=dtypes[index])
             update = update if moves is None else jnp.where(moves, update, jnp.zeros_like(update))
             is_final = not self.context.wrapped and self.rows[index] is None
             values.append(split_like(update, self.entries[index].value) if is_final else update)

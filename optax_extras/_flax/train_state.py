@@ -13,9 +13,12 @@ import optax
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
-from optax_extras._engine import Leaves
+from optax_extras._engine import Context, Leaves, Node
 from optax_extras._engine.step import apply_updates
+from optax_extras._interop.opaque import node_of
 from optax_extras._state import Role, find, spec_of
+
+_OUR_ARGUMENTS = ("hessian_diag", "weight", "value", "flush")
 
 
 class TrainState(train_state.TrainState):
@@ -43,12 +46,14 @@ class TrainState(train_state.TrainState):
         Args:
             grads: Gradients, which may hold `SparseRows`.
             **kwargs: One that names a field, such as a subclass's `batch_stats`, replaces it.
-                The others, such as `hessian_diag`, go to the optimizer's `update`.
+                The others, such as `hessian_diag`, go to the optimizer's `update`. One that it cannot
+                use is an error, unless it holds a transformation that is not ours.
         """
         names = {field.name for field in dataclasses.fields(self)}
         fields = {name: value for name, value in kwargs.items() if name in names}
         extra = {name: value for name, value in kwargs.items() if name not in names}
-        _warn_of_typos(extra, names - {field.name for field in dataclasses.fields(TrainState)})
+        nodes = node_of(self.tx).descendants(_trained(self.params), Context({}))
+        _check_names(extra, names - {field.name for field in dataclasses.fields(TrainState)}, nodes)
         if "hessian_diag" in extra:
             extra["hessian_diag"] = _trained(extra["hessian_diag"])
         updates, opt_state = self.tx.update(_trained(grads), self.opt_state, _trained(self.params), **extra)
@@ -62,14 +67,19 @@ class TrainState(train_state.TrainState):
         return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **fields)
 
 
-def _warn_of_typos(extra: Iterable[str], fields: Iterable[str]) -> None:
-    """`update` ignores what it does not know, so a misspelt field would silently keep its old value."""
-    for name in extra:
-        for field in difflib.get_close_matches(name, fields, n=1, cutoff=0.8):
-            warnings.warn(
-                f"apply_gradients: `{name}` is no field, so `update` gets it. Did you mean `{field}`?",
-                stacklevel=3,
+def _check_names(extra: Iterable[str], fields: Iterable[str], nodes: Iterable[tuple[Node, Any]]) -> None:
+    """`update` ignores what it does not know, so a missing or misspelt field would be dropped in silence."""
+    unknown = [name for name in extra if name not in _OUR_ARGUMENTS]
+    is_all_ours = unknown and not any(node.is_opaque for node, _ in nodes)
+    for name in unknown:
+        meant = "".join(f" Did you mean `{f}`?" for f in difflib.get_close_matches(name, fields, 1, 0.8))
+        if is_all_ours:
+            raise TypeError(
+                f"apply_gradients: `{name}` is no field of this state, and no argument of its optimizer."
+                + (meant or " To keep it, add that field in a subclass.")
             )
+        if meant:
+            warnings.warn(f"apply_gradients: `{name}` is no field, so `update` gets it.{meant}", stacklevel=3)
 
 
 def _skips(state: Any) -> list[jax.Array]:

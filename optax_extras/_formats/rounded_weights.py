@@ -11,6 +11,7 @@ import optax
 from optax_extras._base.types import PyTree
 from optax_extras._engine import Context, Leaves, Step, Transformation, kinds, public
 from optax_extras._engine.context import Repeats
+from optax_extras._engine.half_weights import aligned, rounded_update, update_to
 from optax_extras._engine.noise import Noise, seeds_at, stream_of
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics import rounding
@@ -28,29 +29,9 @@ from optax_extras._xla.turns import Copies
 _FLOAT32 = np.dtype(np.float32)
 
 
-@jax.custom_jvp
-def _with_slope_of(value: jax.Array, smooth: jax.Array) -> jax.Array:
-    """Rounding makes stairs, whose derivative is taken to be that of the smooth step."""
-    return value
-
-
-_with_slope_of.defjvps(None, lambda tangent, *_: tangent)
-
-
-def _update_to(new: jax.Array, weight: jax.Array, change: jax.Array) -> jax.Array:
-    # A weight that is or becomes infinite takes its step as it would without us.
-    return _with_slope_of(jnp.where(jnp.isfinite(new), new - split_like(weight, new), change), change)
-
-
-@kernel
-def _rounded_update(weight: jax.Array, change: jax.Array, dtype: np.dtype, noise: Noise) -> jax.Array:
-    weight, change = _aligned(weight, change)
-    return _update_to(rounding.rounded(weight + change, dtype, noise.like(weight, 23)), weight, change)
-
-
 @kernel
 def _low_byte(master: jax.Array, change: jax.Array, dtype: np.dtype, noise: Noise) -> jax.Array:
-    master, change = _aligned(master, change)
+    master, change = aligned(master, change)
     return rounding.low_byte_of(master + change, dtype, noise.like(master, 23))
 
 
@@ -58,12 +39,9 @@ def _low_byte(master: jax.Array, change: jax.Array, dtype: np.dtype, noise: Nois
 def _update_beside(
     low_byte: jax.Array, weight: jax.Array, master: jax.Array, change: jax.Array, dtype: np.dtype
 ) -> jax.Array:
-    master, change = _aligned(master, change)
-    return _update_to(rounding.weight_of(master + change, low_byte, dtype), cast(weight, _FLOAT32), change)
-
-
-def _aligned(start: jax.Array, change: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return cast(start, _FLOAT32), split_like(cast(change, _FLOAT32), start)
+    master, change = aligned(master, change)
+    new = rounding.weight_of(master + change, low_byte, dtype)
+    return update_to(new, cast(weight, _FLOAT32), change, jnp.isfinite(new))
 
 
 @kernel
@@ -92,6 +70,10 @@ class WeightKeeper(Wrapper):
 
     def facts(self, leaves: Leaves) -> Iterator[tuple[str, paths.Entry, Any]]:
         return (("weight_format", entry, True) for entry in leaves.entries)
+
+    def finish(self, step: Step, state: Any) -> PyTree:
+        step.count_as_rounded()
+        return super().finish(step, state)
 
 
 class RoundedWeights(WeightKeeper):
@@ -131,7 +113,7 @@ class StochasticRounding(RoundedWeights):
         inner_state = self.run_inner(step, state.inner_state, with_weights_kept(step.context))
         updates = list(step.updates)
         for index, dtype, noise in self.halves(step, state.count):
-            updates[index] = _rounded_update(step.params[index], updates[index], dtype, noise)
+            updates[index] = rounded_update(step.params[index], updates[index], dtype, noise)
         step.replace(updates)
         return StochasticRoundingState(step.reseeded(state.count), inner_state)
 
@@ -213,6 +195,7 @@ def with_stochastic_rounding(
 ) -> Transformation:
     """Rounds each bf16 or float16 weight up or down at random, so that small updates add up on average.
 
+    Our optimizers do that by themselves, so this is for optax's and for other transformations.
     It keeps no copy of the weights. The updates are float32, and plain `optax.apply_updates` takes
     each weight to its chosen value; nothing may rescale them. The noise depends only on the step,
     the leaf and the position in the whole leaf, so replicas agree and a checkpoint resumes exactly.

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,15 +9,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_extras._base import notices
 from optax_extras._base.types import PyTree, is_traced
-from optax_extras._engine import Context, Leaves, Node, Transformation, successor
+from optax_extras._engine import Context, Leaves, Node, Stage, Transformation, flush, successor
 from optax_extras._engine.context import HELD
+from optax_extras._engine.half_weights import round_later, rounded
 from optax_extras._engine.node import seen_node
 from optax_extras._engine.slots import is_slot
 from optax_extras._interop import hidden_scales, lookahead
-from optax_extras._numerics.dtypes import firmly_typed, is_half, widened
+from optax_extras._numerics.dtypes import dtype_of, firmly_typed, is_half, widened, wider
 from optax_extras._sharding.placement import allocated, zeros_of
-from optax_extras._state import find, walk
+from optax_extras._state import Role, find, unboxed, walk
 from optax_extras._tree import paths
 from optax_extras._tree.rows import SparseRows, flatten_rows
 from optax_extras._xla.early_choice import choosing_early
@@ -42,6 +43,8 @@ class Opaque(Node):
 
     tx: optax.GradientTransformation
 
+    is_opaque = True
+
     def facts(self, leaves: Leaves) -> Iterator[tuple[str, paths.Entry, Any]]:
         return (("algorithm", entry, OPAQUE) for entry in leaves.entries)
 
@@ -52,28 +55,28 @@ class Opaque(Node):
             params = widened(allocated(params))  # It takes its moments' dtypes from them.
             state = firmly_typed(self.tx.init(params))
             if context.held.dtypes and find(state, optax.MaskedState):
-                self._warn_of_labels_by_dtype(context.held.narrowed(params), state)
+                self._refuse_labels_by_dtype(context.held.narrowed(params), state)
         if context.held.dtypes:
             lookahead.require_no_rounding_inside(state)
         return state
 
-    def _warn_of_labels_by_dtype(self, held: PyTree, state: PyTree) -> None:
+    def _refuse_labels_by_dtype(self, held: PyTree, state: PyTree) -> None:
         unwrapped = state
         with contextlib.suppress(TypeError, ValueError):  # Some stages refuse half precision.
             unwrapped = jax.eval_shape(lambda: self.tx.init(held))
         if not paths.same_structure(unwrapped, state):
-            warnings.warn(
-                "Inside a wrapper, `optax.partition` and `optax.masked` see float32 parameters, so their"
-                " labels now choose other leaves. `optax_extras.partition` sees the true dtypes.",
-                stacklevel=2,
+            raise ValueError(
+                "inside a wrapper, `optax.partition` and `optax.masked` see float32 parameters, so labels"
+                " that go by dtype would choose other leaves. Use `optax_extras.partition`, which sees"
+                " the true dtypes, or give the labels as a tree."
             )
 
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
         rows = {entry.path for entry in paths.entries(updates) if isinstance(entry.value, SparseRows)}
         updates = paths.map_entries(_sealed, updates) if rows else updates
         if not context.wrapped:
-            update = optax.with_extra_args_support(self.tx).update
-            return update(lookahead.as_taken(updates, state), state, params, **context.extra)
+            return self._as_it_is(updates, state, params, context)
+        context = self._with_rounding_taken_over(state, params, context)
         step = functools.partial(self._step, updates, _float32_params(params, state, rows), context)
         if context.gate is None or not context.seldom:
             return step(context.extra, context.gate, state)
@@ -86,6 +89,46 @@ class Opaque(Node):
             extras, which = [{**context.extra, "hessian_diag": None}, *extras], context.estimated.astype(int)
         branches = [functools.partial(step, extra, gate) for extra in extras]
         return _one_or_none(jnp.where(runs, which, len(branches)), branches, updates, state)
+
+    def _as_it_is(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[Any, Any]:
+        """Outside our wrappers, `tx` keeps the dtypes of its state and its result, as in `optax.chain`."""
+        is_narrow = any(map(is_half, jax.tree.leaves(state)))  # float32 updates would change that state.
+        if context.unrounded and is_narrow:
+            updates = rounded(updates, params, context, is_last=False)
+        listed = {} if context.unrounded is None else context.unrounded
+        earlier, context = set(listed), self._with_rounding_taken_over(state, params, context)
+
+        def waiting(entry: paths.Entry) -> Any:
+            if entry.path not in listed or entry.path in earlier or paths.is_absent(entry.value):
+                return entry.value
+            leaf = listed[entry.path]
+            dtype = wider(dtype_of(jax.tree.leaves(entry.value)[-1]), leaf.weight_dtype)
+            listed[entry.path] = leaf._replace(result_dtype=dtype)
+            return widened(entry.value)
+
+        def in_float32(updates: PyTree, now: bool) -> PyTree:
+            return paths.map_entries(waiting, updates) if now and len(listed) > len(earlier) else updates
+
+        updates = lookahead.as_taken(in_float32(updates, not is_narrow), state)
+        with HELD(_interned(context.held)):
+            updates, state = optax.with_extra_args_support(self.tx).update(
+                updates, state, params, **context.extra
+            )
+        return in_float32(updates, is_narrow), state
+
+    def _with_rounding_taken_over(self, state: PyTree, params: PyTree, context: Context) -> Context:
+        """If one of our stages in `tx` applies the learning rate, our outermost node does the rounding."""
+        entries = paths.entries(params)
+        if not (context.held.halves(entries) and (counts := _step_counts(state))):
+            return context
+        # A state does not tell a learning rate's count from a weight decay's, but the nodes do.
+        hidden: list[tuple[Node, PyTree]] = []
+        with HELD(context.held._replace(report=lambda nodes: hidden.extend(nodes))), notices.gathered():
+            jax.eval_shape(lambda: self.tx.init(widened(params) if context.wrapped else params))
+        if not any(isinstance(node, Stage) and node.applies_learning_rate for node, _ in hidden):
+            return context
+        round_later(context, entries, counts, hidden)
+        return context._replace(held=context.held._replace(rounded_later=True))
 
     def _step(
         self, updates: PyTree, params: PyTree, context: Context, extra: Any, gate: Any, state: PyTree
@@ -107,10 +150,21 @@ class Opaque(Node):
             changes, new = step()
             gates = iter(hidden_scales.gates_for(new, gate))
 
+        if (void := flush.void_in(context)) is not None and flush.cycles_in(state):
+            changes, gates = flush.only_cycles(void, changes, new, gates)
+
         def keep(new: Any, old: Any) -> Any:
             return old.store(new, next(gates)) if is_slot(old) else successor(new, old, next(gates))
 
         return changes, jax.tree.map(keep, new, _arranged_like(new, state))
+
+
+def _step_counts(state: PyTree) -> list[Any]:
+    """The last count of each of our optimizers that no format for the weights wraps."""
+    places = walk(state, until=lambda place: place.is_per_leaf or place.spec.weights)
+    counting = [p for p in places if p.spec.ours and p.spec.role in (Role.SCHEDULE, Role.MOMENTS)]
+    counting = [p for p in counting if p.spec.role is Role.SCHEDULE] or counting  # As for `sparse_adan`.
+    return list({place.path[:-1]: unboxed(place.node.count) for place in counting}.values())
 
 
 def _sealed(entry: paths.Entry) -> Any:

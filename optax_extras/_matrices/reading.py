@@ -60,7 +60,8 @@ class Matrices(NamedTuple):
         outputs = self.size(self.output_axes)
         if isinstance(self.splits, int):
             return () if outputs % self.splits else (Run(self.splits, outputs // self.splits),)
-        sizes = [outputs * share // sum(self.splits) for share in self.splits]
+        total = sum(self.splits)
+        sizes = [outputs * share // total for share in self.splits]
         runs = tuple(Run(len(list(equal)), size) for size, equal in itertools.groupby(sizes))
         return runs if sum(sizes) == outputs else ()
 

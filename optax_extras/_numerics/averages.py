@@ -19,6 +19,19 @@ def average(decay: Any, old: jax.Array, value: jax.Array) -> jax.Array:
     return decay * old + (1 - decay) * value
 
 
+def capped(value: jax.Array, terms: int = 1) -> jax.Array:
+    """`value`, small enough that so many of its squares add up in range: about 1e18 for one in float32."""
+    if jnp.iscomplexobj(value):
+        return jax.lax.complex(capped(value.real, terms), capped(value.imag, terms))
+    largest = math.sqrt(float(np.finfo(value.dtype).max) / terms) / 16
+    return jnp.clip(value, -largest, largest)
+
+
+def unless_infinite(moment: jax.Array, gradient: jax.Array) -> jax.Array:
+    """`moment`, or NaN. An infinite gradient is wrong and not just large, which a cap must not hide."""
+    return moment + 0 * gradient
+
+
 def log_decay(decay: Scalar, dtype: np.dtype) -> jax.Array:
     """log(decay). A Python number is never rounded first: float32 holds 0.99999 to 0.1% of 1 - b."""
     if isinstance(decay, float):

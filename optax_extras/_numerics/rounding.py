@@ -38,6 +38,21 @@ def rounded(value: jax.Array, dtype: np.dtype, noise: jax.Array) -> jax.Array:
     return _whole_at_random(_in_units(value, gap), noise) * gap
 
 
+def carried(value: jax.Array, dtype: np.dtype, random: jax.Array) -> jax.Array:
+    """The same for a finite value, by the leading bits of a `random` uint32.
+
+    Added to the bits that `dtype` lacks, they carry into the others with just those odds.
+    """
+    info = jnp.finfo(dtype)
+    lacking, shift = np.finfo(np.float32).nmant - info.nmant, None
+    if float(info.tiny) > _TINY:  # Subnormal numbers have the gap of the smallest normal ones.
+        shift = jnp.where(jnp.abs(value) < float(info.tiny), jnp.sign(value) * float(info.tiny), 0)
+    bits = lax.bitcast_convert_type(value if shift is None else value + shift, np.uint32)
+    bits = (bits + (random >> (32 - lacking))) & np.uint32(2**32 - 2**lacking)
+    value = lax.bitcast_convert_type(bits, np.float32)
+    return value if shift is None else value - shift
+
+
 def nearest(value: jax.Array, dtype: np.dtype) -> jax.Array:
     gap = _gap(value, dtype)
     return jnp.where(jnp.isfinite(value), jnp.round(_in_units(value, gap)) * gap, value)

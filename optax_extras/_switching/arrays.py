@@ -141,10 +141,12 @@ def require_fit(old: Stored, new: Stored, what: str) -> None:
         )
 
 
-def carry(old: Stored, new: Stored, what: str) -> None:
-    """Within one format, no bit changes."""
+def carry(old: Stored, new: Stored, what: str, factor: float = 1.0) -> None:
+    """Within one format, no bit changes, but by `factor`."""
     require_fit(old, new, what)
-    if old.is_coded and new.is_coded and (old.packing, old.dtype) == (new.packing, new.dtype):
+    if factor != 1:
+        store(new, load(old, new.cell.array) * factor)
+    elif old.is_coded and new.is_coded and (old.packing, old.dtype) == (new.packing, new.dtype):
         fill(new.cell, old.cell.array)
         fill(new.whole, old.whole.array)
     else:

@@ -49,11 +49,13 @@ def _require_sparse_schedules(target: Pieces, clock: Clock, tx: Node, params: Py
         )
 
 
-def _carry(source: Pieces, target: Pieces, views: list[Leaves], earlier: Outline, tx: Node) -> None:
+def _carry(
+    source: Pieces, target: Pieces, views: list[Leaves], earlier: Outline, old_tx: Any, tx: Node
+) -> None:
     names = {e.path: name for view in views for e, name in zip(view.entries, view.names, strict=True)}
     params = {entry.path: entry.value for view in views for entry in view.found}
     clock, weights = Clock(source, target), WeightCarrier(source, target, params, by_path(earlier, params))
-    moments = MomentCarrier(source, target, clock, names)
+    moments = MomentCarrier(source, target, clock, names, (old_tx, tx))
     windows = WindowCarrier(source, target, clock, names.keys() - _frozen(tx, views[0].tree))
     windows.require_places()
     moments.require_same_matrices()
@@ -96,8 +98,9 @@ def migrate(source: Any, tx: optax.GradientTransformation, params: PyTree) -> Py
     leaf. A part of a partition whose leaves are all new starts its own bias correction. `source` stays
     whole, and shares no buffer with the result. Call this outside `jit`.
 
-    A state does not hold its hyperparameters, so give `tx` the same betas. Nor does it tell optax's
-    Adamax, Yogi and ADOPT from Adam, although their moments mean something else.
+    If `source` has the old optimizer as its `tx`, the betas may change: each moment is rescaled to keep its
+    bias-corrected value. A bare state does not hold its hyperparameters, so it is taken to have those of
+    `tx`. Pass `{"opt_state": state, "tx": old}` if it has others.
 
     Args:
         source: A state of ours or of optax's, typed or as the plain dicts and lists of a checkpoint; a
@@ -117,7 +120,7 @@ def migrate(source: Any, tx: optax.GradientTransformation, params: PyTree) -> Py
         >>> int(ox.diagnostics(ox.migrate(state, tx, params), tx)["step"])
         1
     """
-    old, earlier = sources.state_and_params(source)
+    old, earlier, old_tx = sources.contents(source)
     node = node_of(tx)
     params, state = sources.as_source_holds_them(source, tx, params)
     new, structure = outline(Place(state)), jax.tree.structure(state)
@@ -131,5 +134,5 @@ def migrate(source: Any, tx: optax.GradientTransformation, params: PyTree) -> Py
     leaves |= held_by(target.all)
     origin = Pieces(old, leaves)
     sources.check(origin, target, leaves)
-    _carry(origin, target, views, earlier, node)
+    _carry(origin, target, views, earlier, old_tx, node)
     return jax.tree.unflatten(structure, [cell.array for _, cell in cells(new)])

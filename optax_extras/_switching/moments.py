@@ -1,6 +1,7 @@
 """Carries moments, with the counts that correct their bias."""
 
 from collections.abc import Mapping, Set
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from optax_extras._state import SPECS, Moment, Role
 from optax_extras._state.optax_states import OPTAX_MUON
 from optax_extras._switching.arrays import Stored, carry, fill, load
 from optax_extras._switching.counts import Clock
+from optax_extras._switching.decay_rates import averages_of, rescaling
 from optax_extras._switching.outline import Cell, name_of
 from optax_extras._switching.pieces import Piece, Pieces, about, agreed, counterpart, held_by, listed, places
 
@@ -36,9 +38,36 @@ def _holding(pieces: Pieces, meaning: tuple[str, str], leaf: Path) -> list[Piece
 
 
 class MomentCarrier:
-    def __init__(self, source: Pieces, target: Pieces, clock: Clock, names: Mapping[Path, str]) -> None:
+    def __init__(
+        self,
+        source: Pieces,
+        target: Pieces,
+        clock: Clock,
+        names: Mapping[Path, str],
+        optimizers: tuple[Any, Any],
+    ) -> None:
         """`names` has the leaves that train, each with the name that tables file it under."""
         self._source, self._target, self._clock, self._names = source, target, clock, names
+        self._optimizers = optimizers
+
+    def _factors(self, piece: Piece, donors: Mapping[Path | None, Piece]) -> dict[tuple[Piece, str], float]:
+        """For each donor and moment, where both optimizers are known."""
+        old_tx, tx = self._optimizers
+        if old_tx is None:
+            return {}
+        last = max(self._clock.steps(piece) - 1, 0)
+        olds, new = averages_of(old_tx, self._source, last), averages_of(tx, self._target, last).get(piece)
+        factors: dict[tuple[Piece, str], float] = {}
+        for donor, leaf in {donor: leaf for leaf, donor in donors.items()}.items():
+            if new is None or (old := olds.get(donor)) is None:
+                continue
+            if old.lookalike != new.lookalike and new.name == "Adam":
+                raise ValueError(
+                    f"`nu`{about(leaf)} is {old.lookalike or 'Adam'}'s in `source`, which does not"
+                    f" mean the same as {new.lookalike or 'Adam'}'s. {_ANEW}"
+                )
+            factors |= {(donor, f): rescaling(old, new, f, donor.number("count")) for f in piece.trees}
+        return factors
 
     def _left_over(self, leaf: Path) -> list[tuple[Piece, str]]:
         return [
@@ -105,10 +134,11 @@ class MomentCarrier:
                 fill(piece.cell("count"), self._clock.steps(piece))
             return
         _require_own_group(piece, {leaf for leaf in held if leaf in self._names} - donors.keys(), donors)
+        factors = self._factors(piece, donors)
         _carry_scalars(piece, donors)
         for leaf in held:
             if leaf in donors:
-                _carry_leaf(donors[leaf], piece, leaf)
+                _carry_leaf(donors[leaf], piece, leaf, factors)
                 _carry_seen(donors[leaf], piece, leaf)
                 _carry_filed(donors[leaf], piece, leaf, self._names.get(leaf))
 
@@ -175,14 +205,14 @@ def _comparable(array: jax.Array) -> object:
     return tuple(values.ravel().tolist()) if values.ndim else values.item()
 
 
-def _carry_leaf(donor: Piece, piece: Piece, leaf: Path) -> None:
+def _carry_leaf(donor: Piece, piece: Piece, leaf: Path, factors: Mapping[tuple[Piece, str], float]) -> None:
     for field in _fields(piece, leaf):
         old, new, what = donor.trees[field][leaf], piece.trees[field][leaf], f"`{field}`{about(leaf)}"
         is_squares = piece.spec.moments.get(field, Moment()).squares
         # optax gives squares their parameter's dtype.
         if is_squares and jnp.iscomplexobj(old.whole.array) and old.shape == new.shape:
             old = Stored(Cell(load(old, new.cell.array).real))
-        carry(old, new, what)
+        carry(old, new, what, factors.get((donor, field), 1.0))
         if is_squares and jax.device_get(jnp.any(load(old, new.cell.array) < 0)):
             raise ValueError(f"{what} is negative in places, so it is no average of squares.")
 

@@ -122,7 +122,7 @@ class Pieces:
             names = self._inner if piece.is_known else inside.keys() - own
             inside, around = {k: child for k, child in inside.items() if k in names}, (*around, piece)
         waiting = [piece] if piece is not None and not piece.trees else []
-        for name, child in sorted(inside.items(), key=_canonical):
+        for name, child in sorted(inside.items(), key=canonical):
             is_partition = name == "inner_states" and isinstance(child, Branch)
             waiting += (self._read_parts if is_partition else self._read)(child, (*where, name), around)
         # A stage without a tree serves the leaves of the nearest ones that have.
@@ -134,7 +134,7 @@ class Pieces:
     def _read_parts(self, node: Any, where: Path, around: tuple[Piece, ...]) -> list[Piece]:
         """A part without a tree serves whichever leaves the other parts do not hold."""
         parts = []
-        for label, part in sorted(node.fields.items(), key=_canonical):
+        for label, part in sorted(node.fields.items(), key=canonical):
             first = len(self.all)
             self._serve(self._read(part, (*where, label), around), self._leaves)
             parts.append(self.all[first:])
@@ -192,7 +192,7 @@ class Pieces:
         return {leaf: Stored(cell) for leaf, cell in by_path(node, self._leaves).items()}
 
 
-def _canonical(field: tuple[str, Outline]) -> tuple[int, str]:
+def canonical(field: tuple[str, Outline]) -> tuple[int, str]:
     """One order for a typed state and its checkpoint, which sorts "10" before "2"."""
     return len(field[0]), field[0]
 

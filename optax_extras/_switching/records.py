@@ -10,6 +10,7 @@ from optax_extras._state import Role
 from optax_extras._switching.arrays import Stored, carry, fill
 from optax_extras._switching.outline import name_of
 from optax_extras._switching.pieces import Piece, Pieces, about, agreed, counterparts, places, twins
+from optax_extras._wrappers.spikes import HELD_BELOW
 
 
 def carry_records(piece: Piece, source: Pieces, target: Pieces) -> None:
@@ -91,4 +92,5 @@ def carry_spikes(piece: Piece, source: Pieces, target: Pieces) -> None:
         length = len(piece.cell(field).array)
         recent = np.asarray(jax.device_get(donors[0].cell(field).array))[:length]
         fill(piece.cell(field), np.pad(recent, (0, length - len(recent))))
-        fill(piece.cell(f"{field}_held"), min(donors[0].number(f"{field}_held"), length))
+        note, held = divmod(donors[0].number(f"{field}_held"), HELD_BELOW)
+        fill(piece.cell(f"{field}_held"), note * HELD_BELOW + min(held, length))

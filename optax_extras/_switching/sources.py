@@ -15,24 +15,30 @@ from optax_extras._switching.pieces import Piece, Pieces, held_by, listed
 from optax_extras._tree import paths
 
 
-def _unwrapped(source: Any) -> tuple[PyTree, PyTree]:
+def _unwrapped(source: Any) -> tuple[PyTree, PyTree, Any]:
     """A `TrainState`, an `nnx.Optimizer` and their checkpoints hold the state as `opt_state`."""
 
     def field(name: str) -> Any:
         return source.get(name) if isinstance(source, Mapping) else getattr(source, name, None)
 
     if field("opt_state") is None or field("adv_state") is not None:  # SAM's state has both.
-        return source, None
-    state, params = _unwrapped(field("opt_state"))
-    return state, params if field("params") is None else field("params")
+        return source, None, None
+    state, params, tx = _unwrapped(field("opt_state"))
+    return (
+        state,
+        params if field("params") is None else field("params"),
+        tx if field("tx") is None else field("tx"),
+    )
 
 
-def state_and_params(source: Any) -> tuple[Outline, Outline]:
+def contents(source: Any) -> tuple[Outline, Outline, Any]:
+    """The state, and the parameters and the optimizer if they came with it."""
     if isinstance(source, optax.GradientTransformation | optax.MultiSteps) or source is None:
         raise TypeError(
             f"`source` must be the state that the old optimizer reached, got {type(source).__name__}."
         )
-    state, params = (outline(Place(tree)) for tree in _unwrapped(source))
+    *trees, tx = _unwrapped(source)
+    state, params = (outline(Place(tree)) for tree in trees)
     for path, cell in cells(state):
         if is_traced(cell.array):
             raise TypeError(
@@ -43,7 +49,7 @@ def state_and_params(source: Any) -> tuple[Outline, Outline]:
                 f"`source` must hold JAX or NumPy arrays, but has a {type(cell.array).__name__} at"
                 f" '{name_of(path)}'."
             )
-    return state, params
+    return state, params, tx
 
 
 def as_source_holds_them(

@@ -1,6 +1,5 @@
 """Finds a model's layers by their paths, and counts them, for `layerwise_decay`."""
 
-import collections
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +8,6 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from optax_extras._base.notices import notice
 from optax_extras._base.types import Axes, Frozen
 from optax_extras._tree import paths
 from optax_extras._tree.paths import Entry
@@ -77,8 +75,8 @@ class Numbers(_Patterns):
             pattern for place, pattern in enumerate(self.patterns) if all(key[0] != place for key in known)
         ]
         require_matches(found, unmatched, "`layers` pattern")
+        self._refuse_repeats(found)
         if isinstance(self.given, str) and self.given.count("{}") == 1:
-            _warn_of_repeats(self.given, found)
             return Layers({key: key[1] for key in known}, known[-1][1] + 1) if known else None
         # A module that is missing as a whole holds an unknown number of layers.
         modules = [whole[: cut.start()] for whole in wholes for cut in re.finditer("/", whole)]
@@ -89,19 +87,21 @@ class Numbers(_Patterns):
         )
         return None if unmatched or is_open else Layers({key: n for n, key in enumerate(known)}, len(known))
 
-
-def _warn_of_repeats(pattern: str, found: Sequence[Entry]) -> None:
-    """Siblings such as `attn_0` and `mlp_0` are one layer, but those of two modules or stages are not."""
-    places = collections.defaultdict[tuple[int, ...], dict[str, str]](dict)
-    for entry in found:
-        for before, numbers in _fillings(entry.name, pattern):
-            places[numbers].setdefault(re.sub(r"[^/.0-9]*$", "", before), entry.name)
-    if repeated := next((list(names.values()) for names in places.values() if len(names) > 1), None):
-        notice(
-            f"layerwise_decay: the layers' numbers repeat under {pattern!r}, so '{repeated[0]}' and"
-            f" '{repeated[1]}' get one learning rate. To number the layers in a row, write a {{}} for each"
-            " number in their paths, or a list with a pattern for each group of layers."
-        )
+    def _refuse_repeats(self, found: Sequence[Entry]) -> None:
+        """Siblings such as `attn_0` and `mlp_0` are one layer, but those of two modules or stages are not."""
+        first: dict[Key, tuple[str, str]] = {}
+        for entry in found:
+            if (key := self.key_of(entry.name)) is None:
+                continue
+            before, _ = next(_fillings(entry.name, self.patterns[key[0]]))
+            module = re.sub(r"[^/.0-9]*$", "", before)
+            if first.setdefault(key, (module, entry.name))[0] != module:
+                raise ValueError(
+                    f"the layers' numbers repeat under {self.patterns[key[0]]!r}, so '{first[key][1]}' and"
+                    f" '{entry.name}' would get one learning rate. To number the layers in a row, write a"
+                    " {} for each number in their paths, or a list with a pattern for each group of layers."
+                    " For groups that lie side by side, give each its own `layerwise_decay` with `by_path`."
+                )
 
 
 class Stacks(_Patterns):

@@ -9,11 +9,11 @@ import numpy as np
 
 from optax_extras._base import checks
 from optax_extras._base.checks import errors_from
-from optax_extras._base.notices import in_one_warning
 from optax_extras._base.types import Frozen, Scalar, ScalarOrSchedule
 from optax_extras._tree.layer_numbers import Layers, Numbers, Stacks
 from optax_extras._tree.options import is_integers
 from optax_extras._tree.paths import Entry
+from optax_extras._tree.purposes import input_embeddings
 from optax_extras._tree.rates import GivenRate, read_rate
 from optax_extras._tree.rules import (
     LeafRule,
@@ -44,7 +44,7 @@ class LayerwiseDecay(LeafRule):
     learning_rate: Any
     factor: Any
     layers: str | tuple[str, ...]
-    before: tuple[str, ...]
+    before: tuple[str, ...] | None
     stacked: bool | tuple[int]
 
     def choices(self) -> list[Any]:
@@ -54,16 +54,19 @@ class LayerwiseDecay(LeafRule):
         return rules_in(self.learning_rate)
 
     def values(self, found: Sequence[Entry], wanted: Sequence[Entry], layer_axes: Sequence[int]) -> list[Any]:
-        require_matches(found, self.before, "`before` pattern")
+        require_matches(found, self.before or (), "`before` pattern")
         numbering = Stacks(self.layers, self.stacked) if self.stacked else Numbers(self.layers)
         layers = numbering.layers_in(found)
         rates = values_of(self.learning_rate, found, wanted, layer_axes)
-        factors = (self._factor(entry, numbering, layers) for entry in wanted)
+        if self.before is None:
+            before = input_embeddings(found, lambda entry: numbering.key_of(entry.name) is not None)
+        else:
+            before = {e.path for e in wanted if any(fnmatchcase(e.name, pattern) for pattern in self.before)}
+        factors = (self._factor(entry, entry.path in before, numbering, layers) for entry in wanted)
         return list(map(self._scaled, rates, factors))
 
     def resolve(self, params: Any) -> Any:
-        with in_one_warning(stacklevel=2):
-            return jax.tree.map(lambda r: r if callable(r.rate) else r(0), super().resolve(params))
+        return jax.tree.map(lambda r: r if callable(r.rate) else r(0), super().resolve(params))
 
     def _scaled(self, rate: Any, factor: Any) -> Any:
         inner = rate if isinstance(rate, Scaled) else Scaled(rate, 1.0)
@@ -73,9 +76,10 @@ class LayerwiseDecay(LeafRule):
             else Scaled(inner.rate, inner.factor * factor, (*inner.per_layer, self.factor))
         )
 
-    def _factor(self, entry: Entry, numbering: Numbers | Stacks, layers: Layers | None) -> Any:
+    def _factor(
+        self, entry: Entry, is_before: bool, numbering: Numbers | Stacks, layers: Layers | None
+    ) -> Any:
         key = numbering.key_of(entry.name)
-        is_before = any(fnmatchcase(entry.name, pattern) for pattern in self.before)
         if key is not None and is_before:
             raise ValueError(f"'{entry.name}' matches both `layers` and `before`. Narrow one of them.")
         if key is None and not is_before:
@@ -118,7 +122,7 @@ def layerwise_decay(
     factor: Scalar,
     *,
     layers: str | Sequence[str],
-    before: str | Sequence[str] = (),
+    before: str | Sequence[str] | None = None,
     stacked: bool | tuple[int] = False,
 ) -> LeafRule:
     """A `learning_rate` that is smaller for lower layers, as is usual in fine-tuning.
@@ -133,12 +137,13 @@ def layerwise_decay(
         layers: A pattern with `{}` for the layer's number, such as `"h/{}/*"`. It may have several, or be a
             list of patterns. The layers found are then numbered from 0, in the order of the list and then of
             their numbers.
-        before: Patterns for the leaves below the first layer, such as embeddings.
+        before: Patterns for the leaves below the first layer. By default those are the embeddings outside
+            the layers, which are known by their names or their class. `()` says that there are none.
         stacked: If true, `layers` is a plain pattern for leaves that hold all layers on their first axis.
             A tuple of one axis, such as `(1,)`, names another.
 
     Examples:
-        >>> rate = ox.layerwise_decay(1.0, 0.5, layers="h/{}", before=["embed"])
+        >>> rate = ox.layerwise_decay(1.0, 0.5, layers="h/{}")
         >>> rate.resolve({"embed": 0.0, "h": [0.0, 0.0], "head": 0.0})
         {'embed': 0.125, 'h': [0.25, 0.5], 'head': 1.0}
         >>> tx = ox.adamw(rate)
@@ -154,6 +159,6 @@ def layerwise_decay(
         rate,
         _FACTOR("factor", factor),
         layers if isinstance(layers, str) else patterns,
-        _read_patterns("before", before),
+        None if before is None else _read_patterns("before", before),
         stacked,
     )

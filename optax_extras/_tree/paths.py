@@ -1,7 +1,7 @@
 """Names for leaves that read the same in Linen, NNX and Equinox, at `init` and at `update`."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -104,6 +104,14 @@ def map_entries(change: Callable[[Entry], Any], tree: PyTree, is_leaf: Any = is_
 def with_none_hidden(gradients: PyTree) -> PyTree:
     """Where a gradient is `None` its parameters are still there, for a pattern to match."""
     return jax.tree.map(lambda g: optax.MaskedNode() if g is None else g, gradients, is_leaf=is_entry)
+
+
+def hidden_from(state: PyTree, wanted: Iterable[Path]) -> set[Path]:
+    """Those of the parameters' paths at which the trees in `state` have only what a mask has hidden."""
+    endings: dict[bool, set[Path]] = {True: set(), False: set()}
+    for entry in entries(state):
+        endings[is_hidden(entry.value)].update(entry.path[start:] for start in range(len(entry.path)))
+    return endings[True].intersection(wanted) - endings[False]
 
 
 def same_structure(first: PyTree, second: PyTree, is_leaf: Any = None) -> bool:

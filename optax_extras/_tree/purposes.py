@@ -1,9 +1,10 @@
 """What a parameter is for, as far as its name tells."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
+from optax_extras._base.types import Path
 from optax_extras._tree.paths import Entry
 
 Purpose = Literal["bias", "scale", "kernel", "embedding"]
@@ -24,6 +25,23 @@ _WORDS: dict[str, Purpose] = {
 _HOLDERS = ("table", "emb", "embed", "embedding", "embeddings")
 _NORM_LAYER = re.compile(r"(^|_)((layer|batch|group|rms|instance|pre|post)?norm|ln|bn)\d*($|_)")
 
+# Muon reads none of the rest, so it may grow. These match a name's words, joined by single spaces.
+_TOKEN = r"(cls|class|mask|dist|distillation|reg|register|storage) ?tokens?"
+_NORM = r"(layer|batch|group|rms|instance|pre|post)?norm|ln|lnf|bn|rms"
+# The decay rates and step sizes of state-space models and RWKV.
+_RATE = r"a ?log|log ?a|a (real|imag)|lambda (re|im)|log (dt|step)|time (decay|first|faaaa)"
+_NO_WEIGHT = re.compile(
+    rf"\b({_TOKEN}|{_RATE}|registers|^gamma|gains?|({_NORM})( f| pre| post| final)?( [gbw]| weight| beta)?)$"
+)
+_IN_A_NORM = re.compile(r"[gbw]|weights?|alpha|beta|shift")
+# What these names are depends on the leaves beside them.
+_SHORT = re.compile(r"[gd]|b([qkvo]|[0-9_].*)?")
+_EMBEDDING = re.compile(
+    rf"\b((tok|token|word|pos|patch|input)?(embs?|embd|embeds?|embedd(er|ings?))|posembed|wte|wpe|{_TOKEN}"
+    r"|(token|pos|position|positional) (enc|encoder|encodings?|table)|patchify|(patch|conv) proj(ection)?)\b"
+)
+_ON_TOP = re.compile(r"\b(head|out|output|final|after|logits|classifier|pooler|unembed|un embed)\b")
+
 
 def _levels(key: str) -> list[str]:
     """The keys that a flat checkpoint has joined into one: by dots, by slashes or in a tuple."""
@@ -42,7 +60,8 @@ def as_nested(entry: Entry) -> Entry:
         return entry
     *layer, name = _levels(entry.path[-1])
     # Only these names are read beside a partner, and a flat checkpoint has thousands of siblings.
-    others = map(_levels, entry.siblings if name.lower() in _BIAS_PARTNERS else ())
+    has_partner = name.lower() in _BIAS_PARTNERS or _SHORT.fullmatch(name.lower())
+    others = map(_levels, entry.siblings if has_partner else ())
     return entry._replace(
         path=tuple(level for key in entry.path for level in _levels(key)),
         siblings=tuple(levels[-1] for levels in others if levels[:-1] == layer),
@@ -77,6 +96,62 @@ def is_flat_key_of_a_bias(entry: Entry) -> bool:
     layers = " ".join(_levels("".join(entry.path[-1:]))[:-1]).lower()
     *_, last = ["", *(word for word in re.findall("[a-z]+", layers) if word not in _HOLDERS)]
     return _WORDS.get(last) in ("bias", "scale") and purpose_of(as_nested(entry)) != "kernel"
+
+
+def _words(name: str) -> str:
+    """`PatchEmbed_0` as "patch embed"."""
+    return " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
+
+
+def only_looks_like_a_weight(entry: Entry, layer_axes: int) -> bool:
+    """Whether a leaf with a matrix's rank is a gain, a bias, a learned token or a decay rate."""
+    entry = as_nested(entry)
+    *_, layer, name = ["", "", *entry.path]
+    shape, words = getattr(entry.value, "shape", ()), _words(name)
+    is_vector = sum(length > 1 for length in shape) - layer_axes <= 1
+    if words in ("cls", "class embedding", "cls embedding"):  # As matrices, these are a head and tables.
+        return is_vector
+    if purpose_of(entry) is not None:
+        return False
+    if _NO_WEIGHT.search(words):
+        return True
+    holder = entry.holder.__name__ if entry.holder else ""
+    is_linear = re.search(r"\b(linear|dense|conv|fc|proj)\b", _words(f"{holder} {layer}"))
+    is_norm = holder.endswith("Norm") or (re.search(rf"\b({_NORM})\b", _words(layer)) and not is_linear)
+    if is_norm and _IN_A_NORM.fullmatch(words):
+        return True
+    if _SHORT.fullmatch(name := name.lower()):
+        beside = set(map(str.lower, entry.siblings))
+        is_bias = (
+            name[0] == "b" and f"w{name[1:]}" in beside and f"a{name[1:]}" not in beside
+        )  # LoRA has an A.
+        if is_bias or beside == {"g", "b"} or (name == "d" and "a_log" in beside):
+            return True
+    # A vector with axes to broadcast along. A matrix with one output is a weight still.
+    is_named = words in ("w", "weight") or _EMBEDDING.search(words)
+    return is_vector and len(shape) - layer_axes > 2 and not is_named
+
+
+def input_embeddings(found: Sequence[Entry], is_layer: Callable[[Entry], bool]) -> set[Path]:
+    """The paths of the leaves that embed tokens, positions or patches for these layers."""
+    nested = [(entry, as_nested(entry), is_layer(entry)) for entry in found]
+    around = {each.path[:end] for _, each, inside in nested if inside for end in range(len(each.path))}
+    embeddings, towers = {}, set()
+    for entry, each in ((entry, each) for entry, each, inside in nested if not inside):
+        # A module that holds the layers too may have any name, such as `embedding_model`.
+        fork = sum(each.path[:end] in around for end in range(1, len(each.path)))
+        branch, levels = each.path[: fork + 1], list(map(_words, each.path[fork:]))
+        classes, inner = [], entry
+        while len(inner.path) > fork + 1:
+            classes.append(_words(getattr(inner.holder, "__name__", "")))
+            inner = inner.parent
+        # T5 and BART call their table `shared`.
+        if any(map(_EMBEDDING.search, [*levels, *classes])) or levels == ["shared", "weight"]:
+            if not any(map(_ON_TOP.search, levels)):
+                embeddings[entry.path] = branch
+        elif any(re.search(r"(layers?|blocks?|^h)$", level) for level in levels[1:-1]):
+            towers.add(branch)  # It has layers of its own, which its embeddings feed.
+    return {path for path, branch in embeddings.items() if branch not in towers}
 
 
 def names_a_parameter(entry: Entry) -> bool:

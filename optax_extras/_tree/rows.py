@@ -11,7 +11,9 @@ import numpy as np
 from optax_extras._base.types import is_traced
 from optax_extras._numerics.dtypes import dtype_of
 
-_BITS = 32
+# The dtypes of indices by the number of bits that hold one. A spare bit marks those without a sign.
+_DTYPES = {n + spare: np.dtype(f"{'u' * spare}int{n}") for n in (8, 16, 32, 64) for spare in (0, 1)}
+_WIDTHS = {dtype: width for width, dtype in _DTYPES.items()}
 
 
 class _Fields(NamedTuple):
@@ -48,7 +50,7 @@ class SparseRows(_Fields):
     @property
     def indices(self) -> jax.Array:
         held: Any = super().indices
-        if getattr(held, "dtype", None) != np.bool_ or held.shape[-1:] != (_BITS,):
+        if getattr(held, "dtype", None) != np.bool_ or not held.ndim or held.shape[-1] not in _DTYPES:
             return held
         return _converted(_from_bits, held)
 
@@ -62,16 +64,22 @@ class SparseRows(_Fields):
         return (self.indices, self.values)[key]
 
 
-def _place_values(rank: int) -> np.ndarray:
-    return (1 << np.arange(_BITS)).astype(np.int32).reshape(*[1] * (rank - 1), _BITS)
+def _place_values(dtype: np.dtype, rank: int) -> np.ndarray:
+    values = np.array([2**n % 2**64 for n in range(_WIDTHS[dtype])], np.uint64)
+    return values.astype(dtype).reshape(*[1] * (rank - 1), -1)
 
 
 def _to_bits(indices: Any) -> Any:
-    return indices[..., None] & _place_values(indices.ndim + 1) != 0
+    """They are inverted, so that rows which a stage multiplies by 0 become padding, and not row 0."""
+    return indices[..., None] & _place_values(indices.dtype, indices.ndim + 1) == 0
 
 
 def _from_bits(bits: Any) -> Any:
-    return (bits.astype(np.int32) * _place_values(bits.ndim)).sum(-1, np.int32)
+    dtype = _DTYPES[bits.shape[-1]]
+    if not isinstance(bits, np.ndarray) and dtype != jax.dtypes.canonicalize_dtype(dtype):
+        # Without x64, an index that needs the high bits must not wrap into the table.
+        return jnp.where(bits[..., 31:].all(-1), _from_bits(bits[..., :32]), -1)
+    return ((~bits).astype(dtype) * _place_values(dtype, bits.ndim)).sum(-1, dtype)
 
 
 def _converted(convert: Callable[[Any], Any], array: Any) -> Any:
@@ -85,17 +93,20 @@ def _converted(convert: Callable[[Any], Any], array: Any) -> Any:
 
 
 def _as_bits(indices: Any) -> Any:
-    """Int32 indices as 32 booleans each, which is how JAX sees them in the pytree.
+    """Each index as its bits, in booleans, which is how JAX sees them in the pytree.
 
     optax's stages do arithmetic on every leaf, and so would move other rows. Bits either come through that
     unchanged, as from a schedule, or change their dtype, which is noticed. Users' rows are held as ours are,
     so that `lax.cond` can choose between the two. What is no such array, as a `PartitionSpec`, passes.
     """
-    is_array = isinstance(indices, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
-    fits = is_array and dtype_of(indices) == np.int32
-    if fits and isinstance(indices, np.ndarray):  # JAX takes int64 for int32, but no value may be lost here.
-        fits = np.array_equal(indices.astype(np.int32), indices)
-    return _converted(_to_bits, indices) if fits else indices
+    if not isinstance(indices, jax.Array | np.ndarray | jax.ShapeDtypeStruct) or indices.dtype not in _WIDTHS:
+        return indices
+    # JAX may take int64 for int32, but no value may be lost here.
+    if isinstance(indices, np.ndarray) and np.array_equal(
+        taken := indices.astype(dtype_of(indices)), indices
+    ):
+        indices = taken
+    return _converted(_to_bits, indices)
 
 
 def _flatten(rows: SparseRows) -> tuple[Any, None]:

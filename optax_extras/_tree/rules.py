@@ -13,7 +13,13 @@ from optax_extras._base import checks
 from optax_extras._base.types import PyTree
 from optax_extras._tree import paths
 from optax_extras._tree.paths import Entry
-from optax_extras._tree.purposes import as_nested, is_flat_key_of_a_bias, names_a_parameter, purpose_of
+from optax_extras._tree.purposes import (
+    as_nested,
+    is_flat_key_of_a_bias,
+    names_a_parameter,
+    only_looks_like_a_weight,
+    purpose_of,
+)
 from optax_extras._tree.rows import SparseRows
 
 T = TypeVar("T")
@@ -96,7 +102,9 @@ class WeightsOnly(LeafRule):
     """The type of `weights_only`."""
 
     def value(self, entry: Entry, layer_axes: int = 0) -> bool:
-        return is_weight(entry, layer_axes) and not is_flat_key_of_a_bias(entry)
+        return is_weight(entry, layer_axes) and not (
+            is_flat_key_of_a_bias(entry) or only_looks_like_a_weight(entry, layer_axes)
+        )
 
     def __repr__(self) -> str:
         return "weights_only"
@@ -105,7 +113,8 @@ class WeightsOnly(LeafRule):
 weights_only = WeightsOnly()
 """A weight decay mask that selects kernels and embeddings, and no bias or norm scale of any rank.
 
-Names decide first. For an unknown name, a rank of 2 or more after any `stacked` axes decides.
+Names decide first, and also leave out learned tokens and a state-space model's decay rates.
+For an unknown name, a rank of 2 or more after any `stacked` axes decides.
 Pass `weights_only.resolve` where optax itself wants a mask.
 """
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 
+from optax_extras._algorithms.descent import ScheduleState
 from optax_extras._base import notices
 from optax_extras._base.checks import errors_from
 from optax_extras._base.types import Path, PyTree
@@ -125,19 +126,20 @@ class _Survey:
 
 
 def _lost_steps(survey: _Survey, params: PyTree, state: PyTree) -> Iterator[str]:
-    """A format that an opaque stage hides shows only in the state, which does not say for which leaves."""
-    has_format = bool(find(state, lambda spec: spec.weights))
+    """What an opaque stage hides shows only in the state, which does not say for which leaves."""
+    seen = any(facts["learning_rate"] for facts in survey.facts.values())
+    hides_ours = not seen and find(state, lambda spec: spec.weights) + find(state, ScheduleState)
 
     def is_at_risk(entry: paths.Entry) -> bool:
         facts = survey.facts[entry.path]
-        moves = facts["learning_rate"] or (OPAQUE in facts["algorithm"] and not has_format)
-        return bool(is_half(entry.value) and moves and not facts["weight_format"])
+        is_rounded = hides_ours or facts["learning_rate"] or facts["weight_format"]
+        return is_half(entry.value) and OPAQUE in facts["algorithm"] and not is_rounded
 
     if found := list(filter(is_at_risk, paths.leaves(params))):
         yield (
             f"Small steps are lost in the half-precision weights of {paths.list_names(found)}: bfloat16 drops"
-            " a step below about 1/300 of its weight, and float16 one below 1/3,000. Wrap the optimizer in"
-            " with_master_weights or with_stochastic_rounding."
+            " a step below about 1/300 of its weight, and float16 one below 1/3,000. Only our optimizers"
+            " round them, so wrap the optimizer in with_stochastic_rounding or with_master_weights."
         )
 
 

@@ -1,7 +1,7 @@
 """A view into an optimizer's state."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import jax
@@ -10,7 +10,7 @@ import optax
 from optax_extras._base.checks import errors_from
 from optax_extras._base.types import PyTree
 from optax_extras._interop.opaque import node_of
-from optax_extras._state import Place
+from optax_extras._state import SPECS, Place, walk
 from optax_extras._views.next_step import Key, next_step
 
 _Records: TypeAlias = dict[Key, jax.Array]
@@ -39,6 +39,17 @@ def _records(place: Place) -> _Records:
         by_leaf = {(leaf,): v for leaf, v in value.items()} if isinstance(value, dict) else {(): value}
         records |= {Key(name, leaf): array for leaf, array in by_leaf.items()}
     return records
+
+
+def _has_lost_its_types(state: PyTree) -> bool:
+    """Whether it holds no state that we know, but a dict with the fields of one."""
+    places = list(walk(state))
+    return not any(type(place.node) in SPECS for place in places) and any(
+        set(kind._fields) - {spec.inner, *spec.optional} <= set(place.node) <= set(kind._fields)
+        for place in places
+        if isinstance(place.node, Mapping) and place.node
+        for kind, spec in SPECS.items()
+    )
 
 
 @errors_from("diagnostics")
@@ -76,6 +87,11 @@ def diagnostics(state: PyTree, tx: optax.GradientTransformation | None = None) -
     if isinstance(state, optax.GradientTransformation):
         raise TypeError("`state` must be what `init` or `update` gave, got the optimizer itself.")
     records = _records(Place(state))
+    if not records and _has_lost_its_types(state):
+        raise TypeError(
+            "`state` is plain dicts, which do not say what they hold. Pass the `nnx.Optimizer` itself and not"
+            " its `nnx.state`, and restore a checkpoint into the result of `tx.init`."
+        )
     uses = collections.Counter(key[:2] for key in records)
     if tx is not None:
         own_state = state if isinstance(state, tuple) else getattr(state, "opt_state", state)

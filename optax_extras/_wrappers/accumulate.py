@@ -1,9 +1,7 @@
 """Gradient and curvature accumulation."""
 
 import functools
-import inspect
-import warnings
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,25 +11,39 @@ import optax
 
 from optax_extras._algorithms.clipping import ClipByGlobalNormState
 from optax_extras._base.types import AxisNames, Frozen, Path, PyTree, is_traced
-from optax_extras._engine import Context, Leaves, Node, Step, Transformation, both, kinds, public, successor
+from optax_extras._engine import (
+    Context,
+    Leaves,
+    Node,
+    Step,
+    Transformation,
+    both,
+    flush,
+    kinds,
+    public,
+    successor,
+)
 from optax_extras._engine.noise import next_count, scramble, seeds_at, stream_of
+from optax_extras._engine.shard_specs import shard_specs_of
 from optax_extras._interop import hidden_scales, lookahead
-from optax_extras._interop.opaque import Opaque, node_of
+from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.averages import reached
-from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, is_inexact, real_dtype
+from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, real_dtype
 from optax_extras._sharding.placement import varying_axes
 from optax_extras._sharding.splits import (
     axis_names,
-    differing,
     each_devices_own,
     require_bound,
-    sum_over_devices,
 )
 from optax_extras._state import Role, find, state_type
-from optax_extras._tree.paths import is_numeric
+from optax_extras._wrappers.cycle_arguments import (
+    names_argument,
+    require_a_reader_of_weight,
+    require_own_gradients,
+)
 from optax_extras._wrappers.gaps import across_gaps
 from optax_extras._wrappers.tally import Tally, holds_weights, is_loss, weighed, weight_of
-from optax_extras._wrappers.wrapper import Wrapper, shard_specs_of
+from optax_extras._wrappers.wrapper import Wrapper
 from optax_extras._xla import fusion
 
 _window = functools.partial(
@@ -78,11 +90,6 @@ class _UnkeptCurvature(Frozen):
 _UNKEPT = _UnkeptCurvature()
 
 
-def _names(stage: Node, argument: str) -> bool:
-    """Whether this is not one of ours, and says that it reads `argument`."""
-    return isinstance(stage, Opaque) and argument in inspect.signature(stage.tx.update).parameters
-
-
 def _tally(step: Step, sums: PyTree, total: Any) -> Tally:
     return Tally(list(map(jnp.asarray, step.take(sums))), jnp.asarray(total))
 
@@ -99,12 +106,8 @@ def _takes_a_norm(state: PyTree) -> bool:
     return bool(find(state, ClipByGlobalNormState) or find(state, Role.GUARD))
 
 
-def _flush(extra: Mapping[str, Any], axes: AxisNames) -> jax.Array:
-    flush = extra["flush"]
-    if not is_numeric(flush) or np.shape(flush) != () or is_inexact(flush):
-        raise TypeError(f"`flush` must be True or False, got {flush!r}.")
-    asking = differing(flush, axes) if is_traced(flush) else ()  # A device that sent alone would hang.
-    return sum_over_devices(jnp.asarray(flush, np.int32), asking) != 0
+def _count_weighted(nodes: Iterable[Node]) -> int:
+    return sum(isinstance(node, Accumulate) and node.weighted for node in nodes)
 
 
 class Accumulate(Wrapper):
@@ -141,7 +144,7 @@ class Accumulate(Wrapper):
                 "`tx` is weighted, and would get only the last call's weight. Pass `weighted=True`."
             )
         ours = find(inner_state, lambda spec: spec.curvature)
-        curved = ours or any(_names(node, "hessian_diag") for node, _ in inside)
+        curved = ours or any(names_argument(node, "hessian_diag") for node, _ in inside)
         dtype = np.result_type(np.float32, *{real_dtype(dtype_of(entry.value)) for entry in leaves.entries})
         zeros = each_devices_own([leaves.scalar(0, dtype) for _ in range(4)], self.axes)
         totals = (*zeros[:2], tuple(zeros[2:])) if self.weighted else (leaves.counter(), None, None)
@@ -157,13 +160,13 @@ class Accumulate(Wrapper):
         def run(gradients: PyTree, gaps: dict[Path, jax.Array]) -> tuple[PyTree, PyTree]:
             step = Step(gradients, params, hidden_scales.heeding(context, state), takes_rows=False)
             step.moves = [gaps.get(entry.path) for entry in step.entries]
-            self._check_call(step, window)
+            self._check_call(step, window, gaps)
             new = self._stored(self._advance(step, window, gaps))
             return self.finish(step, new), new
 
         return across_gaps(run, lookahead.for_both_copies(updates, params), window.grad_sum, params)
 
-    def _check_call(self, step: Step, state: WindowState) -> None:
+    def _check_call(self, step: Step, state: WindowState, gaps: Iterable[Path]) -> None:
         require_bound(self.axes)
         if self.in_bfloat16 and any(dtype_of(leaf) == np.float32 for leaf in step.take(state.grad_sum)):
             raise ValueError("`state` holds sums of another `dtype`. Convert it with `migrate`.")
@@ -180,9 +183,12 @@ class Accumulate(Wrapper):
                     f"`axis_name` would average the shards of '{'/'.join(path)}', which `shard_axes` splits"
                     " over it. Reduce the gradients yourself, and leave `axis_name` out."
                 )
-        is_unused = step.context.extra.get("weight") is not None and not self.weighted
-        if is_unused and not any(_names(node, "weight") for node, _ in inside()):
-            warnings.warn("accumulate: `weight` is ignored. Pass `weighted=True` to use it.", stacklevel=2)
+        require_own_gradients(step, self.axes, step.paths.difference(gaps))
+        if step.context.extra.get("weight") is not None and not self.weighted:
+            nodes = [node for node, _ in step.context.nodes()]
+            # A weighted one that is around this one, or beside it, has a use for it.
+            if _count_weighted(nodes) <= _count_weighted(node for node, _ in inside()):
+                require_a_reader_of_weight(nodes)
 
     def _is_due(self, state: WindowState, extra: Mapping[str, Any]) -> jax.Array:
         calls = jnp.asarray(state.mini_step) + 1
@@ -192,11 +198,14 @@ class Accumulate(Wrapper):
             raise ValueError(f"the schedule `steps` must give one number, got shape {np.shape(length)}.")
         else:
             due = ~(calls.astype(np.float32) < jnp.round(cast(length, np.dtype(np.float32))))
-        return due if extra.get("flush") is None else due | _flush(extra, self.axes)
+        return due if (early := flush.flushes(extra, self.axes)) is None else due | early
 
     def _advance(self, step: Step, state: WindowState, gaps: Container[Path]) -> WindowState:
         outer, due = step.context, self._is_due(state, step.context.extra)
         weight = weight_of(step)[0] if self.weighted else jnp.ones((), np.int32)
+        if (void := flush.void_in(outer)) is not None:
+            weight = jnp.where(void, 0, weight)
+            step.map(lambda _, gradient: flush.zeros_where(void, gradient))
         ends = closes = both(outer.gate, due)
         if outer.skipped is not None and hidden_scales.holds_one(state):
             ends |= outer.skipped  # That scale backs off, and the sums so far have the old one.
@@ -210,9 +219,13 @@ class Accumulate(Wrapper):
             gradients = gradients._replace(sums=list(map(fusion.written_out, gradients.sums)))
         whole = gradients.of_all_devices(closes, self.axes)
         context = outer._replace(gate=closes, seldom=True).offering(again=None)
-        if self.weighted:  # A window without weight takes no step.
+        if self.weighted or void is not None:  # A window without weight takes no step.
             due &= whole.total > 0
-            context = context._replace(gate=both(outer.gate, due)).with_extra(weight=whole.total)
+            context = context._replace(gate=both(outer.gate, due))
+        if void is not None:
+            context = context.with_extra(flush=outer.extra["flush"] != 0)
+        if self.weighted:
+            context = context.with_extra(weight=whole.total)
             state, context = self._with_loss(step, state, context, weight, ends)
         if not (self.axes or is_stored_first):
             terms = (weighed(update, weight if self.weighted else None) for update in step.updates)
@@ -265,6 +278,7 @@ class Accumulate(Wrapper):
             tally = tally.plus(step, terms, weight, self.axes, _seeds(step, state, "hessian_diag_sum"))
         whole, kept = tally.of_all_devices(ends, self.axes), tally.stored(step, before, ends)
         is_certain = terms is not None and given is None and not self.weighted
+        is_certain &= flush.void_in(step.context) is None
         context = context.with_extra(hessian_diag=step.put(state.hessian_diag_sum, whole.means()))
         context = context._replace(estimated=None if is_certain else whole.total > 0)
         diag_sum = step.put(state.hessian_diag_sum, kept.sums)
@@ -296,9 +310,9 @@ def accumulate(
     """Gradient accumulation: takes one step of `tx` on the mean gradient of `steps` micro-batches.
 
     Call `update` for each micro-batch. All but the last of an accumulation cycle return zero updates.
-    `update(..., flush=True)` ends the cycle with that call, unless a wrapper such as `skip_nonfinite` skips
-    it. With `weighted`, a call with `weight=0` is never skipped. `tx` gets the mean of the `hessian_diag`
-    estimates that were supplied, or `None` if all were `None`, and the last call's other extra arguments.
+    `update(..., flush=True)` ends the cycle with that call, or with the earlier ones if a wrapper such as
+    `skip_nonfinite` skips it. `tx` gets the mean of the `hessian_diag` estimates that were supplied, or
+    `None` if all were `None`, and the last call's other extra arguments.
 
     Args:
         tx: Any gradient transformation. Curvature is kept only if it holds AdaHessian

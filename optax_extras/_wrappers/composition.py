@@ -8,11 +8,12 @@ import jax
 import optax
 
 from optax_extras._base.types import PerLeaf, PyTree
-from optax_extras._engine import Context, Node, Transformation, public
+from optax_extras._engine import Context, Node, Transformation, flush, public
 from optax_extras._engine.node import by_position
 from optax_extras._interop.opaque import node_of
 from optax_extras._tree import paths
 from optax_extras._tree.labels import Labels
+from optax_extras._wrappers.chain_order import require_final_updates, require_unscaling_first
 
 
 class Chain(Node):
@@ -25,13 +26,18 @@ class Chain(Node):
         return by_position(self.links, state)
 
     def start(self, params: PyTree, context: Context) -> PyTree:
-        return tuple(link.start(params, context) for link in self.links)
+        states = tuple(link.start(params, context) for link in self.links)
+        require_unscaling_first(self.links, states, params)
+        return states
 
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
-        states = []
+        states: list[PyTree] = []
         for place, (link, old) in enumerate(zip(self.links, state, strict=True), 1):
-            repeats = context.shortcuts.repeats if place == len(self.links) else None
-            updates, new = link.run(updates, old, params, context.offering(repeats=repeats))
+            own = context if place == len(self.links) else context.offering(repeats=None)
+            if (void := flush.void_in(context)) is not None and not flush.cycles_in(state[:place]):
+                own = own.rejecting(void)
+            given, (updates, new) = updates, link.run(updates, old, params, own)
+            require_final_updates(states, link, (given, old, params, context), updates)
             states.append(new)
             context = context.after_a_change()
         return updates, tuple(states)
@@ -70,7 +76,12 @@ class Partition(Node):
         labels, states = self.labels.for_tree(updates, held), {}
         for group, part in self.parts:
             gradients, weights = (_shown_to(group, labels, tree) for tree in (updates, params))
-            changes, new = part.run(gradients, state.inner_states[group].inner_state, weights, context)
+            old = state.inner_states[group].inner_state
+            if (void := flush.void_in(context)) is None or flush.cycles_in(old):
+                changes, new = part.run(gradients, old, weights, context)
+            else:
+                changes, new = part.run(gradients, old, weights, context.rejecting(void))
+                changes = flush.zeros_where(void, changes)
             take = functools.partial(_taken_from, group)
             updates = jax.tree.map(take, labels, changes, updates, is_leaf=paths.is_absent)
             states[group] = optax.MaskedState(new)
@@ -82,7 +93,8 @@ def chain(*transformations: optax.GradientTransformation) -> Transformation:
     """Applies transformations one after another, with the steps and the state of `optax.chain`.
 
     Unlike `optax.chain`, it can be stored in a config, and our wrappers can skip a step or quantize the
-    state inside it without making a copy.
+    state inside it without making a copy. It also lets our clip scale `hessian_diag` for the later links,
+    puts off our rounding of half-precision weights to the end, and refuses an order that would be wrong.
 
     Args:
         *transformations: Ours, optax's or your own.

@@ -63,13 +63,14 @@ class Freeze(Node):
         gradients, weights = _hidden(updates, frozen), _hidden(params, frozen)
         if params is not None:
             gradients = jax.tree.map(_hole_for_none, gradients, weights, is_leaf=paths.is_entry)
-        moves, state = self.inner.run(gradients, state, weights, context)
         whole.map(lambda _, gradient: jnp.zeros_like(gradient))
+        zeros = whole.result(whole.result_dtypes)
+        moves, state = self.inner.run(gradients, state, weights, context)
 
         def merged(still: PyTree, move: PyTree) -> PyTree:
             return move if jax.tree.leaves(move) else still
 
-        return jax.tree.map(merged, whole.result(whole.result_dtypes), moves, is_leaf=paths.is_entry), state
+        return jax.tree.map(merged, zeros, moves, is_leaf=paths.is_entry), state
 
 
 def _read_frozen(label: str, value: Any) -> bool | None:

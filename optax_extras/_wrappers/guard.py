@@ -10,17 +10,20 @@ from jax import lax
 
 from optax_extras._algorithms.descent import Unscale
 from optax_extras._base.types import AxisNames, PyTree
-from optax_extras._engine import Context, Leaves, Node, Step, Transformation, both, public, successor
+from optax_extras._engine import Context, Leaves, Node, Step, Transformation, both, flush, public, successor
 from optax_extras._engine.norms import global_squares
+from optax_extras._engine.shard_specs import shard_specs_of
 from optax_extras._interop import hidden_scales
 from optax_extras._interop.opaque import node_of
-from optax_extras._numerics.dtypes import is_inexact, is_zero, like
+from optax_extras._numerics.dtypes import is_zero, like
 from optax_extras._sharding.placement import manual_axes, varying_axes
 from optax_extras._sharding.splits import max_over_devices, on_any_device, require_bound
 from optax_extras._state import Role, find, state_type, unboxed
+from optax_extras._tree import paths
 from optax_extras._wrappers.accumulate import Accumulate, WindowState
-from optax_extras._wrappers.tally import holds_weights, if_weighed, weight_of
-from optax_extras._wrappers.wrapper import Wrapper, shard_specs_of
+from optax_extras._wrappers.cycle_arguments import require_own_gradients
+from optax_extras._wrappers.tally import holds_weights, weight_of
+from optax_extras._wrappers.wrapper import Wrapper
 
 # From here on, the square in a second moment overflows float32.
 _LARGEST_NORM = 1e18
@@ -44,12 +47,10 @@ class GuardState(NamedTuple):
     inner_state: PyTree
 
 
-def _norm(
-    arrays: Sequence[jax.Array], axes: Sequence[AxisNames], devices: AxisNames, step: Step
-) -> jax.Array:
-    """The global norm, the same on every device, with NaN counted as infinite."""
+def _norm(arrays: Sequence[jax.Array], axes: Sequence[AxisNames], step: Step) -> jax.Array:
+    """The global norm, with NaN counted as infinite."""
     total = lax.stop_gradient(global_squares(arrays, axes, step.scalar_dtype))
-    return jnp.sqrt(max_over_devices(jnp.where(jnp.isnan(total), jnp.inf, total), devices))
+    return jnp.sqrt(jnp.where(jnp.isnan(total), jnp.inf, total))
 
 
 def _skipping_together(inside: Sequence[tuple[Node, PyTree]]) -> AxisNames:
@@ -75,22 +76,21 @@ def _split_axes(step: Step, inside: Sequence[tuple[Node, PyTree]]) -> list[AxisN
     return found
 
 
-def _drop_if_weightless(step: Step, weight: jax.Array) -> None:
-    """Whatever a micro-batch of weight 0 holds, it must not cost the other devices their call."""
-    step.map(lambda _, gradient: if_weighed(gradient, weight))
+def _drop_derivatives(step: Step, condition: jax.Array) -> None:
+    step.map(lambda _, gradient: flush.zeros_where(condition, gradient))
     if (diag := step.context.extra.get("hessian_diag")) is not None:
-        diag = jax.tree.map(lambda leaf: if_weighed(leaf, weight) if is_inexact(leaf) else leaf, diag)
-        step.context = step.context.with_extra(hessian_diag=diag)
+        step.context = step.context.with_extra(hessian_diag=flush.zeros_where(condition, diag))
 
 
 class Measures(NamedTuple):
-    """What a guard sees of one call. All but `weight` are the same on all `devices`."""
+    """What a guard sees of one call. All but `own_norm` and `weight` are the same on all `devices`."""
 
     devices: AxisNames
+    own_norm: jax.Array
     norm: jax.Array
     finite: jax.Array
     weight: jax.Array | None
-    # False where every device's weight is 0, or any is not allowed.
+    # False where every device's weight is 0, or any is not allowed, or the call is void.
     counts: jax.Array
     # Where true, the call is skipped although nothing has overflowed.
     refused: jax.Array | None
@@ -114,30 +114,43 @@ class Guard(Wrapper):
         weight, counts, refused = None, jnp.asarray(True), None
         if holds_weights(state):
             weight, allowed = weight_of(step)
-            _drop_if_weightless(step, weight)
+            for node, seen in inside:  # The next line hides where they came from.
+                if isinstance(node, Accumulate) and node.axes:
+                    require_own_gradients(step, node.axes, {entry.path for entry in paths.leaves(seen)})
+            # A weightless call's NaN must not cost the other devices theirs. `accumulate` tests its weight in
+            # the same words, so that XLA need not wait for this norm before it takes one inside.
+            _drop_derivatives(step, ~(weight > 0))
             refused = on_any_device(~allowed, devices)
             counts = on_any_device(weight > 0, devices) & ~refused
-        norm = _norm(step.updates, axes, devices, step)
+        if (void := flush.void_in(step.context)) is not None:
+            counts &= ~void
+        own = _norm(step.updates, axes, step)
         scales = (node.loss_scale for node, _ in inside if isinstance(node, Unscale))
-        norm /= like(next((scale for scale in scales if not is_zero(scale - 1)), 1.0), norm)
-        finite = norm < _LARGEST_NORM
+        own /= like(next((scale for scale in scales if not is_zero(scale - 1)), 1.0), own)
+        finite = (norm := max_over_devices(own, devices)) < _LARGEST_NORM
         if step.context.extra.get("hessian_diag") is not None:
-            finite &= _norm(step.curvature(optional=step.paths) or [], axes, devices, step) < _LARGEST_NORM
-        return Measures(devices, norm, finite, weight, counts, refused)
+            curvature = _norm(step.curvature(optional=step.paths) or [], axes, step)
+            finite &= max_over_devices(curvature, devices) < _LARGEST_NORM
+        return Measures(devices, own, norm, finite, weight, counts, refused)
 
     def admit(self, step: Step, state: GuardState, seen: Measures) -> GuardState:
         """Steps the inner transformation, unless something is not finite or the call is refused."""
-        context, accepted = step.context.rejecting(~seen.finite).offering(bounded=True), seen.finite
+        moves = accepted = seen.finite if seen.refused is None else seen.finite & ~seen.refused
+        if flush.cycles_in(state) and (early := flush.flushes(step.context.extra, seen.devices)) is not None:
+            early &= flush.is_pending(state)
+            moves |= early
+            _drop_derivatives(step, ~accepted)
+            step.context = flush.voided(step.context, early & ~accepted)
+        gate = both(step.context.gate, moves)
+        context = step.context.rejecting(~seen.finite)._replace(gate=gate).offering(bounded=True)
         if find(state, WindowState):
             context = _guarded_over(context, seen.devices)
         if seen.refused is not None:
             # A loss scale must not hear of this. Behind an opaque stage, only a branch can keep it still.
-            seldom = context.seldom or hidden_scales.holds_one(state)
-            context = context._replace(gate=both(context.gate, ~seen.refused), seldom=seldom)
-            accepted &= ~seen.refused
+            context = context._replace(seldom=context.seldom or hidden_scales.holds_one(state))
         inner_state = self.run_inner(step, state.inner_state, context)
-        step.move_only_if(accepted)
-        is_good = accepted if seen.weight is None else accepted & seen.counts
+        step.move_only_if(moves)
+        is_good = accepted & seen.counts
         skips, in_a_row = (jnp.where(accepted, count, optax.safe_increment(count)) for count in state[:2])
         recorded = skips, jnp.where(is_good, 0, in_a_row), successor(seen.norm, state.grad_norm, is_good)
         return GuardState._make([*map(step.commit, recorded, state[:3]), inner_state])

@@ -14,7 +14,7 @@ from optax_extras._engine import Context, Leaves, Step, Transformation, kinds, p
 from optax_extras._interop.hidden_scales import heeding
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.averages import reached
-from optax_extras._numerics.dtypes import cast, dtype_of, is_inexact, like, real_dtype, widened
+from optax_extras._numerics.dtypes import cast, like
 from optax_extras._state import Role, find, state_type, unboxed
 from optax_extras._wrappers.guard import Guard, GuardState
 from optax_extras._wrappers.wrapper import Wrapper
@@ -53,15 +53,8 @@ class DynamicLossScale(Wrapper):
         )
 
     def advance(self, step: Step, state: DynamicLossScaleState) -> DynamicLossScaleState:
-        def unscale(leaf: Any) -> Any:
-            if not is_inexact(leaf):
-                return leaf
-            return leaf * cast(1 / cast(state.loss_scale, real_dtype(dtype_of(leaf))), dtype_of(leaf))
-
         outer = step.context = heeding(step.context, state)
-        if (diag := outer.extra.get("hessian_diag")) is not None:
-            step.context = outer.with_extra(hessian_diag=jax.tree.map(unscale, widened(diag)))
-        step.map(lambda _, gradient: unscale(gradient))
+        step.scale_derivatives(1 / cast(state.loss_scale, step.scalar_dtype))
         seen = self.inner.measure(step, state.inner_state)
         guard = self.inner.admit(step, state.inner_state, seen)
         assert outer.gate is not None and outer.skipped is not None

@@ -11,9 +11,10 @@ from jax import lax
 
 from optax_extras._base.types import PyTree, Scalar
 from optax_extras._engine import Context, Leaves, Step, Transformation, kinds, public
+from optax_extras._engine.flush import zeros_where
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.dtypes import cast, like
-from optax_extras._sharding.splits import mean_of_replicas
+from optax_extras._sharding.splits import max_over_devices, mean_of_replicas
 from optax_extras._state import Role, find, state_type, unboxed
 from optax_extras._wrappers.guard import Guard, GuardState, Measures
 from optax_extras._wrappers.loss_scale import DynamicLossScaleState
@@ -23,8 +24,10 @@ from optax_extras._wrappers.wrapper import Wrapper
 _FLOAT32 = np.dtype(np.float32)
 # A rise of less than this share is float32's rounding, even after values that were all equal.
 _ROUNDING = 1e-5
-# After so many skipped calls in a row, a rise is taken for a lasting change.
+# After so many spikes in a row, a rise is taken for a lasting change.
 _PATIENCE = 6
+# No window is this long. The state may gain no field, so its counts' higher bits hold two more numbers.
+HELD_BELOW = 2**20
 
 
 def _report(state: Any, inside: Mapping[str, jax.Array]) -> dict[str, Any]:
@@ -33,7 +36,10 @@ def _report(state: Any, inside: Mapping[str, jax.Array]) -> dict[str, Any]:
 
 @state_type(Role.SPIKES, "skip_spikes", report=_report)
 class SpikeState(NamedTuple):
-    """The count of spikes, the recent norms and losses with their counts, and a `skip_nonfinite` state."""
+    """The count of spikes, the recent norms and losses with their counts, and a `skip_nonfinite` state.
+
+    From bit 20 up, `norms_held` also holds the usual `weight`, and `values_held` the spikes in a row.
+    """
 
     spikes: jax.Array
     norms: jax.Array
@@ -49,9 +55,12 @@ class Recent(NamedTuple):
     values: jax.Array
     count: jax.Array  # type: ignore[assignment]
 
+    def mean(self) -> jax.Array:
+        return (self.values / cast(jnp.maximum(self.count, 1), _FLOAT32)).sum()
+
     def limit(self, factor: Scalar) -> jax.Array:
         """The largest value that is no spike."""
-        recent, count = map(jnp.asarray, self)
+        recent, count = self
         held, n = jnp.arange(len(recent), dtype=count.dtype) < count, cast(jnp.maximum(count, 1), _FLOAT32)
         unit = jnp.maximum(jnp.abs(recent).max(), 1e-30)  # So that no square overflows or vanishes.
         mean = (recent / unit).sum() / n
@@ -59,13 +68,33 @@ class Recent(NamedTuple):
         margin = jnp.maximum(like(factor, deviation) * deviation, _ROUNDING * jnp.abs(mean))
         return jnp.where(2 * count >= len(recent), (mean + margin) * unit, jnp.inf)
 
-    def entered(self, step: Step, value: jax.Array, enters: jax.Array, is_new_level: jax.Array) -> "Recent":
+    def entered(self, value: jax.Array, enters: jax.Array, is_new_level: jax.Array) -> "Recent":
         """A new level also replaces every second value, which raises the limit above it at once."""
         longer = jnp.where(enters, jnp.minimum(self.count + 1, len(self.values)), self.count)
         place = jnp.arange(len(self.values), dtype=longer.dtype)
         is_filled = (place == 0) | (is_new_level & (place % 2 == 0) & (place < longer))
         shifted = jnp.where(enters, jnp.where(is_filled, value, jnp.roll(self.values, 1)), self.values)
-        return Recent(step.commit(shifted, self.values), step.commit(longer, self.count))
+        return Recent(shifted, longer)
+
+    def forgotten(self, condition: jax.Array) -> "Recent":
+        return zeros_where(condition, self)._replace(count=jnp.where(condition, 0, self.count))
+
+
+def _grade(weight: jax.Array) -> jax.Array:
+    """A weight in sixteenths of an octave, from 1 to 2,047."""
+    return jnp.clip(jnp.round(16 * jnp.log2(cast(weight, _FLOAT32))) + 1024, 1, 2047).astype(np.int32)
+
+
+def _discount(weight: jax.Array, usual: jax.Array) -> jax.Array:
+    """About `√(weight / usual)`, and at most 1: a mean over fewer tokens is that much noisier."""
+    lighter = jnp.maximum(usual - _grade(weight), 0)
+    return jnp.exp2(-(lighter + jnp.minimum(lighter, 8)).astype(np.float32) / 32)  # `usual` is not exact.
+
+
+def _usual_after(usual: jax.Array, weight: jax.Array, calls: jax.Array) -> jax.Array:
+    """It rises eight times as fast as it falls, so that one call in nine is heavier. It settles at first."""
+    pace = jnp.maximum(64 // (calls + 1), 1)
+    return jnp.where(usual == 0, _grade(weight), usual + jnp.clip(_grade(weight) - usual, -pace, 8 * pace))
 
 
 def _loss(given: Any, seen: Measures) -> jax.Array:
@@ -100,27 +129,60 @@ class SkipSpikes(Wrapper):
         if np.shape(state.norms) != (self.window,):
             raise ValueError(f"`window` is {self.window}, but the state's has shape {np.shape(state.norms)}.")
         seen = self.inner.measure(step, state.inner_state)
-        norm = cast(seen.norm, _FLOAT32)
+        (usual, norms_held), (in_a_row, values_held) = (
+            jnp.divmod(held, HELD_BELOW) for held in (state.norms_held, state.values_held)
+        )
+        norms, values = (
+            Recent(jnp.asarray(state.norms), norms_held),
+            Recent(jnp.asarray(state.values), values_held),
+        )
+        norm, enters, discount = cast(seen.norm, _FLOAT32), seen.counts & seen.finite, None
+        # Inside a weighted `accumulate`, the weight is that of the cycle.
+        if is_loss(weight := step.context.extra.get("weight") if seen.weight is None else seen.weight):
+            weight = lax.stop_gradient(cast(weight, _FLOAT32))
+            # Calls whose weights are unknown are no measure for this one.
+            norms, values = (recent.forgotten(enters & (usual == 0)) for recent in (norms, values))
+            norm = max_over_devices(cast(seen.own_norm, _FLOAT32) * _discount(weight, usual), seen.devices)
+            weight = mean_of_replicas(weight, seen.devices)
+            discount = _discount(weight, usual)
+            usual = jnp.where(enters, _usual_after(usual, weight, norms.count), usual)
         for scale in find(state, DynamicLossScaleState):  # Its growth would look like a spike.
             norm /= cast(scale.loss_scale, _FLOAT32)
-        is_lasting = jnp.asarray(state.inner_state.consecutive_skips) >= _PATIENCE
 
         def judged(recent: Recent, value: jax.Array, is_finite: jax.Array) -> tuple[jax.Array, Recent]:
-            limit = recent.limit(self.factor)
+            limit, is_lasting = recent.limit(self.factor), in_a_row >= _PATIENCE
             # At its full height, one spike would raise the limit so far that the next ones pass.
             remembered = jnp.where(is_lasting, value, jnp.minimum(value, limit))
-            recent = recent.entered(step, remembered, seen.counts & is_finite, is_lasting & (value > limit))
-            return ~is_finite | (value > limit), recent
+            is_high = is_finite & (value > limit)
+            return is_high, recent.entered(remembered, seen.counts & is_finite, is_lasting & is_high)
 
-        (spike, norms), values = judged(Recent(*state[1:3]), norm, seen.finite), Recent(*state[3:5])
+        is_high, norms = judged(norms, norm, seen.finite)
+        is_finite = seen.finite
         if step.context.extra.get("value") is not None:
             value = _loss(step.context.extra["value"], seen)
+            if discount is not None:
+                mean = values.mean()
+                value = jnp.where(
+                    (discount < 1) & (values.count > 0), mean + (value - mean) * discount, value
+                )
             in_loss, values = judged(values, value, jnp.isfinite(value))
-            spike |= in_loss
-        spike &= seen.counts & seen.finite
-        spikes = step.commit(jnp.where(spike, optax.safe_increment(state.spikes), state.spikes), state.spikes)
+            is_high, is_finite = is_high | in_loss, is_finite & jnp.isfinite(value)
+        spike = enters & (is_high | ~is_finite)
+        # What is not finite says nothing of the level, so it neither lengthens nor ends a row of spikes.
+        in_a_row = jnp.where(
+            enters & is_finite, jnp.where(is_high, jnp.minimum(in_a_row + 1, _PATIENCE), 0), in_a_row
+        )
+        spikes = jnp.where(spike, optax.safe_increment(state.spikes), state.spikes)
+        new = (
+            spikes,
+            norms.values,
+            usual * HELD_BELOW + norms.count,
+            values.values,
+            in_a_row * HELD_BELOW + values.count,
+        )
         seen = seen._replace(refused=spike if seen.refused is None else spike | seen.refused)
-        return SpikeState(spikes, *norms, *values, self.inner.admit(step, state.inner_state, seen))
+        recorded = list(map(step.commit, new, state[:5]))
+        return SpikeState._make([*recorded, self.inner.admit(step, state.inner_state, seen)])
 
 
 @public
@@ -132,10 +194,11 @@ def skip_spikes(
     A spike is a gradient norm more than `factor` standard deviations above the mean of the last
     `window` finite ones. If `update` gets the loss as `value=`, the same goes for that, and a loss
     that is not finite is skipped too. Nothing is a spike until half that many have been seen. A spike is
-    remembered only at the height of the limit, so it does not hide later ones. After six skipped calls in a
-    row, the seventh spike is taken for a new level, and is the last to be skipped. A level that only some
-    calls have takes longer to be accepted. A dynamic loss scale does not back off for a spike.
-    `diagnostics` reports the skips. It accepts `SparseRows`.
+    remembered only at the height of the limit, so it does not hide later ones. The seventh spike in a row
+    is taken for a new level, and is the last to be skipped. A level that only some calls have takes longer
+    to be accepted. If `update` gets a `weight`, a call with a fraction f of the usual one may stray 1/√f
+    times as far. A dynamic loss scale does not back off for a spike. `diagnostics` reports the skips.
+    It accepts `SparseRows`.
 
     Args:
         tx: Any gradient transformation.

@@ -42,13 +42,9 @@ def is_loss(value: Any) -> TypeGuard[jax.Array]:
     return is_numeric(value) and np.shape(value) == () and not jnp.iscomplexobj(value)
 
 
-def if_weighed(term: jax.Array, weight: jax.Array) -> jax.Array:
-    """`term`, but 0 for a weight of 0: a mean over no tokens is NaN."""
-    return jnp.where(weight > 0, term, jnp.zeros_like(term))
-
-
 def weighed(term: jax.Array, weight: jax.Array | None) -> jax.Array:
-    return term if weight is None else if_weighed(term, weight) * like(weight, term)
+    """`term` times its weight, and 0 for a weight of 0: a mean over no tokens is NaN."""
+    return term if weight is None else jnp.where(weight > 0, term, jnp.zeros_like(term)) * like(weight, term)
 
 
 class Tally(NamedTuple):

@@ -1,5 +1,6 @@
 """A running average of the weights."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -11,17 +12,21 @@ import optax
 from optax_extras._base.checks import errors_from
 from optax_extras._base.types import PyTree, Scalar
 from optax_extras._engine import Context, Leaves, Step, Transformation, both, kinds, public, successor
+from optax_extras._engine.half_weights import rounded
 from optax_extras._engine.step import apply_updates
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics import rounding
-from optax_extras._numerics.averages import bias_correction
+from optax_extras._numerics.averages import log_decay
 from optax_extras._numerics.dtypes import cast, is_half, is_inexact, like, widened
 from optax_extras._sharding.placement import readable, split_like
 from optax_extras._sharding.splits import on_any_device
 from optax_extras._state import Role, find, spec_of, state_type, unboxed
 from optax_extras._tree import paths
+from optax_extras._tree.rows import SparseRows
 from optax_extras._wrappers.exported_weights import get_master_weights, precise_weights
 from optax_extras._wrappers.wrapper import Wrapper
+
+_SPANS = 512
 
 
 @state_type(Role.AVERAGE, "with_weight_average", like_params=("average",))
@@ -42,10 +47,51 @@ def _took_a_step(step: Step, old: PyTree, new: PyTree) -> jax.Array | None:
     return on_any_device(stepped)
 
 
+def _log_product(schedule: optax.Schedule, steps: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The logarithm of the product of the first `steps` decays, which the state has no place for.
+
+    It is exact for 1,024 steps. Later, the steps are sampled in spans that are shortest at both ends, and at
+    most 4% as long as their distance from the nearer one.
+    """
+    half, places = (steps + 1) // 2, np.arange(_SPANS + 1, dtype=np.int32)
+    grown = (half.astype(np.float32) ** (places / np.float32(_SPANS)).astype(np.float32)).astype(np.int32)
+    first = jnp.minimum(jnp.maximum(places, grown), half).at[0].set(0).at[-1].set(half)
+    edges = jnp.concatenate([first, jnp.maximum(steps - first[-2::-1], half)])
+    middles, lengths = edges[:-1] + jnp.diff(edges) // 2, jnp.diff(edges)
+    try:
+        decays = jax.vmap(lambda count: cast(schedule(count), dtype))(middles)
+    except jax.errors.ConcretizationTypeError:  # Outside `jit`, a schedule may branch in Python.
+        decays = jnp.array([schedule(count) for count in middles.tolist()], dtype)
+    return jnp.sum(lengths.astype(dtype) * log_decay(decays, dtype))
+
+
+def _round_now(step: Step) -> None:
+    """The average must see which way each half-precision weight goes, and nothing changes that later."""
+    if step.context.unrounded:
+        updates = step.leaves_of(
+            rounded(step.as_tree(step.updates), step.given_params, step.context), "updates"
+        )
+        step.replace([u.values if isinstance(u, SparseRows) else u for u in updates])
+        step.count_as_rounded()
+
+
 class WeightAverage(Wrapper):
     decay: Scalar
+    schedule: optax.Schedule | None = None
 
     takes_rows = True
+
+    def knowing(self, arguments: dict[str, Any]) -> "WeightAverage":
+        return dataclasses.replace(self, schedule=arguments["decay"])
+
+    def _share(self, t: jax.Array, dtype: np.dtype) -> jax.Array:
+        """The newest weights' share in the average, which is stored corrected so that anyone can read it."""
+        log_product = t.astype(dtype) * log_decay(self.decay, dtype)
+        if self.schedule is not None:
+            log_product = _log_product(self.schedule, t - 1, dtype) + log_decay(self.decay, dtype)
+        share = like(1 - self.decay, log_product) * (-1 / jnp.expm1(log_product))
+        # A schedule may end at a decay of 1, which is taken to ask for the plain mean.
+        return jnp.where((t == 1) | (self.decay == 1), 1 / t.astype(dtype), share)
 
     def start(self, params: PyTree, context: Context) -> WeightAverageState:
         leaves = Leaves(params)
@@ -55,13 +101,10 @@ class WeightAverage(Wrapper):
         step.require_params()
         inner_state = self.run_inner(step, state.inner_state, step.context)
         stepped = _took_a_step(step, state.inner_state, inner_state)
+        _round_now(step)
         gate = step.context.gate if stepped is None else both(step.context.gate, stepped)
         t = jnp.asarray(optax.safe_increment(state.count))
-        # The average is stored corrected, so it can be read without knowing `decay`.
-        correction = bias_correction(self.decay, t.astype(step.scalar_dtype))
-        share = like(1 - self.decay, correction) * correction
-        # A schedule may end at a decay of 1, where the limit of that share is 1 / t.
-        share = jnp.where((t == 1) | (self.decay == 1), 1 / like(t, share), share)
+        share = self._share(t, step.scalar_dtype)
         weights = {entry.path: entry.value for entry in paths.entries(self._weights_after(step, inner_state))}
 
         def advanced(entry: paths.Entry) -> Any:
@@ -83,11 +126,11 @@ class WeightAverage(Wrapper):
         held = step.context.held
         params = step.given_params if held.copied else held.narrowed(step.given_params)
 
-        def rounded(weight: Any, exact: Any) -> Any:
+        def as_held(weight: Any, exact: Any) -> Any:
             return rounding.nearest(exact, weight.dtype).astype(weight.dtype) if is_half(weight) else exact
 
         moved = apply_updates(widened(params), self.finish(step, inner_state))
-        return precise_weights(inner_state, jax.tree.map(rounded, params, moved))
+        return precise_weights(inner_state, jax.tree.map(as_held, params, moved))
 
 
 @public

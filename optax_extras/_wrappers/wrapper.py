@@ -1,6 +1,5 @@
-"""The base of every wrapper, and how one learns which part of each leaf it holds inside `shard_map`."""
+"""The base of every wrapper."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -10,13 +9,11 @@ import numpy as np
 from optax_extras._base.types import Path, PyTree
 from optax_extras._engine import Context, Leaves, Node, Stage, Step
 from optax_extras._engine.context import Repeats
-from optax_extras._engine.node import Described
+from optax_extras._engine.shard_specs import shard_specs_of, specs_by_path
 from optax_extras._interop import lookahead
-from optax_extras._numerics.dtypes import at_least_float32, is_half, is_inexact
-from optax_extras._sharding.placement import manual_axes
-from optax_extras._sharding.splits import ShardSpec, read_shard_spec
+from optax_extras._numerics.dtypes import at_least_float32, is_half
+from optax_extras._sharding.splits import ShardSpec
 from optax_extras._state import find
-from optax_extras._tree import paths
 from optax_extras._tree.options import Option
 from optax_extras._tree.rows import SparseRows, flatten_rows
 from optax_extras._xla import fusion
@@ -67,7 +64,7 @@ class Wrapper(Stage):
     def shard_specs(self, own: Option[ShardSpec], leaves: Leaves, context: Context) -> dict[Path, ShardSpec]:
         """Its `own` `shard_axes`, or else those of the transformations inside, where a spec says most."""
         if own.given is not None:
-            return _by_path(own, leaves.tree)
+            return specs_by_path(own, leaves.tree)
         inside = shard_specs_of(self.inner.descendants(leaves.tree, context))
         found = [pair for pair in inside if pair[1] is not None]
         return dict(sorted(found, key=lambda pair: not isinstance(pair[1], tuple)))
@@ -95,21 +92,3 @@ def _adopt(step: Step, updates: PyTree, repeats: Repeats) -> None:
         return found[index][1] if again is None else again(step.params[index])
 
     step.replace([values for _, values in found], repeat if repeats else None)
-
-
-def _by_path(option: Option[ShardSpec], params: PyTree) -> dict[Path, ShardSpec]:
-    found = paths.entries(params)
-    present = [
-        e for e in found if not paths.is_absent(e.value) and (paths.is_entry(e.value) or is_inexact(e.value))
-    ]
-    return dict(zip((e.path for e in present), option.resolve(params, found, present, None), strict=True))
-
-
-def shard_specs_of(nodes: Iterable[tuple[Node, PyTree]]) -> list[tuple[Path, ShardSpec]]:
-    """What these transformations were given as `shard_axes`, leaf by leaf."""
-    return [
-        pair
-        for node, params in (nodes if manual_axes() else ())
-        if isinstance(node, Described) and (given := dict(node.arguments).get("shard_axes")) is not None
-        for pair in _by_path(Option("shard_axes", given, read_shard_spec), params).items()
-    ]

@@ -78,6 +78,26 @@ def sum_of_squares(
     )
 
 
+def two_sums_of_squares(
+    update: jax.Array, moment: jax.Array, stacked: Axes, block: int, again: Callable[[], jax.Array] | None
+) -> tuple[jax.Array, jax.Array]:
+    """`sum_of_squares` of an update, and of a moment behind it, which is summed in blocks of `block`.
+
+    With one more sum, a GPU would no longer advance the moments in place. So there the two are the parts of
+    one complex sum.
+    """
+    update = update if again is None or update.size < LARGE else again()
+
+    def apart() -> tuple[jax.Array, jax.Array]:
+        return sum_of_squares(update, stacked, COSTLY), sum_of_squares(moment, stacked, block)
+
+    def together() -> tuple[jax.Array, jax.Array]:
+        total = lax.complex(abs_squared(update), abs_squared(moment)).sum(other_axes(stacked, update.ndim))
+        return total.real, total.imag
+
+    return lax.platform_dependent(cpu=apart, default=together)
+
+
 def largest_in_rows(array: jax.Array) -> jax.Array:
     """The largest magnitude along the last axis of a float32 array; NaN where there is one.
 
@@ -105,18 +125,22 @@ def _in_groups(items: Sequence[Any], kinds: Sequence[Any], apart: Any, together:
         yield indices, apart(group) if single else lax.platform_dependent(group, cpu=apart, default=together)
 
 
-def total_of_squares(arrays: Sequence[jax.Array], dtype: np.dtype) -> jax.Array:
-    """This device's sum over all `arrays`.
+def total_of_squares(arrays: Sequence[jax.Array], dtype: np.dtype, scale: float) -> jax.Array:
+    """This device's sum over all `arrays`, each times `scale`.
 
     On an accelerator each sum is a kernel, whose launch costs more than a small leaf does. So small
     leaves of one type are stacked first; but not on a mesh, which may split them in different ways.
     """
 
+    def scaled(array: jax.Array) -> jax.Array:
+        return array if scale == 1 else array * scale
+
     def apart(group: Sequence[jax.Array]) -> jax.Array:
-        return jnp.stack([cast(sum_of_squares(array, (), CHEAP), dtype) for array in group])
+        return jnp.stack([cast(sum_of_squares(scaled(array), (), CHEAP), dtype) for array in group])
 
     def together(group: Sequence[jax.Array]) -> jax.Array:
-        return cast(_sum_of_squares(jnp.stack(group), (0,)), dtype)
+        # Sums at two scales share one stack: a kernel with two takes seconds to compile.
+        return cast(_sum_of_squares(scaled(jnp.stack(group)), (0,)), dtype)
 
     kinds = [jax.typeof(a) if a.size < LARGE and is_alone(a) else None for a in arrays]
     return jnp.concatenate([sums for _, sums in _in_groups(arrays, kinds, apart, together)]).sum()

@@ -34,3 +34,8 @@ def rows_for_leaves(table: jax.Array, sizes: Sequence[int]) -> Iterator[jax.Arra
         if size >= _APART:
             disguised = lax.optimization_barrier(disguised)
         yield (disguised if size >= _APART else table)[row]
+
+
+def as_operand(constant: int) -> jax.Array:
+    """A uint32 that a kernel reads. Written into it, it would make each leaf's kernel another to compile."""
+    return lax.optimization_barrier(np.uint32(constant))

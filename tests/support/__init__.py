@@ -65,6 +65,11 @@ def train(tx, params, gradients, state=None):
     return params, state
 
 
+def against_the_clip(diag, grads, max_norm):
+    """The curvature that a clip scales to `diag`. Stored records are from a clip that left it alone."""
+    return optax.tree.scale(jnp.maximum(optax.tree.norm(grads) / max_norm, 1), diag)
+
+
 def first_update(tx, params, grads, **extra):
     return tx.update(grads, tx.init(params), params, **extra)[0]
 

@@ -23,7 +23,10 @@ FAULTS = {
         "_wrappers.tally.Tally.plus",
         lambda old, step, terms, *_: type(old)(terms, old.total * 0 + 1),
     ),
-    "with_weight_average": ("_wrappers.weight_average.bias_correction", lambda decay, t: jnp.ones_like(t)),
+    "with_weight_average": (
+        "_wrappers.weight_average.WeightAverage._share",
+        lambda _, t, dtype: jnp.ones((), dtype),
+    ),
     "freeze": ("_wrappers.freeze.Freeze.frozen", lambda *_: set()),
     "with_master_weights": ("_formats.master_weights.current_master", lambda master, weight, dtype: weight),
     "with_master_weights-24": ("_numerics.rounding.joined", lambda weight, low_byte, dtype: weight),

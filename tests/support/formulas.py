@@ -30,7 +30,8 @@ def adan(w, grads, rate, decay, b1, b2, b3, eps, eps_root, proximal):
 
 
 def lamb(w, grads, rate, decay, min_ratio, max_ratio, convention, **adam):
-    measured = tested = u = adam_direction(grads, **adam) + decay * w
+    measured = u = adam_direction(grads, **adam) + decay * w
+    tested = u if np.any(average(grads, adam["b1"])) else 0
     if convention == "mindspore":
         inside = {**adam, "eps": 0, "eps_root": adam["eps_root"] + adam["eps"]}
         measured, tested = adam_direction(grads, **inside) + decay * w, grads[-1]
@@ -54,7 +55,7 @@ def ralars(w, grads, rate, decay, force_adaptive_momentum, scale_clip, **adam):
     plain = r is None and not force_adaptive_momentum
     u = (average(grads, adam["b1"]) if plain else (r or 1) * adam_direction(grads, **adam)) + decay * w
     scale = np.clip(norm(w), *scale_clip)
-    return w - rate * (scale / norm(u) if scale and norm(u) else 1) * u
+    return w - rate * (scale / norm(u) if scale and norm(u) and np.any(average(grads, adam["b1"])) else 1) * u
 
 
 def adahessian(w, grads, rate, decay, b1, b2, eps, eps_root, hessian_power, estimates):
@@ -136,9 +137,9 @@ def own_rule(w, grads, rate, decay, b1):
     return w - rate * (u + decay * w)
 
 
-def clipped(grads, max_norm):
+def clip_factor(grads, max_norm):
     total = np.sqrt(sum(norm(g) ** 2 for g in grads))
-    return [g * (max_norm / max(total, max_norm) if max_norm else 1) for g in grads]
+    return max_norm / max(total, max_norm) if max_norm else 1
 
 
 def matrix_rule(w, grads, rate, decay, b1, adam_b1, adam_b2, adam_eps):
@@ -149,12 +150,14 @@ def matrix_rule(w, grads, rate, decay, b1, adam_b1, adam_b2, adam_eps):
 
 
 def run(formula, params, gradients, learning_rate, weight_decay, max_grad_norm, **options):
-    history, params = [], list(params)
+    history, estimates, params = [], [], list(params)
     for grads in gradients:
-        history.append(clipped(grads, max_grad_norm))
+        factor = clip_factor(grads, max_grad_norm)
+        history.append([g * factor for g in grads])
+        estimates.append([(np.abs(g) + 1) * factor for g in grads])  # The stand-in.
         for i, w in enumerate(params):
-            if "estimates" in inspect.signature(formula).parameters:  # The stand-in, which is not clipped.
-                options["estimates"] = np.array([np.abs(past[i]) + 1 for past in gradients[: len(history)]])
+            if "estimates" in inspect.signature(formula).parameters:
+                options["estimates"] = np.array([past[i] for past in estimates])
             params[i] = formula(
                 w, np.array([past[i] for past in history]), learning_rate, weight_decay, **options
             )

@@ -30,8 +30,9 @@ class Optimizer:
     def step(self, weights, grads, diag):
         options = dict(self.options)
         rate, decay = options.pop("learning_rate"), options.pop("weight_decay")
-        self.gradients.append(formulas.clipped(grads, options.pop("max_grad_norm")))
-        self.estimates += [] if diag is None else [diag]
+        factor = formulas.clip_factor(grads, options.pop("max_grad_norm"))
+        self.gradients.append([g * factor for g in grads])
+        self.estimates += [] if diag is None else [[h * factor for h in diag]]
         curved = "estimates" in inspect.signature(self.formula).parameters
         if self.formula is formulas.adahessian and not self.estimates:
             return weights
@@ -101,8 +102,8 @@ class Spikes(Guard):
     norms, spikes, in_a_row = (), 0, 0
 
     def step(self, weights, grads, diag):
-        is_lasting, self.in_a_row = self.in_a_row >= 6, self.in_a_row + 1
         if _finite(grads) and _finite(diag):
+            is_lasting, self.in_a_row = self.in_a_row >= 6, self.in_a_row + 1
             norm, recent = np.linalg.norm(list(map(np.linalg.norm, grads))), self.norms
             limit = np.mean(recent) + FACTOR * np.std(recent) if 2 * len(recent) >= WINDOW else np.inf
             self.norms = (norm if is_lasting else min(norm, limit), *recent)[:WINDOW]
