@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -42,11 +44,26 @@ def _by_path(tx: optax.GradientTransformation, rate: Any) -> optax.GradientTrans
     return ox.chain(tx, optax.scale(-1), ox.scale_by_learning_rate(rate))
 
 
-def _optax_muon(rate: Any, b1: Any, weight_decay: Any, mask: Any) -> optax.GradientTransformation:
-    # With steps of AdamW's size, as ours has.
-    options = {"adam_b1": jnp.minimum(b1, 0.9), "adam_b2": 0.95, "consistent_rms": 0.2}
-    tx = optax.contrib.muon(1.0, beta=b1, weight_decay=weight_decay, weight_decay_mask=mask, **options)
-    return _by_path(tx, rate)
+def _optax_muon(rate: Any, b1: Any, weight_decay: Any, mask: Any, *, head: str) -> Any:
+    """With our matrices, our step size and our weight decay."""
+    numbers = optax.contrib.MuonDimensionNumbers
+    matrices = {head: None, "*/out/kernel": numbers((0, 1), 2), "*Attention*/kernel": numbers(0, (1, 2))}
+    matrices["*/kernel"] = numbers(0, 1)
+
+    def of_leaf(path: Any, _: Any) -> Any:
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        return next((axes for pattern, axes in matrices.items() if fnmatchcase(name, pattern)), None)
+
+    tx = optax.contrib.muon(
+        1.0,
+        beta=b1,
+        adam_b1=jnp.minimum(b1, 0.9),
+        adam_b2=0.95,
+        consistent_rms=0.2,
+        muon_weight_dimension_numbers=functools.partial(jax.tree.map_with_path, of_leaf),
+    )
+    # Its own mask does not reach its AdamW part, so the decay is a link of its own.
+    return _by_path(optax.chain(tx, optax.add_decayed_weights(-weight_decay, mask)), rate)
 
 
 def _optax_sophia(rate: Any, b1: Any, weight_decay: Any, mask: Any) -> optax.GradientTransformation:
@@ -72,7 +89,7 @@ def contestants(size: Size = SMALL) -> dict[str, study.Contestant]:
         "soap_muon": matrix_method(rules.soap_muon),
         "muon, Polar Express": matrix_method(coefficients="polar_express"),
         "muon, cautious decay": matrix_method(cautious_decay=True),
-        "optax.contrib.muon": study.Contestant(_optax_muon, 0.03),
+        "optax.contrib.muon": study.Contestant(functools.partial(_optax_muon, head=_head(size)), 0.03),
         "optax.contrib.sophia": study.Contestant(_optax_sophia, 0.003),
     }
 
@@ -132,10 +149,17 @@ def tune(name: str, size: Size, steps: int, start: Setting | None = None) -> Tun
 
 
 def main() -> None:
-    size = transformer.SIZES[transformer.size_parser("fewer_steps", __doc__).parse_args().size]
-    tuned = {(name, size.steps): tune(name, size, size.steps) for name in contestants(size)}
+    parser, names = transformer.size_parser("fewer_steps", __doc__), list(contestants())
+    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="OPTIMIZER")
+    options = parser.parse_args()
+    size, shortened = transformer.SIZES[options.size], [name for name in SHORTENED if name in options.only]
+    tuned = {(name, size.steps): tune(name, size, size.steps) for name in options.only}
     for steps in (round(share * size.steps) for share in SHORTER):
-        tuned |= {(name, steps): tune(name, size, steps, tuned[name, size.steps].best) for name in SHORTENED}
+        tuned |= {(name, steps): tune(name, size, steps, tuned[name, size.steps].best) for name in shortened}
+    # Tuning on one seed can stop short, so optax's Muon also runs with the setting that was found for ours.
+    for (name, steps), peer in list(tuned.items()):
+        if name == "optax.contrib.muon" and ("muon", steps) in tuned:
+            tuned[f"{name}, our setting", steps] = Tuned(peer.trainer, tuned["muon", steps].best, 0)
     print("  Timing the best settings.", flush=True)
     # Seed by seed, so that all see the same machine.
     rounds = [

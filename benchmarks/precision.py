@@ -20,6 +20,10 @@ SETUPS = {
     "7 bytes": RECIPES["7byte"],
     "6 bytes": RECIPES["6byte"],
 }
+ROUNDINGS = {
+    "with_stochastic_rounding": Recipe("bfloat16", (ox.with_stochastic_rounding,)),
+    "Plain bfloat16": Recipe("bfloat16"),
+}
 MICRO_BATCHES = 8
 _SUMS = functools.partial(ox.accumulate, steps=MICRO_BATCHES)
 _SMALL_SUMS, _SEVEN = functools.partial(_SUMS, dtype="bfloat16"), RECIPES["7byte"].wrappers
@@ -84,6 +88,8 @@ def main() -> None:
             ".3f",
             -1,
         ),
+        "mnist1d-plain": ("MNIST-1D, test accuracy in %", accuracies, ROUNDINGS, ".1f", 1),
+        "transformer-plain": ("Transformer, validation loss", losses, ROUNDINGS, ".3f", -1),
         "sums": (f"Transformer, in {MICRO_BATCHES} micro-batches", losses, SUMS, ".3f", -1),
         "clips": ("Transformer, with stochastic rounding and 8 bits", losses, CLIPS, ".3f", -1),
     }

@@ -37,6 +37,8 @@ SHRINK = 3e-4
 # Adan and AdamW again, each with the other's momentum, to tell the algorithm from its default.
 CONTESTANTS = study.CONTESTANTS | {
     "adan, b1=0.9": study.Contestant(functools.partial(ox.adan, b1=0.9), 0.1),
+    # With our `eps_root` too: its own default of 1e-8 damps the steps of small gradients.
+    "optax.adan, b1=0.9": study.Contestant(functools.partial(optax.adan, b1=0.9, eps_root=0.0), 0.1),
     "adamw, b1=0.98": study.Contestant(functools.partial(ox.adamw, b1=0.98), 0.03),
 }
 

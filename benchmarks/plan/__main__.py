@@ -12,7 +12,7 @@ import optax
 
 import optax_extras as ox
 from benchmarks import reporting
-from benchmarks.plan import h100, large_muon, largest, many_leaves, whole_steps
+from benchmarks.plan import compile_time, h100, large_muon, largest, many_leaves, whole_steps
 from benchmarks.speed import matrices
 from benchmarks.speed.optimizers import CURVED, MATCHES, OPTIONS, SMALL, six_bytes
 from benchmarks.speed.trees import TREES
@@ -38,6 +38,7 @@ class Case(NamedTuple):
 
 _CLIPPED = ox.adamw(**OPTIONS, max_grad_norm=5.0)
 _PEER_CLIPPED = optax.chain(optax.clip_by_global_norm(5.0), optax.adamw(**OPTIONS))
+_HALF_MUON = matrices.peer(dtype="bfloat16")  # Ours iterates in half precision on a GPU.
 
 
 def _fine_tuning() -> optax.GradientTransformation:
@@ -69,11 +70,11 @@ CASES = {
     "adahessian": _matched("adahessian", 32),
     "sophia": _matched("sophia", 32),
     "muon": Case(
-        matrices.MUON, matrices.PEER, 70, most_scratch=7.5, most_all_reduces=5, most_other_collectives=4
+        matrices.MUON, _HALF_MUON, 70, most_scratch=7.5, most_all_reduces=5, most_other_collectives=4
     ),
     "muon, bfloat16 products": Case(
         ox.muon(**OPTIONS, ns_dtype="bfloat16"),
-        matrices.PEER,
+        _HALF_MUON,
         72,
         most_scratch=8.5,
         most_all_reduces=11,
@@ -100,12 +101,14 @@ CASES = {
         44.5,
         most_all_reduces=1,
     ),
+    "adamw, bfloat16 weights": _matched("adamw", 22)._replace(dtype="bfloat16"),
+    "adamw, bfloat16 weights, clipped": Case(_CLIPPED, _PEER_CLIPPED, 24, dtype="bfloat16"),
     **_small("adamw, 7 bytes", 17, 3.15),
     **_small("adamw, 6 bytes", 15, 2.15),
     **_small("adamw, 7 bytes, clipped and guarded", 19, 3.15, 1),
     **_small("adan, 24 bits", 24, 5.3),
-    **_small("lamb, 24 bits", 22.5, 3.15, 1, most_scratch=0.8, most_bytes_on_eight=24),
-    **_small("ralars, 24 bits", 22.5, 3.15, 1, most_scratch=0.8, most_bytes_on_eight=24),
+    **_small("lamb, 24 bits", 22.5, 3.15, 2, most_scratch=0.8, most_bytes_on_eight=24),
+    **_small("ralars, 24 bits", 22.5, 3.15, 2, most_scratch=0.8, most_bytes_on_eight=24),
     **_small("adahessian, 24 bits", 19, 3.15, 1),
     **_small("optax.adamw, 7 bytes", 17, 3.15),
     "adamw, 6 bytes, fine-tuning": Case(
@@ -156,7 +159,7 @@ def misses(case: Case, counts: Counts, cards: int) -> Iterator[str]:
 
 
 def main() -> None:
-    steps = [*CASES, "large", "whole", "leaves"]
+    steps = [*CASES, "large", "whole", "leaves", "compile"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plan", description=__doc__)
     parser.add_argument("--cards", nargs="+", type=int, choices=[1, 8], default=[1, 8])
     parser.add_argument("--only", nargs="+", choices=steps, default=steps, metavar="STEP")
@@ -173,10 +176,11 @@ def main() -> None:
         rows = []
         for name in filter(CASES.__contains__, options.only):
             case = CASES[name]
-            if options.quick and cards == 1 and case.dtype == "bfloat16":
+            if options.quick and cards == 1 and case.most_bytes_on_eight < math.inf:
                 continue  # These take longest to compile, and their bytes have a limit on eight cards too.
-            ours = count(case.ours, cards, case.dtype, name.startswith(CURVED))
-            peer = "-" * len(ours) if options.quick else count_peer(case.peer, cards)
+            step = cards, case.dtype, name.startswith(CURVED)
+            ours = count(case.ours, *step)
+            peer = "-" * len(ours) if options.quick else count_peer(case.peer, *step)
             rows.append([name, *(f"{a} / {b}" for a, b in zip(ours, peer, strict=True))])
             failures += [f"{name}, on {cards} H100: {miss}" for miss in misses(case, ours, cards)]
         header = [
@@ -198,6 +202,8 @@ def main() -> None:
         failures += whole_steps.main(options.quick)
     if "leaves" in options.only and not options.quick:
         many_leaves.main()
+    if "compile" in options.only and not options.quick:
+        compile_time.main()
     sys.exit("\n".join(failures) or None)
 
 

@@ -41,13 +41,12 @@ def mesh(*shape: int, names: tuple[str, ...] = ("x",), kind: str = "Auto") -> ja
     return jax.sharding.Mesh(np.reshape(found.devices, shape), names, axis_types=kinds)
 
 
-def placed(tree: Any, mesh: jax.sharding.Mesh, layer_axes: int = 0) -> Any:
+def placed(tree: Any, mesh: jax.sharding.Mesh) -> Any:
     """The shapes of `tree` on `mesh`, each matrix split along its first axis where that divides."""
 
     def place(leaf: Any) -> jax.ShapeDtypeStruct:
-        shape = leaf.shape[layer_axes:]
-        split = mesh.size > 1 and len(shape) > 1 and shape[0] % mesh.size == 0
-        sharding = jax.NamedSharding(mesh, jax.P(*[None] * layer_axes, "x") if split else jax.P())
+        split = mesh.size > 1 and leaf.ndim > 1 and leaf.shape[0] % mesh.size == 0
+        sharding = jax.NamedSharding(mesh, jax.P("x") if split else jax.P())
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
     return jax.tree.map(place, tree)

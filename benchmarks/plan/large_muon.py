@@ -1,5 +1,6 @@
 """Muon's step for a model of a billion weights on up to 64 cards, and for experts on a mesh of three axes."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,6 @@ import optax
 import optax_extras as ox
 from benchmarks import reporting
 from benchmarks.plan import costs, h100
-from benchmarks.speed import matrices
 from benchmarks.speed.optimizers import OPTIONS
 from benchmarks.speed.trees import llama
 from examples import rules
@@ -19,10 +19,52 @@ LLAMA = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in llama(2
 LIMITS = {1: (45, 0, 2), 8: (7.5, 4.1, 5), 64: (2.2, 10.3, 15)}
 
 
-def _llama(tx: optax.GradientTransformation, cards: int) -> tuple[float, ...]:
-    params, state = h100.placed((LLAMA, jax.eval_shape(tx.init, LLAMA)), h100.mesh(cards), layer_axes=1)
+def _figures(tx: optax.GradientTransformation, weights: Any, moments: Any) -> tuple[float, ...]:
+    """The plan for weights and moments that have these shardings."""
+
+    def place(sharding: Any, leaf: Any) -> jax.ShapeDtypeStruct:
+        sharding = sharding if leaf.ndim == 3 else sharding.update(spec=jax.P())
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    params = jax.tree.map(functools.partial(place, weights), LLAMA)
+    state = jax.tree.map(functools.partial(place, moments), jax.eval_shape(tx.init, LLAMA))
     plan, held = h100.plan_step(tx, params, state), h100.held(params)
     return round(1e3 * plan.roofline, 2), round(plan.sent / held, 1), round(plan.temporaries / held, 1)
+
+
+def _llama(tx: optax.GradientTransformation, cards: int, by_layer: bool = False) -> tuple[float, ...]:
+    sharding = jax.NamedSharding(h100.mesh(cards), jax.P("x") if by_layer else jax.P(None, "x"))
+    return _figures(tx, sharding, sharding)
+
+
+def _peer(dtype: str, cards: int, by_layer: bool) -> tuple[float, ...]:
+    """optax's Muon with its momentum split by layer, and by rows too where cards outnumber layers."""
+    layers = min(cards, len(LLAMA["up"]))
+    mesh = h100.mesh(layers, cards // layers, names=("x", "y"))
+    moments = jax.NamedSharding(mesh, jax.P("x", "y"))
+    weights = moments if by_layer else jax.NamedSharding(mesh, jax.P(None, ("y", "x")))
+
+    def on(sharding: Any) -> optax.GradientTransformation:
+        return optax.stateless(lambda x, _: jax.lax.with_sharding_constraint(x, sharding))
+
+    def narrowed(grads: Any, _: Any) -> Any:
+        grads = optax.tree.cast(grads, dtype)
+        # Without the barrier, the compiler would send them first and narrow them afterwards.
+        return grads if by_layer or cards == 1 else jax.lax.optimization_barrier(grads)
+
+    # These are the links of `optax.contrib.muon`, with the decay outside so that no weight is sent.
+    numbers = dict.fromkeys(LLAMA, optax.contrib.MuonDimensionNumbers(1, 2))
+    tx = optax.chain(
+        optax.stateless(narrowed),
+        on(moments),
+        optax.contrib.scale_by_muon(mu_dtype=dtype, weight_dimension_numbers=numbers),
+        on(moments),  # Or the compiler would run the iteration with the weights' sharding.
+        on(weights),
+        optax.stateless(lambda x, _: {k: 0.2 * max(v.shape[1:]) ** 0.5 * v for k, v in x.items()}),
+        optax.add_decayed_weights(OPTIONS["weight_decay"]),
+        optax.scale_by_learning_rate(OPTIONS["learning_rate"]),
+    )
+    return _figures(tx, weights, moments)
 
 
 def _tokens_for_five_percent(milliseconds: float, cards: int) -> str:
@@ -62,17 +104,17 @@ def _experts() -> Iterator[str]:
 
 def main(with_peer: bool) -> list[str]:
     rows, failures, rooflines = [], [], {}
-    for cards, limits in LIMITS.items():
-        ours = _llama(ox.muon(**OPTIONS, stacked=1), cards)
-        rooflines[cards] = ours[0]
-        peer = _llama(matrices.peer(stacked=1), cards) if with_peer else "-" * len(ours)
-        cells = (f"{a} / {b}" for a, b in zip(ours, peer, strict=True))
-        rows.append([cards, *cells, _tokens_for_five_percent(ours[0], cards)])
+    for cards, by_layer in [(cards, False) for cards in LIMITS] + [(8, True)] * with_peer:
+        ours, limits = _llama(ox.muon(**OPTIONS, stacked=1), cards, by_layer), LIMITS[cards]
+        rooflines[cards, by_layer] = ours[0]
+        peers = [_peer(dtype, cards, by_layer) for dtype in ("bfloat16", "float32") if with_peer]
+        cells = (" / ".join(map(str, figures)) for figures in zip(ours, *peers, strict=True))
+        rows.append([f"{cards}{', by layer' * by_layer}", *cells, _tokens_for_five_percent(ours[0], cards)])
         if any(found > most for found, most in zip(ours, limits, strict=True)):
-            failures.append(f"the large Muon, on {cards} H100: {ours} is over the limits of {limits}")
+            failures.append(f"the large Muon, on {rows[-1][0]} H100: {ours} is over the limits of {limits}")
     reporting.print_table(
-        f"Muon on {optax.tree.size(LLAMA) / 1e9:.2f}B stacked weights",
+        f"Muon on {optax.tree.size(LLAMA) / 1e9:.2f}B stacked weights; optax's in bfloat16, then in float32",
         ["H100s", "Roofline, ms", "Bytes sent", "Scratch bytes", "Tokens at which it is 5% of a step"],
         rows,
     )
-    return [*failures, *_as_a_rule(rooflines[8]), *_experts()]
+    return [*failures, *_as_a_rule(rooflines[8, False]), *_experts()]

@@ -10,7 +10,7 @@ import optax
 import optax_extras as ox
 from benchmarks import language_model, reporting, whole_step
 from benchmarks.plan import whole_steps
-from benchmarks.speed.optimizers import MATCHES, SMALL, six_bytes
+from benchmarks.speed.optimizers import MATCHES, OPTIONS, SMALL, six_bytes
 
 CARD = 80e9
 WIDTH, VOCABULARY, CONTEXT = 4096, 32_768, 2048
@@ -33,6 +33,10 @@ class Recipe(NamedTuple):
 _GUARDED = SMALL["adamw, 7 bytes, clipped and guarded"].ours
 RECIPES = {
     "optax.adamw, float32 weights": Recipe(MATCHES["adamw"].peer, "float32"),
+    "optax.adamw, float32 weights, bfloat16 `mu`": Recipe(
+        optax.adamw(**OPTIONS, mu_dtype=jnp.bfloat16), "float32"
+    ),
+    "optax.adamw, all in bfloat16": Recipe(MATCHES["adamw"].peer),
     "7 bytes, clipped and guarded": Recipe(_GUARDED),
     "7 bytes, clipped and guarded, bfloat16 sums": Recipe(ox.accumulate(_GUARDED, 4, dtype=jnp.bfloat16)),
     "6 bytes": Recipe(SMALL["adamw, 6 bytes"].ours),

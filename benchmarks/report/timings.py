@@ -24,7 +24,7 @@ HEADER = (
     "optax, ms",
     "Its roofline, ms",
     "Ours over optax's",
-    "torch, ms",
+    "Eager torch, ms",
 )
 
 
@@ -43,6 +43,11 @@ def _torch(function: str, *arguments: Any) -> dict[str, Timed]:
     if not importlib.util.find_spec("torch"):
         return {}
     return getattr(importlib.import_module("benchmarks.speed.torch_peers"), function)(*arguments)
+
+
+def _peer_muon(stacked: int = 0) -> optax.GradientTransformation:
+    """In half precision wherever ours iterates in it."""
+    return matrices.peer(stacked, "float32" if jax.default_backend() == "cpu" else "bfloat16")
 
 
 def _roofline(timed: Timed, steps: int) -> str:
@@ -64,9 +69,10 @@ def _cells(contestants: dict[str, Timed], repeats: int, steps: int = 1) -> list[
 
 def _update(size: Size, name: str, ours: Any, peer: Any, dtype: str = "float32") -> list[str]:
     shapes = transformer(size.layers, size.vocabulary, size.width)
-    full, own = ([filled(shapes, kind, seed) for seed in range(2)] for kind in ("float32", dtype))
-    contestants = {"ours": timed_step(ours, *own), "optax": timed_step(peer, *full)}
-    contestants |= _torch("torch_peer", name, *full)
+    inputs = [filled(shapes, dtype, seed) for seed in range(2)]
+    contestants = {"ours": timed_step(ours, *inputs), "optax": timed_step(peer, *inputs)}
+    if dtype == "float32":
+        contestants |= _torch("torch_peer", name, *inputs)
     if name == "soap":
         return _cells({key: matrices.ten_steps(timed) for key, timed in contestants.items()}, 3, steps=10)
     return _cells(contestants, size.repeats)
@@ -83,7 +89,7 @@ def _training(size: Size) -> list[str]:
         return compile_step(lambda carry, tokens: step(*carry, tokens), start, tokens)
 
     options = {"stacked": ox.by_path({"layers/*": 1}), "input_axes": ox.by_path({"*/scales": None})}
-    contestants = {"ours": timed(ox.muon(**OPTIONS, **options)), "optax": timed(matrices.peer(stacked=1))}
+    contestants = {"ours": timed(ox.muon(**OPTIONS, **options)), "optax": timed(_peer_muon(stacked=1))}
     return _cells(contestants | _torch("torch_training", "muon", params, tokens), size.repeats)
 
 
@@ -92,7 +98,7 @@ def rows(size: Size) -> Iterator[tuple[str, Callable[[], list[str]]]]:
     update, adamw = functools.partial(functools.partial, _update, size), MATCHES["adamw"]
     yield "AdamW in float32", update("adamw", adamw.ours, adamw.peer)
     small = SMALL["adamw, 7 bytes"].ours
-    yield "AdamW in 7 bytes, beside the others' in float32", update("adamw", small, adamw.peer, "bfloat16")
-    yield "Muon", update("muon", matrices.MUON, matrices.PEER)
+    yield "AdamW in 7 bytes, beside optax's in bfloat16", update("adamw", small, adamw.peer, "bfloat16")
+    yield "Muon", update("muon", matrices.MUON, _peer_muon())
     yield f"A whole training step with Muon, on {size.tokens:,} tokens", functools.partial(_training, size)
-    yield "SOAP, the mean of ten steps, beside optax's Muon", update("soap", matrices.SOAP, matrices.PEER)
+    yield "SOAP, the mean of ten steps, beside optax's Muon", update("soap", matrices.SOAP, _peer_muon())

@@ -18,7 +18,7 @@ from optax_extras._demo.tasks import ConvNet
 KEY_SEED = 0
 
 
-def _estimate(repeats: int) -> Row:
+def _estimate(repeats: int) -> Iterator[Row]:
     params, key = filled(TREES["21M"], "float32", 0), jax.random.key(KEY_SEED)
 
     def loss(params: Any) -> jax.Array:
@@ -28,18 +28,19 @@ def _estimate(repeats: int) -> Row:
     def ours(_: Any, params: Any, key: jax.Array) -> Any:
         return ox.value_grad_and_hessian_diag(loss)(params, key=key)[2]
 
-    peer = optax.contrib.hutchinson_estimator_diag_hessian(jnp.copy(key))
+    def buffer() -> Any:
+        """Each writes its estimate into one that is donated."""
+        return jax.tree.map(jnp.zeros_like, params)
 
-    def theirs(carry: Any, params: Any) -> Any:
-        return peer.update(params, carry[1], params, obj_fn=loss)
+    def theirs(generator: str) -> Timed:
+        peer = optax.contrib.hutchinson_estimator_diag_hessian(jax.random.key(KEY_SEED, impl=generator))
+        start = buffer(), peer.init(params)
+        return compile_step(lambda carry, w: peer.update(w, carry[1], w, obj_fn=loss), start, params)
 
-    # Both write their estimate into a donated buffer.
-    buffers = [jax.tree.map(jnp.zeros_like, params) for _ in range(2)]
-    contestants = {
-        "estimate": compile_step(ours, buffers[0], params, key),
-        "optax's estimator": compile_step(theirs, (buffers[1], peer.init(params)), params),
-    }
-    return against(*contestants, interleave(contestants, repeats))
+    # Drawing the signs is most of optax's time, so it gets the other kind of generator too.
+    peers = {f"optax's estimator, {name}": theirs(name) for name in ("threefry2x32", "rbg")}
+    times = interleave({"estimate": compile_step(ours, buffer(), params, key), **peers}, repeats)
+    yield from (against("estimate", name, times) for name in peers)
 
 
 def _gauss_newton(repeats: int) -> Row:
@@ -98,7 +99,7 @@ def _training(name: str, model: nn.Module, inputs: jax.Array, repeats: int) -> I
 
 def measure(repeats: int) -> Iterator[Row]:
     key = jax.random.key(KEY_SEED)
-    yield _estimate(repeats)
+    yield from _estimate(repeats)
     yield _gauss_newton(repeats)
     yield from _training("CNN", ConvNet(), jax.random.normal(key, (100, 40)), repeats)
     yield from _training(

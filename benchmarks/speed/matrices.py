@@ -16,20 +16,28 @@ from benchmarks.speed.trees import TREES, filled, llama, transformer
 _REFRESH_EVERY = 10
 
 
-def peer(stacked: int = 0) -> optax.GradientTransformation:
-    """optax's Muon with our settings, and the same leaves as matrices."""
+def peer(stacked: int = 0, dtype: str = "float32") -> optax.GradientTransformation:
+    """optax's Muon with our settings, and the same leaves as matrices.
+
+    It iterates in the dtype of its momentum and gradients, so `dtype` is given to both.
+    """
 
     def numbers(path: Any, leaf: Any) -> Any:
         is_matrix = jnp.ndim(leaf) == 2 + stacked and path[-1].key not in ("embedding", "scales")
         return optax.contrib.MuonDimensionNumbers(stacked, stacked + 1) if is_matrix else None
 
-    return optax.contrib.muon(
+    def narrowed(path: Any, gradient: jax.Array) -> jax.Array:
+        return gradient if numbers(path, gradient) is None else gradient.astype(dtype)
+
+    tx = optax.contrib.muon(
         **OPTIONS,
+        mu_dtype=dtype,
         adam_b2=0.95,
         adam_weight_decay=OPTIONS["weight_decay"],
         consistent_rms=0.2,
         muon_weight_dimension_numbers=lambda params: jax.tree.map_with_path(numbers, params),
     )
+    return optax.chain(optax.stateless(lambda grads, _: jax.tree.map_with_path(narrowed, grads)), tx)
 
 
 MUON, SOAP, PEER = ox.muon(**OPTIONS), ox.soap(**OPTIONS, refresh_every=_REFRESH_EVERY), peer()

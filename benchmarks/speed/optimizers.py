@@ -23,6 +23,10 @@ class Match(NamedTuple):
     passes: int
 
 
+# Hands optax's Sophia the estimate that ours gets, so that it computes none.
+_GIVEN_ESTIMATE = optax.GradientTransformationExtraArgs(
+    optax.init_empty_state, lambda _, state, params, hessian_diag: (hessian_diag, state)
+)
 MATCHES = {
     "adamw": Match(ox.adamw(**OPTIONS), "optax.adamw", optax.adamw(**OPTIONS), 7),
     "adan": Match(ox.adan(**OPTIONS), "optax.adan", optax.adan(**OPTIONS), 11),
@@ -46,8 +50,12 @@ MATCHES = {
     ),
     # optax has no AdaHessian. AdamW shows what reading and averaging the curvature adds.
     "adahessian": Match(ox.adahessian(**OPTIONS), "optax.adamw", optax.adamw(**OPTIONS), 8),
-    # optax's Sophia cannot be given an estimate: it computes its own from the loss.
-    "sophia": Match(ox.sophia(**OPTIONS), "optax.adamw", optax.adamw(**OPTIONS), 8),
+    "sophia": Match(
+        ox.sophia(**OPTIONS),
+        "optax.contrib.sophia",
+        optax.contrib.sophia(**OPTIONS, update_interval=1, hessian_diagonal_fn=_GIVEN_ESTIMATE),
+        8,
+    ),
 }
 CURVED = ("adahessian", "sophia")
 
@@ -106,13 +114,28 @@ def measure_small(repeats: int) -> Iterator[Row]:
         }
 
 
+def _in_float32(tx: optax.GradientTransformation) -> optax.GradientTransformation:
+    """One of optax's with float32 moments and arithmetic, as ours have for any weights."""
+
+    def wide(tree: Any) -> Any:
+        return optax.tree.cast(tree, jnp.float32)
+
+    return optax.GradientTransformation(
+        lambda params: tx.init(wide(params)),
+        lambda grads, state, params, **extra: tx.update(wide(grads), state, wide(params), **extra),
+    )
+
+
 def measure(tree: str, dtype: str, repeats: int) -> Iterator[Row]:
     params, grads = (filled(TREES[tree], dtype, seed) for seed in range(2))
     size, sgd = sum(leaf.nbytes for leaf in params.values()), timed_step(optax.sgd(1e-3), params, grads)
     for name, match in MATCHES.items():
         diag = filled(TREES[tree], "float32", 2) if name in CURVED else None
-        ours, peer = timed_step(match.ours, params, grads, diag), timed_step(match.peer, params, grads)
+        ours = timed_step(match.ours, params, grads, diag)
+        peer = timed_step(match.peer, params, grads, optax.tree.cast(diag, dtype))
         contestants = {"sgd": sgd, name: ours, match.peer_name: peer}
+        if dtype != "float32":
+            contestants["wide peer"] = timed_step(_in_float32(match.peer), params, grads, diag)
         if tree == "21M" and dtype == "float32" and importlib.util.find_spec("torch"):
             from benchmarks.speed.torch_peers import torch_peer
 
@@ -124,6 +147,7 @@ def measure(tree: str, dtype: str, repeats: int) -> Iterator[Row]:
             "peer_temporaries": peer.temporary_bytes / size,
             "compile_s": ours.compile_seconds,
             "peer_compile_s": peer.compile_seconds,
+            "peer_with_float32_moments_ms": times.get("wide peer", {}).get("ms"),
             "torch_ms": times.get("torch", {}).get("ms"),
         }
         del contestants, ours, peer  # At 210M parameters, two rounds of state do not fit at once.
