@@ -64,9 +64,11 @@ def test_layers_count_by_number_and_not_by_spelling():
 
 BELOW = """embedding Embed_0/embedding wte/weight wpe tok_emb/w net/embed_tokens/weight shared/weight
 cls_token net/embeddings/LayerNorm/bias patch_embed/proj/kernel PatchEmbedding_0/Conv_0/bias
-posembed_input/pos_embedding embedder/input_embedding stem/positional_encoding net/embed_in/weight"""
+posembed_input/pos_embedding embedder/input_embedding stem/positional_encoding net/embed_in/weight
+item_embed/weight BertEmbeddings_0/word/embedding BertEmbeddings_0/LayerNorm_0/bias embed/kernel"""
 ABOVE = """lm_head/embedding embed_out/weight unembed/kernel net/ln_f/scale net/emb_layer_norm_after/bias
-output_embedding cls/predictions/bias member/w vision/patch_embed/kernel vision/layers/0/w"""
+output_embedding cls/predictions/bias member/w vision/patch_embed/kernel vision/layers/0/w
+class_embed/kernel bbox_embed/weight bbox_embed/bias pose_embed/w projection/embedding/kernel"""
 
 
 @pytest.mark.cheap
@@ -289,7 +291,7 @@ def test_weights_only_leaves_out_what_only_has_a_weights_rank_and_muon_reads_it_
     others = """ssm/A_log ssm/D s5/Lambda_re s5/log_step rwkv/time_decay ln_1/g ln_1/b FinalNorm/w attn_norm
     ls/gamma_1 attn/b_Q mlp/b1 x/g x/b cls_token register_tokens"""
     weights = """attn/W_Q attn/g mlp/w1 lora/W_q lora/A_q lora/B_q ln_proj/w norm_mlp/up token_mixer cls
-    ssm/A ssm/d_proj rwkv/time_decay_w1 film/w_gamma"""
+    ssm/A ssm/d_proj rwkv/time_decay_w1 film/w_gamma adaLN/w weight_norm/w"""
     shapes = dict.fromkeys([*others.split(), *weights.split()], (3, 4))
     shapes |= {"mix": (1, 1, 4), "value": (4, 1), "conv/weight": (1, 4, 1, 1), "pos_embed": (1, 3, 4)}
     params = {name: np.ones(shape) for name, shape in shapes.items()}

@@ -1,7 +1,7 @@
 """What a parameter is for, as far as its name tells."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Literal
 
 from optax_extras._base.types import Path
@@ -40,6 +40,8 @@ _EMBEDDING = re.compile(
     rf"\b((tok|token|word|pos|patch|input)?(embs?|embd|embeds?|embedd(er|ings?))|posembed|wte|wpe|{_TOKEN}"
     r"|(token|pos|position|positional) (enc|encoder|encodings?|table)|patchify|(patch|conv) proj(ection)?)\b"
 )
+# A dense layer embeds inputs only if its name says so: `patch_embed` does, and `bbox_embed` is a head.
+_OF_INPUTS = re.compile(r"\b(tok|word|position|posemb|patch|input|time|(pos|conv|in|x|t|wte|wpe)\b)")
 _ON_TOP = re.compile(r"\b(head|out|output|final|after|logits|classifier|pooler|unembed|un embed)\b")
 
 
@@ -116,7 +118,10 @@ def only_looks_like_a_weight(entry: Entry, layer_axes: int) -> bool:
     if _NO_WEIGHT.search(words):
         return True
     holder = entry.holder.__name__ if entry.holder else ""
-    is_linear = re.search(r"\b(linear|dense|conv|fc|proj)\b", _words(f"{holder} {layer}"))
+    # An adaptive norm computes its gains with a matrix, and a weight norm or a spectral one holds a matrix.
+    is_linear = re.search(
+        r"\b(linear|dense|conv|fc|proj|ada|adaptive|weight|spectral)\b", _words(f"{holder} {layer}")
+    )
     is_norm = holder.endswith("Norm") or (re.search(rf"\b({_NORM})\b", _words(layer)) and not is_linear)
     if is_norm and _IN_A_NORM.fullmatch(words):
         return True
@@ -132,11 +137,18 @@ def only_looks_like_a_weight(entry: Entry, layer_axes: int) -> bool:
     return is_vector and len(shape) - layer_axes > 2 and not is_named
 
 
+def _is_in_a_dense_layer(entry: Entry, all_paths: Container[Path]) -> bool:
+    holder = entry.holder.__name__ if entry.holder else ""
+    has_bias = entry.path[-1] in ("weight", "bias") and (*entry.path[:-1], "bias") in all_paths
+    return has_bias or entry.path[-1] in ("kernel", "w", "b") or holder.startswith(("Linear", "Conv"))
+
+
 def input_embeddings(found: Sequence[Entry], is_layer: Callable[[Entry], bool]) -> set[Path]:
     """The paths of the leaves that embed tokens, positions or patches for these layers."""
     nested = [(entry, as_nested(entry), is_layer(entry)) for entry in found]
     around = {each.path[:end] for _, each, inside in nested if inside for end in range(len(each.path))}
-    embeddings, towers = {}, set()
+    all_paths = {each.path for _, each, _ in nested}
+    embeddings, towers, of_inputs = {}, set(), set()
     for entry, each in ((entry, each) for entry, each, inside in nested if not inside):
         # A module that holds the layers too may have any name, such as `embedding_model`.
         fork = sum(each.path[:end] in around for end in range(1, len(each.path)))
@@ -149,9 +161,13 @@ def input_embeddings(found: Sequence[Entry], is_layer: Callable[[Entry], bool]) 
         if any(map(_EMBEDDING.search, [*levels, *classes])) or levels == ["shared", "weight"]:
             if not any(map(_ON_TOP.search, levels)):
                 embeddings[entry.path] = branch
+                named = [name for name in (*levels, *classes) if _EMBEDDING.search(name)]
+                is_plain = _EMBEDDING.fullmatch(levels[0]) or any(map(_OF_INPUTS.search, named))
+                if is_plain or not _is_in_a_dense_layer(each, all_paths):
+                    of_inputs.add(branch)
         elif any(re.search(r"(layers?|blocks?|^h)$", level) for level in levels[1:-1]):
             towers.add(branch)  # It has layers of its own, which its embeddings feed.
-    return {path for path, branch in embeddings.items() if branch not in towers}
+    return {path for path, branch in embeddings.items() if branch in of_inputs and branch not in towers}
 
 
 def names_a_parameter(entry: Entry) -> bool:
