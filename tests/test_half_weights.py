@@ -66,6 +66,10 @@ def test_in_every_wrapper(layer, hidden, dtype):
 
 
 HALVED = optax.scale(0.5)
+PRUNING = optax.GradientTransformation(
+    lambda params: jax.tree.map(lambda weight: np.asarray(weight) != 0, params),
+    lambda updates, kept, params: (jax.tree.map(jnp.multiply, updates, kept), kept),
+)
 ARRANGEMENTS = {
     "alone at the end": lambda rate: optax.chain(ox.scale_by_adam(), ox.scale_by_learning_rate(rate)),
     "a later link": lambda rate: ox.chain(ox.adamw(2 * rate), HALVED),
@@ -77,6 +81,7 @@ ARRANGEMENTS = {
     "hidden, in a part": lambda rate: ox.partition(
         {0: optax.flatten(ox.adamw(rate))}, ox.by_path({}, default=0)
     ),
+    "an untraceable init": lambda rate: ox.skip_nonfinite(optax.chain(ox.adamw(rate), PRUNING)),
     "flattened": lambda rate: ox.skip_nonfinite(optax.flatten(ox.adamw(rate))),
 }
 

@@ -33,6 +33,10 @@ class FrozenTree(Frozen):
         jax.tree_util.register_dataclass(cls)
 
 
+# What a function raises if it is traced, but reads its arrays in Python or NumPy.
+NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+
+
 def is_traced(value: Any) -> bool:
     # A tracer passes for an array, but its class is not one.
     return isinstance(value, jax.Array) and not issubclass(type(value), jax.Array)

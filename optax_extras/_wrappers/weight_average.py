@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from optax_extras._base.checks import errors_from
-from optax_extras._base.types import PyTree, Scalar
+from optax_extras._base.types import NEEDS_VALUES, PyTree, Scalar
 from optax_extras._engine import Context, Leaves, Step, Transformation, both, kinds, public, successor
 from optax_extras._engine.half_weights import rounded
 from optax_extras._engine.step import apply_updates
@@ -55,12 +55,12 @@ def _log_product(schedule: optax.Schedule, steps: jax.Array, dtype: np.dtype) ->
     """
     half, places = (steps + 1) // 2, np.arange(_SPANS + 1, dtype=np.int32)
     grown = (half.astype(np.float32) ** (places / np.float32(_SPANS)).astype(np.float32)).astype(np.int32)
-    first = jnp.minimum(jnp.maximum(places, grown), half).at[0].set(0).at[-1].set(half)
-    edges = jnp.concatenate([first, jnp.maximum(steps - first[-2::-1], half)])
+    first = jnp.where(places == _SPANS, half, jnp.minimum(jnp.maximum(places, grown), half)) * (places > 0)
+    edges = jnp.concatenate([first, jnp.maximum(steps - jnp.flip(first)[1:], half)])
     middles, lengths = edges[:-1] + jnp.diff(edges) // 2, jnp.diff(edges)
     try:
         decays = jax.vmap(lambda count: cast(schedule(count), dtype))(middles)
-    except jax.errors.ConcretizationTypeError:  # Outside `jit`, a schedule may branch in Python.
+    except NEEDS_VALUES:  # Outside `jit`, a schedule may be written in Python or NumPy.
         decays = jnp.array([schedule(count) for count in middles.tolist()], dtype)
     return jnp.sum(lengths.astype(dtype) * log_decay(decays, dtype))
 
