@@ -242,6 +242,16 @@ def masked_sum(z):
     return jnp.sum(entropies(z) * MASK), z
 
 
+def from_log_probabilities(log_p):
+    return -jnp.sum(log_p[..., 0] * MASK), log_p
+
+
+def with_a_mutable_mask(z):
+    mask = jax.new_ref(jnp.zeros_like(MASK, bool))
+    mask[...] = MASK > 0
+    return jnp.sum(entropies(z) * mask[...]), z
+
+
 def sureness(z):
     return jax.lax.stop_gradient(jax.nn.softmax(z).max(-1))
 
@@ -251,6 +261,11 @@ WEIGHED = {
     "masked": (lambda z: (jnp.mean(entropies(z), where=MASK > 0), z), MASK / MASK.sum()),
     "scaled": (lambda z: (1e-12 * entropies(z).mean(), z), np.full((4, 3), 1e-12 / 12)),
     "shifted": (lambda z: (-jax.nn.log_softmax(z[:, :-1])[..., 0].sum(), z), np.tile([1.0, 1, 0], (4, 1))),
+    "sliced twice": (lambda z: (jnp.sum(-jax.nn.log_softmax(z[1:])[..., 0] * MASK[1:]), z[1:]), MASK[1:]),
+    "log_softmax": (lambda z: from_log_probabilities(jax.nn.log_softmax(z)), MASK),
+    "logsumexp": (lambda z: from_log_probabilities(z - jax.nn.logsumexp(z, -1, keepdims=True)), MASK),
+    "log_softmax, only returned": (lambda z: (masked_sum(z)[0], jax.nn.log_softmax(z)), MASK),
+    "mutable": (with_a_mutable_mask, MASK),
     "inner calls": (jax.jit(jax.checkpoint(masked_sum)), MASK),
     "reshaped": (lambda z: (masked_sum(z)[0], z.reshape(12, 5)), MASK.ravel()),
     "fused": (lambda z: (jnp.sum(fused_entropies(z) * MASK), z), MASK),
@@ -337,6 +352,13 @@ def test_the_loss_runs_once_and_may_branch_on_its_batch():
 def test_weights_that_cannot_be_found_must_be_given(function, message):
     derivatives = ox.value_grad_and_gauss_newton_diag(function)
     with pytest.raises((TypeError, ValueError), match=f"(?s){message}.*`example_weights`"):
+        derivatives(jnp.ones((2, 2)), key=KEY)
+
+
+@pytest.mark.cheap
+def test_outputs_without_a_derivative_are_refused():
+    derivatives = ox.value_grad_and_gauss_newton_diag(lambda z: (jnp.sum(z**2), jax.lax.stop_gradient(z)))
+    with pytest.raises(ValueError, match="without `stop_gradient`"):
         derivatives(jnp.ones((2, 2)), key=KEY)
 
 

@@ -203,7 +203,7 @@ def value_grad_and_gauss_newton_diag(
             return (devices.share(value), outputs), (results[0], aux)
 
         run = traced_once(forward, leaves) if example_weights is None else forward
-        tail = tail_of(run, leaves) if example_weights is None else None
+        tail = tail_of(run, leaves, of_logits=likelihood == "softmax") if example_weights is None else None
         (share, outputs), backward, (value, aux) = jax.vjp(run, leaves, has_aux=True)
         no_share, no_outputs = zeros_like(share, share.dtype), zeros_like(outputs, outputs.dtype)
         gradients = devices.total(backward((no_share + like(scale, share), no_outputs))[0])

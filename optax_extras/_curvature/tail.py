@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from optax_extras._base.types import is_traced
+from optax_extras._base.types import NEEDS_VALUES, is_traced
 from optax_extras._curvature.products import Vector
 from optax_extras._xla.jaxprs import apply, is_variable, replay
 
@@ -18,7 +18,6 @@ Forward: TypeAlias = Callable[[Vector], tuple[tuple[jax.Array, jax.Array], Any]]
 _CALLS = ("jit", "remat2")
 _KEEP_VALUES = {"reshape", "squeeze", "broadcast_in_dim", "transpose", "convert_element_type", "copy"}
 _KEEP_VALUES |= {"name", "reshard", "sharding_constraint"}
-_NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 _REMEDY = "or pass `example_weights`, and the estimate is that of their weighted mean."
 
 
@@ -37,10 +36,10 @@ def traced_once(forward: Forward, leaves: Vector) -> Forward:
 
     try:
         program = jax.make_jaxpr(arrays)(leaves)
-    except _NEEDS_VALUES:
+    except NEEDS_VALUES:
         try:
             program = jax.make_jaxpr(with_known_data)(leaves)
-        except _NEEDS_VALUES as error:
+        except NEEDS_VALUES as error:
             raise TypeError(
                 f"the loss cannot be traced, to find how it weighs its examples: {error}\nWrite it as for"
                 f" `jit`, {_REMEDY}"
@@ -53,14 +52,19 @@ def traced_once(forward: Forward, leaves: Vector) -> Forward:
     return again
 
 
-def _inlined(equation: Any, inputs: list[Any]) -> list[Any]:
+def _inlined(seen: dict[Any, Any], equation: Any, inputs: list[Any]) -> list[Any]:
+    if equation.primitive.name in ("slice", *_KEEP_VALUES):  # Written twice, `logits[:, :-1]` is one array.
+        key = equation.primitive, *map(id, inputs), *equation.params.items()
+        if key not in seen:
+            seen[key] = inputs, apply(equation, inputs)  # Keeping the inputs keeps their ids unique.
+        return list(seen[key][1])
     if equation.primitive.name not in _CALLS:
         return apply(equation, inputs)
     inner = equation.params["jaxpr"]
     if not hasattr(inner, "consts"):  # A checkpoint's program has none on JAX 0.10.
         parts = {name: getattr(inner, name) for name in ("constvars", "invars", "outvars", "eqns")}
         inner = SimpleNamespace(consts=(), **parts)
-    return replay(inner, inputs, _inlined)
+    return replay(inner, inputs, functools.partial(_inlined, seen))
 
 
 class Program:
@@ -68,16 +72,21 @@ class Program:
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         nested, arrays = jax.make_jaxpr(function)(*args), jax.tree.leaves(args)
-        flat = jax.make_jaxpr(lambda inputs: replay(nested, inputs, _inlined))(arrays)
+        flat = jax.make_jaxpr(lambda inputs: replay(nested, inputs, functools.partial(_inlined, {})))(arrays)
         self.arguments, self.equations = flat.invars, flat.eqns
         self.results: Sequence[Any] = flat.outvars
         self._known = dict(zip([*flat.constvars, *flat.invars], [*flat.consts, *arrays], strict=True))
+
+    def _is_own_ref(self, operand: Any) -> bool:
+        """A mutable array that the function has made, and that any equation may write to."""
+        return isinstance(operand.aval, jax.ref.AbstractRef) and operand not in self._known
 
     def needs(self, wanted: Any, given: Any = None) -> tuple[list[Any], set[Any]]:
         """The equations and the variables that `wanted` is computed from, if one variable is `given`."""
         equations, variables = [], set(filter(is_variable, [wanted]))
         for equation in reversed(self.equations):
-            if any(result in variables and result is not given for result in equation.outvars):
+            made = [*equation.outvars, *filter(self._is_own_ref, equation.invars)]
+            if any(result in variables and result is not given for result in made):
                 equations.append(equation)
                 variables.update(filter(is_variable, equation.invars))
         return equations[::-1], variables
@@ -96,7 +105,20 @@ class Program:
         return read([wanted])[0]
 
 
-def tail_of(forward: Forward, leaves: Vector) -> Callable[[jax.Array], jax.Array] | None:
+def _unshifted(logits: Any, makers: dict[Any, Any]) -> Any:
+    """Before one number was subtracted from all of an example's logits, as `log_softmax` does.
+
+    Cross-entropy is linear in log-probabilities: its curvature lies in that step.
+    """
+    while logits in makers and makers[logits].primitive.name == "sub":
+        earlier, shift = makers[logits].invars
+        if earlier.aval.shape != logits.aval.shape or shift.aval.shape[-1:] != (1,):
+            break
+        logits = earlier
+    return logits
+
+
+def tail_of(forward: Forward, leaves: Vector, *, of_logits: bool) -> Callable[[jax.Array], jax.Array] | None:
     """The value as a function of the outputs, or `None` if it is not computed from them."""
     program = Program(lambda values: forward(values)[0], leaves)
     value, returned = program.results
@@ -113,6 +135,10 @@ def tail_of(forward: Forward, leaves: Vector) -> Callable[[jax.Array], jax.Array
         if not (is_alike and is_variable(earlier)):
             break
         source = earlier
+    if source in makers and makers[source].primitive.name == "stop_gradient":
+        raise ValueError("the loss's `outputs` have no derivative. Return them without `stop_gradient`.")
+    lift = functools.partial(program.value_of, returned, source)
+    lifted, source = source.aval, _unshifted(source, makers) if of_logits else source
     if source not in (needed := program.needs(value, source)[1]):
         if source in makers and not needed.isdisjoint(makers[source].outvars):
             raise ValueError(
@@ -120,10 +146,9 @@ def tail_of(forward: Forward, leaves: Vector) -> Callable[[jax.Array], jax.Array
                 f" hides how it weighs its examples. Compute `value` from `outputs` after that, {_REMEDY}"
             )
         return None
-    lift = functools.partial(program.value_of, returned, source)
 
     def tail(outputs: jax.Array) -> jax.Array:
         # `lift` only moves and casts the elements, so its transpose undoes it.
-        return program.value_of(value, source, *jax.linear_transpose(lift, source.aval)(outputs))
+        return program.value_of(value, source, *jax.linear_transpose(lift, lifted)(outputs))
 
     return tail
