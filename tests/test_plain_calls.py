@@ -8,7 +8,7 @@ import pytest
 
 import optax_extras as ox
 from optax_extras.flax import TrainState
-from support import assert_close, assert_identical, cpu_mesh, first_update, pairwise, repeat, train
+from support import assert_close, assert_identical, cpu_mesh, first_update, pairwise, place, repeat, train
 from support.catalogue import CATALOGUE, accepted
 
 SGD = ox.scale_by_learning_rate(1.0)
@@ -31,6 +31,19 @@ def test_a_clip_leaves_newtons_step_as_it_was(name, way):
 
     found = first_update(CLIPPED[way](make), [0.0, 0.0], [20.0, 10.0], hessian_diag=[40.0, 40.0])
     assert_close(found, [-0.05, -0.025])
+
+
+@pytest.mark.cheap
+def test_a_clip_that_cannot_reach_the_curvature_is_refused():
+    def step(*links):
+        return first_update(ox.chain(*links), [0.0, 0.0], [20.0, 20.0], hessian_diag=[20.0, 20.0])
+
+    newton, injected = ox.adahessian(0.1, eps=0.0), optax.inject_hyperparams(ox.clip_by_global_norm)(1.0)
+    for hidden in (injected, optax.masked(CLIP, [True, False]), ox.skip_nonfinite(optax.chain(CLIP))):
+        with pytest.raises(ValueError, match="hides the clip in link 0"):
+            step(hidden, newton)
+    assert_close(step(optax.masked(CLIP, [True, False]), optax.masked(newton, [False, True])), [1, -0.1])
+    assert_close(step(optax.chain(ox.chain(CLIP, newton)), optax.identity()), [-0.1, -0.1])
 
 
 @pytest.mark.parametrize("slope", [1e-6, 1.0, -1e3])
@@ -88,10 +101,18 @@ def test_an_average_with_a_scheduled_decay_is_normalised(decay, steps):
     assert_close(ox.get_weight_average(state, params), sums[0] / sums[1], 2e-3)
 
 
-def test_outside_jit_that_schedule_may_branch_in_python():
-    tx = ox.with_weight_average(optax.sgd(1.0), lambda count: 0.5 if count < 1 else 0.75)
+@pytest.mark.parametrize("decay", [lambda t: 0.5 if t < 1 else 0.75, lambda t: np.minimum(0.5 + t, 0.75)])
+def test_outside_jit_that_schedule_may_be_python_or_numpy(decay):
+    tx = ox.with_weight_average(optax.sgd(1.0), decay)
     _, state = tx.update(-1.0, tx.update(-1.0, tx.init(0.0), 0.0)[1], 1.0)
     assert_close(ox.get_weight_average(state, 2.0), (0.375 * 1 + 0.25 * 2) / 0.625)
+
+
+def test_outside_jit_that_schedule_needs_no_current_mesh():
+    tx = ox.with_weight_average(SGD, optax.linear_schedule(0.5, 0.75, 1))
+    ones = place(jnp.ones(4), cpu_mesh(kind="Explicit"), jax.P("x"))
+    _, state = tx.update(-ones, tx.update(-ones, tx.init(ones), 0 * ones)[1], ones)
+    assert_close(state.average, np.full(4, (0.375 * 1 + 0.25 * 2) / 0.625))
 
 
 def skipped(tx, grads, state=None, **extra):
@@ -163,6 +184,7 @@ AROUND_A_CYCLE = {
     "master": lambda tx: ox.skip_nonfinite(ox.with_master_weights(tx)),
     "chain": lambda tx: ox.skip_nonfinite(ox.chain(optax.trace(0.0), tx, optax.scale(1.0))),
     "hidden": lambda tx: ox.skip_nonfinite(optax.chain(tx)),
+    "hidden scale": lambda tx: ox.skip_nonfinite(optax.chain(ox.with_dynamic_loss_scale(tx, 1.0))),
 }
 
 
@@ -184,6 +206,16 @@ def test_a_skipped_call_still_flushes(around, weighted, good):
     assert_close([update, report["step"], report["skipped_steps"]], [-1.5 * good, good / 2, 1])
     assert optax.tree.get(state, "mini_step") == 0 and report.get("loss_scale", 0.5) == 0.5
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
+
+
+@pytest.mark.parametrize("between", [lambda tx: tx, ox.skip_nonfinite, optax.chain])
+def test_that_call_reaches_a_cycle_inside_an_empty_one(between):
+    tx = ox.skip_nonfinite(ox.accumulate(between(ox.accumulate(SGD, 4)), 2))
+    call, state, updates = jax.jit(tx.update), tx.init(0.0), []
+    for gradient, flush in [(1.0, False), (3.0, False), (np.nan, True), (np.nan, True), (5.0, True)]:
+        update, state = call(gradient, state, flush=flush)
+        updates.append(update)
+    assert_close(updates, [0, 0, -2, 0, -5])
 
 
 @pytest.mark.parametrize("partition", [ox.partition, optax.partition])
@@ -230,7 +262,7 @@ def test_no_link_may_change_updates_that_a_wrapper_has_relied_on(name):
 
 
 @pytest.mark.cheap
-@pytest.mark.parametrize("name", ["master", "average"])
+@pytest.mark.parametrize("name", ["master", "rounding", "average"])
 def test_a_link_may_pass_them_on_in_a_branch_and_change_other_leaves(name):
     tx = ox.accumulate(ox.chain(DECIDING[name], optax.identity()), 1)
     assert_close(jax.jit(tx.update)(HALF, tx.init(HALF), HALF)[0], -HALF)
@@ -277,6 +309,9 @@ def test_an_argument_that_nothing_can_use_is_refused():
         first_update(ox.skip_spikes(ox.accumulate(SGD, 2)), 1.0, 1.0, weight=3)
     nested = ox.accumulate(ox.accumulate(SGD, 1), 1, weighted=True)
     assert first_update(nested, 1.0, 1.0, weight=3) == -1
+    hidden = ox.accumulate(optax.chain(ox.accumulate(SGD, 1)), 1, weighted=True)
+    beside = ox.skip_nonfinite(optax.partition({0: hidden, 1: ox.accumulate(SGD, 1)}, [0, 1]))
+    assert first_update(beside, [1.0, 1.0], [1.0, 1.0], weight=3) == [-1, -1]
     state = TrainState.create(apply_fn=None, params=1.0, tx=ox.skip_nonfinite(SGD))
     with pytest.raises(TypeError, match="`model_state` is no field"):
         state.apply_gradients(grads=1.0, model_state={})

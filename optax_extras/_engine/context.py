@@ -25,6 +25,8 @@ class Held(NamedTuple):
     guarded_over: frozenset[str] | None = None
     # Whether a node further out will round them stochastically.
     rounded_later: bool = False
+    # Whether a weighted cycle anywhere in this call has a use for its `weight`.
+    weight_is_used: bool = False
     # Set while `init` is traced to find our nodes behind an opaque one, which report themselves to it.
     report: Callable[[Iterable[tuple[Any, PyTree]]], None] | None = None
 

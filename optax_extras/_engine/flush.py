@@ -25,6 +25,10 @@ def cycles_in(state: PyTree) -> list[Any]:
     return find(state, lambda spec: spec.ours and spec.role is Role.WINDOW)
 
 
+def holds_weights(state: PyTree) -> bool:
+    return any(getattr(cycle, "weight_sum", None) is not None for cycle in cycles_in(state))
+
+
 def is_pending(state: PyTree) -> jax.Array:
     """Whether any cycle has begun, so that there is something to flush."""
     return jnp.stack([unboxed(cycle.mini_step) > 0 for cycle in cycles_in(state)]).any()

@@ -15,6 +15,7 @@ from optax_extras._base.checks import errors_from
 from optax_extras._base.notices import in_one_warning
 from optax_extras._base.types import Frozen, PyTree
 from optax_extras._engine.context import HELD, Context
+from optax_extras._engine.flush import holds_weights
 from optax_extras._engine.half_weights import rounded
 from optax_extras._engine.leaves import Leaves
 from optax_extras._sharding.placement import readable, with_scalars_beside
@@ -70,6 +71,8 @@ class Node(Frozen):
         self, /, updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, PyTree]:
         params, context = jax.tree.map(readable, params), Context(extra, HELD.value)
+        if "weight" in extra and holds_weights(state):
+            context = context._replace(held=context.held._replace(weight_is_used=True))
         nodes = functools.partial(self.descendants, updates if params is None else params, context)
         context = context._replace(nodes=nodes, unrounded=None if params is None else {})
         updates, state = self.run(updates, state, params, context)

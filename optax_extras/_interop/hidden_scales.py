@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_extras._base.types import PyTree
-from optax_extras._engine import Context
+from optax_extras._engine import Context, both, flush
 from optax_extras._state import Place, Role, find, rewrite, spec_of
 
 
@@ -44,7 +44,9 @@ def told(gradients: PyTree, state: PyTree, skipped: jax.Array | None) -> tuple[P
 def heeding(context: Context, state: PyTree) -> Context:
     """The context of a stage that holds a scale, with any news in `state`."""
     for scale in find(state, Role.LOSS_SCALE)[:1]:
-        context = context.rejecting(jnp.asarray(scale.good_steps) < 0)
+        gate, context = context.gate, context.rejecting(bad := jnp.asarray(scale.good_steps) < 0)
+        if (void := flush.void_in(context)) is not None:  # A skipped call still ends the cycle.
+            context = context._replace(gate=both(gate, ~bad | void))
     return context
 
 

@@ -14,7 +14,6 @@ from optax_extras._base.types import AxisNames, Frozen, Path, PyTree, is_traced
 from optax_extras._engine import (
     Context,
     Leaves,
-    Node,
     Step,
     Transformation,
     both,
@@ -42,7 +41,7 @@ from optax_extras._wrappers.cycle_arguments import (
     require_own_gradients,
 )
 from optax_extras._wrappers.gaps import across_gaps
-from optax_extras._wrappers.tally import Tally, holds_weights, is_loss, weighed, weight_of
+from optax_extras._wrappers.tally import Tally, is_loss, weighed, weight_of
 from optax_extras._wrappers.wrapper import Wrapper
 from optax_extras._xla import fusion
 
@@ -106,10 +105,6 @@ def _takes_a_norm(state: PyTree) -> bool:
     return bool(find(state, ClipByGlobalNormState) or find(state, Role.GUARD))
 
 
-def _count_weighted(nodes: Iterable[Node]) -> int:
-    return sum(isinstance(node, Accumulate) and node.weighted for node in nodes)
-
-
 class Accumulate(Wrapper):
     """Every call runs the inner transformation behind a gate, which opens when the window is full."""
 
@@ -139,7 +134,7 @@ class Accumulate(Wrapper):
     def start(self, params: PyTree, context: Context) -> PyTree:
         leaves = Leaves(params)
         inner_state, inside = self.start_inner(leaves, context), list(self.inner.descendants(params, context))
-        if holds_weights(inner_state) and not self.weighted:
+        if flush.holds_weights(inner_state) and not self.weighted:
             raise ValueError(
                 "`tx` is weighted, and would get only the last call's weight. Pass `weighted=True`."
             )
@@ -176,19 +171,16 @@ class Accumulate(Wrapper):
                 " members of this `vmap` would not skip together. Use `optax_extras.chain` or `partition`"
                 " in its place."
             )
-        inside = functools.partial(self.inner.descendants, step.tree, step.context)
-        for path, shard_spec in shard_specs_of(inside()) if self.axes else ():
+        inside = self.inner.descendants(step.tree, step.context)
+        for path, shard_spec in shard_specs_of(inside) if self.axes else ():
             if isinstance(shard_spec, jax.P) and set(self.axes) & set(jax.tree.leaves(tuple(shard_spec))):
                 raise ValueError(
                     f"`axis_name` would average the shards of '{'/'.join(path)}', which `shard_axes` splits"
                     " over it. Reduce the gradients yourself, and leave `axis_name` out."
                 )
         require_own_gradients(step, self.axes, step.paths.difference(gaps))
-        if step.context.extra.get("weight") is not None and not self.weighted:
-            nodes = [node for node, _ in step.context.nodes()]
-            # A weighted one that is around this one, or beside it, has a use for it.
-            if _count_weighted(nodes) <= _count_weighted(node for node, _ in inside()):
-                require_a_reader_of_weight(nodes)
+        if step.context.extra.get("weight") is not None and not step.context.held.weight_is_used:
+            require_a_reader_of_weight([node for node, _ in step.context.nodes()])
 
     def _is_due(self, state: WindowState, extra: Mapping[str, Any]) -> jax.Array:
         calls = jnp.asarray(state.mini_step) + 1
@@ -224,6 +216,10 @@ class Accumulate(Wrapper):
             context = context._replace(gate=both(outer.gate, due))
         if void is not None:
             context = context.with_extra(flush=outer.extra["flush"] != 0)
+            if flush.cycles_in(state.inner_state):  # This cycle may be empty while one further in is not.
+                passed_on = void & ~due & flush.is_pending(state.inner_state)
+                due |= passed_on
+                context = flush.voided(context, passed_on)._replace(gate=both(outer.gate, due))
         if self.weighted:
             context = context.with_extra(weight=whole.total)
             state, context = self._with_loss(step, state, context, weight, ends)

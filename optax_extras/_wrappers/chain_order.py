@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_extras._algorithms.clipping import ClipByGlobalNormState
+from optax_extras._algorithms.clipping import Clip, ClipByGlobalNormState
 from optax_extras._base.types import Path, PyTree
 from optax_extras._engine import Context, Node
 from optax_extras._interop import hidden_scales
@@ -39,6 +40,16 @@ def require_unscaling_first(links: Sequence[Node], states: Sequence[PyTree], par
             )
 
 
+class Call(NamedTuple):
+    """One link's part in a step: the updates and the state that it was given, and those that it returned."""
+
+    link: Node
+    given: PyTree
+    state: PyTree
+    returned: PyTree
+    new_state: PyTree
+
+
 def _changed(given: PyTree, returned: PyTree) -> set[Path]:
     """The leaves whose updates are not the very arrays that were given."""
     before, after = (
@@ -52,28 +63,48 @@ def _changed(given: PyTree, returned: PyTree) -> set[Path]:
     return {path for path, _ in before - after}
 
 
-def _changed_without_a_branch(
-    link: Node, given: PyTree, state: PyTree, params: PyTree, context: Context
-) -> set[Path]:
+def _changed_by(call: Call, params: PyTree, context: Context) -> set[Path]:
+    link, given, state, returned, _ = call
+    if not context.seldom:
+        return _changed(given, returned)
+    # A branch around the link gives new arrays, whatever the link does.
     plain = Context(dict(context.extra), context.held, wrapped=True)
     changed: set[Path] = set()
     jax.eval_shape(lambda: changed.update(_changed(given, link.run(given, state, params, plain)[0])))
     return changed
 
 
-def require_final_updates(
-    earlier: Sequence[PyTree], link: Node, call: tuple[PyTree, PyTree, PyTree, Context], returned: PyTree
+def require_scaled_curvature(
+    call: Call, later: Sequence[PyTree], place: int, params: PyTree, context: Context
 ) -> None:
-    """The `link` after those with the `earlier` states must pass on the updates that they have relied on."""
-    given, _, params, context = call
-    for wrapper in find(earlier, lambda spec: spec.role is Role.AVERAGE or spec.weights):
-        changed = _changed(given, returned)
+    """Behind one of optax's combinators, our clip cannot scale `hessian_diag` for the `later` states."""
+    if not (readers := find(later, lambda spec: spec.curvature)):
+        return
+    in_sight = sum(isinstance(node, Clip) for node, _ in call.link.descendants(call.given, context))
+    if len(find(call.state, ClipByGlobalNormState)) > in_sight:
+        changed = _changed_by(call, params, context)
+        if changed - paths.hidden_from(readers, changed):
+            raise ValueError(
+                f"one of optax's combinators hides the clip in link {place}, so it would scale the gradient"
+                " but not `hessian_diag`. Use `optax_extras.chain` or `partition` in its place, or put the"
+                " combinator around the whole chain."
+            )
+
+
+def require_final_updates(earlier: Sequence[Call], call: Call, params: PyTree, context: Context) -> None:
+    """A link must pass on the updates that the `earlier` ones have relied on."""
+    wrappers = (
+        (each, wrapper)
+        for each in earlier
+        for wrapper in find(each.state, lambda spec: spec.role is Role.AVERAGE or spec.weights)
+    )
+    for each, wrapper in wrappers:
+        changed = _changed(call.given, call.returned)
         if spec_of(wrapper).weights:
             changed.intersection_update(context.held.halves(paths.entries(params)))
+            changed &= _changed_by(each, params, context) if changed else changed
         changed -= paths.hidden_from(wrapper, changed)
-        if changed and context.seldom:  # A branch around the link gives new arrays, whatever the link does.
-            changed &= _changed_without_a_branch(link, *call)
-        if changed:
+        if changed and (changed := changed & _changed_by(call, params, context)):
             name = "with_stochastic_rounding" if spec_of(wrapper).role is Role.SEED else spec_of(wrapper).name
             raise ValueError(
                 f"link {len(earlier)} changes the update of '{'/'.join(min(changed)) or '<root>'}', but"

@@ -13,7 +13,12 @@ from optax_extras._engine.node import by_position
 from optax_extras._interop.opaque import node_of
 from optax_extras._tree import paths
 from optax_extras._tree.labels import Labels
-from optax_extras._wrappers.chain_order import require_final_updates, require_unscaling_first
+from optax_extras._wrappers.chain_order import (
+    Call,
+    require_final_updates,
+    require_scaled_curvature,
+    require_unscaling_first,
+)
 
 
 class Chain(Node):
@@ -31,16 +36,17 @@ class Chain(Node):
         return states
 
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
-        states: list[PyTree] = []
+        earlier: list[Call] = []
         for place, (link, old) in enumerate(zip(self.links, state, strict=True), 1):
             own = context if place == len(self.links) else context.offering(repeats=None)
             if (void := flush.void_in(context)) is not None and not flush.cycles_in(state[:place]):
                 own = own.rejecting(void)
-            given, (updates, new) = updates, link.run(updates, old, params, own)
-            require_final_updates(states, link, (given, old, params, context), updates)
-            states.append(new)
-            context = context.after_a_change()
-        return updates, tuple(states)
+            call = Call(link, updates, old, *link.run(updates, old, params, own))
+            require_final_updates(earlier, call, params, context)
+            require_scaled_curvature(call, state[place:], place - 1, params, context)
+            earlier.append(call)
+            updates, context = call.returned, context.after_a_change()
+        return updates, tuple(call.new_state for call in earlier)
 
 
 def _shown_to(group: Hashable, labels: PyTree, tree: PyTree) -> PyTree:

@@ -22,7 +22,7 @@ from optax_extras._state import Role, find, state_type, unboxed
 from optax_extras._tree import paths
 from optax_extras._wrappers.accumulate import Accumulate, WindowState
 from optax_extras._wrappers.cycle_arguments import require_own_gradients
-from optax_extras._wrappers.tally import holds_weights, weight_of
+from optax_extras._wrappers.tally import weight_of
 from optax_extras._wrappers.wrapper import Wrapper
 
 # From here on, the square in a second moment overflows float32.
@@ -112,7 +112,7 @@ class Guard(Wrapper):
         inside = list(self.inner.descendants(step.tree, step.context))
         axes, devices = _split_axes(step, inside), _skipping_together(inside)
         weight, counts, refused = None, jnp.asarray(True), None
-        if holds_weights(state):
+        if flush.holds_weights(state):
             weight, allowed = weight_of(step)
             for node, seen in inside:  # The next line hides where they came from.
                 if isinstance(node, Accumulate) and node.axes:

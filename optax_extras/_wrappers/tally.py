@@ -8,21 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_extras._base import checks
-from optax_extras._base.types import AxisNames, PyTree
+from optax_extras._base.types import AxisNames
 from optax_extras._engine import Step
 from optax_extras._engine.noise import to_bfloat16_at_random
 from optax_extras._numerics.dtypes import cast, like, real_dtype, widened
 from optax_extras._sharding.splits import differing, mean_of_replicas
-from optax_extras._state import Role, find
 from optax_extras._tree.paths import is_numeric
 from optax_extras._xla.tracing import zeros_unless
 
 # Any gradient that a guard accepts can be multiplied by one of these.
 _ALLOWED = checks.Range(0, 1e18)
-
-
-def holds_weights(state: PyTree) -> bool:
-    return any(getattr(window, "weight_sum", None) is not None for window in find(state, Role.WINDOW))
 
 
 def weight_of(step: Step) -> tuple[jax.Array, jax.Array]:
