@@ -65,10 +65,12 @@ def test_layers_count_by_number_and_not_by_spelling():
 BELOW = """embedding Embed_0/embedding wte/weight wpe tok_emb/w net/embed_tokens/weight shared/weight
 cls_token net/embeddings/LayerNorm/bias patch_embed/proj/kernel PatchEmbedding_0/Conv_0/bias
 posembed_input/pos_embedding embedder/input_embedding stem/positional_encoding net/embed_in/weight
-item_embed/weight BertEmbeddings_0/word/embedding BertEmbeddings_0/LayerNorm_0/bias embed/kernel"""
+item_embed/weight BertEmbeddings_0/word/embedding BertEmbeddings_0/LayerNorm_0/bias embed/kernel
+text_embed/w embedding_layer/kernel obs_embed/kernel"""
 ABOVE = """lm_head/embedding embed_out/weight unembed/kernel net/ln_f/scale net/emb_layer_norm_after/bias
 output_embedding cls/predictions/bias member/w vision/patch_embed/kernel vision/layers/0/w
-class_embed/kernel bbox_embed/weight bbox_embed/bias pose_embed/w projection/embedding/kernel"""
+class_embed/kernel bbox_embed/weight bbox_embed/bias pose_embed/w pose_embed/b
+projection/embedding/kernel"""
 
 
 @pytest.mark.cheap
@@ -289,7 +291,7 @@ def test_muon_reads_such_a_key_as_its_saved_states_do():
 @pytest.mark.parametrize("flat", [False, True])
 def test_weights_only_leaves_out_what_only_has_a_weights_rank_and_muon_reads_it_as_ever(flat):
     others = """ssm/A_log ssm/D s5/Lambda_re s5/log_step rwkv/time_decay ln_1/g ln_1/b FinalNorm/w attn_norm
-    ls/gamma_1 attn/b_Q mlp/b1 x/g x/b cls_token register_tokens"""
+    ls/gamma_1 attn/b_Q mlp/b1 x/g x/b cls_token register_tokens weight_norm/g"""
     weights = """attn/W_Q attn/g mlp/w1 lora/W_q lora/A_q lora/B_q ln_proj/w norm_mlp/up token_mixer cls
     ssm/A ssm/d_proj rwkv/time_decay_w1 film/w_gamma adaLN/w weight_norm/w"""
     shapes = dict.fromkeys([*others.split(), *weights.split()], (3, 4))

@@ -41,7 +41,9 @@ _EMBEDDING = re.compile(
     r"|(token|pos|position|positional) (enc|encoder|encodings?|table)|patchify|(patch|conv) proj(ection)?)\b"
 )
 # A dense layer embeds inputs only if its name says so: `patch_embed` does, and `bbox_embed` is a head.
-_OF_INPUTS = re.compile(r"\b(tok|word|position|posemb|patch|input|time|(pos|conv|in|x|t|wte|wpe)\b)")
+_OF_INPUTS = re.compile(
+    r"\b(tok|word|vocab|position|posemb|patch|input|obs|time|(pos|conv|src|in|x|t|wte|wpe)\b)"
+)
 _ON_TOP = re.compile(r"\b(head|out|output|final|after|logits|classifier|pooler|unembed|un embed)\b")
 
 
@@ -118,10 +120,10 @@ def only_looks_like_a_weight(entry: Entry, layer_axes: int) -> bool:
     if _NO_WEIGHT.search(words):
         return True
     holder = entry.holder.__name__ if entry.holder else ""
+    around = _words(f"{holder} {layer}")
     # An adaptive norm computes its gains with a matrix, and a weight norm or a spectral one holds a matrix.
-    is_linear = re.search(
-        r"\b(linear|dense|conv|fc|proj|ada|adaptive|weight|spectral)\b", _words(f"{holder} {layer}")
-    )
+    holds_matrix = words in ("w", "weight") and re.search(r"\b(ada|adaptive|weight|spectral)\b", around)
+    is_linear = holds_matrix or re.search(r"\b(linear|dense|conv|fc|proj)\b", around)
     is_norm = holder.endswith("Norm") or (re.search(rf"\b({_NORM})\b", _words(layer)) and not is_linear)
     if is_norm and _IN_A_NORM.fullmatch(words):
         return True
@@ -139,8 +141,9 @@ def only_looks_like_a_weight(entry: Entry, layer_axes: int) -> bool:
 
 def _is_in_a_dense_layer(entry: Entry, all_paths: Container[Path]) -> bool:
     holder = entry.holder.__name__ if entry.holder else ""
-    has_bias = entry.path[-1] in ("weight", "bias") and (*entry.path[:-1], "bias") in all_paths
-    return has_bias or entry.path[-1] in ("kernel", "w", "b") or holder.startswith(("Linear", "Conv"))
+    *layer, name = entry.path
+    has_bias = name in ("weight", "bias", "w", "b") and any((*layer, b) in all_paths for b in ("bias", "b"))
+    return has_bias or name == "kernel" or holder.startswith(("Linear", "Conv"))
 
 
 def input_embeddings(found: Sequence[Entry], is_layer: Callable[[Entry], bool]) -> set[Path]:
@@ -162,8 +165,12 @@ def input_embeddings(found: Sequence[Entry], is_layer: Callable[[Entry], bool]) 
             if not any(map(_ON_TOP.search, levels)):
                 embeddings[entry.path] = branch
                 named = [name for name in (*levels, *classes) if _EMBEDDING.search(name)]
-                is_plain = _EMBEDDING.fullmatch(levels[0]) or any(map(_OF_INPUTS.search, named))
-                if is_plain or not _is_in_a_dense_layer(each, all_paths):
+                is_plain = _EMBEDDING.fullmatch(levels[0].removesuffix(" layer"))
+                if (
+                    is_plain
+                    or any(map(_OF_INPUTS.search, named))
+                    or not _is_in_a_dense_layer(each, all_paths)
+                ):
                     of_inputs.add(branch)
         elif any(re.search(r"(layers?|blocks?|^h)$", level) for level in levels[1:-1]):
             towers.add(branch)  # It has layers of its own, which its embeddings feed.
