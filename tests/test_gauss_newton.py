@@ -265,6 +265,9 @@ WEIGHED = {
     "log_softmax": (lambda z: from_log_probabilities(jax.nn.log_softmax(z)), MASK),
     "logsumexp": (lambda z: from_log_probabilities(z - jax.nn.logsumexp(z, -1, keepdims=True)), MASK),
     "log_softmax, only returned": (lambda z: (masked_sum(z)[0], jax.nn.log_softmax(z)), MASK),
+    "log of softmax": (lambda z: from_log_probabilities(jnp.log(jax.nn.softmax(z))), MASK),
+    "log_softmax, reversed": (lambda z: from_log_probabilities(jax.nn.log_softmax(z)[:, ::-1]), MASK),
+    "linear": (lambda z: from_log_probabilities(z + 5), np.full((4, 3), 1 / 12)),
     "mutable": (with_a_mutable_mask, MASK),
     "inner calls": (jax.jit(jax.checkpoint(masked_sum)), MASK),
     "reshaped": (lambda z: (masked_sum(z)[0], z.reshape(12, 5)), MASK.ravel()),
@@ -356,8 +359,9 @@ def test_weights_that_cannot_be_found_must_be_given(function, message):
 
 
 @pytest.mark.cheap
-def test_outputs_without_a_derivative_are_refused():
-    derivatives = ox.value_grad_and_gauss_newton_diag(lambda z: (jnp.sum(z**2), jax.lax.stop_gradient(z)))
+@pytest.mark.parametrize("then", [lambda z: z, jax.nn.log_softmax, lambda z: z[:-1]])
+def test_outputs_without_a_derivative_are_refused(then):
+    derivatives = ox.value_grad_and_gauss_newton_diag(lambda z: (z.sum(), then(jax.lax.stop_gradient(z))))
     with pytest.raises(ValueError, match="without `stop_gradient`"):
         derivatives(jnp.ones((2, 2)), key=KEY)
 

@@ -138,6 +138,21 @@ def _weights_in(
     return jnp.where(is_blind, _shares(None, outputs, devices), found / like(scale, found))
 
 
+def _weights_of_log_probabilities(
+    tail: Callable[[jax.Array], jax.Array],
+    outputs: jax.Array,
+    errors: jax.Array,
+    scale: Scalar,
+    devices: AxisNames,
+) -> jax.Array | None:
+    """For a loss that is linear in its outputs, as cross-entropy is if they are normalised already."""
+    weights = _weights_in(lambda x: tail(jax.nn.log_softmax(x)), "softmax", outputs, errors, scale, devices)
+    if weights is None:
+        return None
+    is_other = (weights > 0) & (jnp.abs(jax.nn.logsumexp(outputs, -1, keepdims=True)) > 0.1)
+    return jnp.where(sum_over_devices(is_other.sum(), devices) > 0, _shares(None, outputs, devices), weights)
+
+
 def value_grad_and_gauss_newton_diag(
     loss: Callable[..., Any],
     *,
@@ -213,6 +228,8 @@ def value_grad_and_gauss_newton_diag(
         seeds, shard = draw_seeds(key, 1, 1, data_axes)[0, 0], Shard((axes, *[()] * (outputs.ndim - 1)))
         errors = no_outputs + split_like(sampled_error(outputs, seeds, shard), outputs)
         weights = None if tail is None else _weights_in(tail, likelihood, outputs, errors, scale, axes)
+        if weights is None and tail is not None and likelihood == "softmax":
+            weights = _weights_of_log_probabilities(tail, outputs, errors, scale, axes)
         if weights is None:
             weights, size = _shares(example_weights, outputs, axes), jnp.asarray(examples**-0.5)
         else:

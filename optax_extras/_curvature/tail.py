@@ -91,6 +91,15 @@ class Program:
                 variables.update(filter(is_variable, equation.invars))
         return equations[::-1], variables
 
+    def reaches(self, wanted: Any, avoiding: str | None = None) -> bool:
+        """Whether `wanted` is computed from the arguments, by a way without the primitive named."""
+        reached = set(self.arguments)
+        for equation in self.equations:
+            operands = filter(is_variable, equation.invars)
+            if equation.primitive.name != avoiding and not reached.isdisjoint(operands):
+                reached.update(equation.outvars)
+        return wanted in reached
+
     def value_of(self, wanted: Any, given: Any = None, value: Any = None) -> jax.Array:
         """Computes `wanted` and nothing else, so no effect of the rest is repeated."""
         values = self._known | {given: value}
@@ -135,7 +144,7 @@ def tail_of(forward: Forward, leaves: Vector, *, of_logits: bool) -> Callable[[j
         if not (is_alike and is_variable(earlier)):
             break
         source = earlier
-    if source in makers and makers[source].primitive.name == "stop_gradient":
+    if program.reaches(returned) and not program.reaches(returned, avoiding="stop_gradient"):
         raise ValueError("the loss's `outputs` have no derivative. Return them without `stop_gradient`.")
     lift = functools.partial(program.value_of, returned, source)
     lifted, source = source.aval, _unshifted(source, makers) if of_logits else source
