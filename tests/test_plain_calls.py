@@ -39,7 +39,8 @@ def test_a_clip_that_cannot_reach_the_curvature_is_refused():
         return first_update(ox.chain(*links), [0.0, 0.0], [20.0, 20.0], hessian_diag=[20.0, 20.0])
 
     newton, injected = ox.adahessian(0.1, eps=0.0), optax.inject_hyperparams(ox.clip_by_global_norm)(1.0)
-    for hidden in (injected, optax.masked(CLIP, [True, False]), ox.skip_nonfinite(optax.chain(CLIP))):
+    wrapped = ox.skip_nonfinite(optax.chain(CLIP)), ox.accumulate(CLIP, 1)
+    for hidden in (injected, optax.masked(CLIP, [True, False]), *wrapped):
         with pytest.raises(ValueError, match="hides the clip in link 0"):
             step(hidden, newton)
     assert_close(step(optax.masked(CLIP, [True, False]), optax.masked(newton, [False, True])), [1, -0.1])

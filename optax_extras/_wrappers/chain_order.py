@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_extras._algorithms.clipping import Clip, ClipByGlobalNormState
+from optax_extras._algorithms.clipping import ClipByGlobalNormState
 from optax_extras._base.types import Path, PyTree
 from optax_extras._engine import Context, Node
 from optax_extras._interop import hidden_scales
@@ -74,20 +74,17 @@ def _changed_by(call: Call, params: PyTree, context: Context) -> set[Path]:
     return changed
 
 
-def require_scaled_curvature(
+def require_no_clip(
     call: Call, later: Sequence[PyTree], place: int, params: PyTree, context: Context
 ) -> None:
-    """Behind one of optax's combinators, our clip cannot scale `hessian_diag` for the `later` states."""
-    if not (readers := find(later, lambda spec: spec.curvature)):
-        return
-    in_sight = sum(isinstance(node, Clip) for node, _ in call.link.descendants(call.given, context))
-    if len(find(call.state, ClipByGlobalNormState)) > in_sight:
+    """A link that has left `hessian_diag` as it was must not clip the gradient of a `later` reader of it."""
+    if find(call.state, ClipByGlobalNormState) and (readers := find(later, lambda spec: spec.curvature)):
         changed = _changed_by(call, params, context)
         if changed - paths.hidden_from(readers, changed):
             raise ValueError(
-                f"one of optax's combinators hides the clip in link {place}, so it would scale the gradient"
-                " but not `hessian_diag`. Use `optax_extras.chain` or `partition` in its place, or put the"
-                " combinator around the whole chain."
+                f"a wrapper or one of optax's combinators hides the clip in link {place}, so it would scale"
+                " the gradient but not `hessian_diag`. Put that around the whole chain, or use"
+                " `optax_extras.chain` or `partition` in place of optax's."
             )
 
 

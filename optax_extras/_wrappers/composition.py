@@ -16,7 +16,7 @@ from optax_extras._tree.labels import Labels
 from optax_extras._wrappers.chain_order import (
     Call,
     require_final_updates,
-    require_scaled_curvature,
+    require_no_clip,
     require_unscaling_first,
 )
 
@@ -41,9 +41,11 @@ class Chain(Node):
             own = context if place == len(self.links) else context.offering(repeats=None)
             if (void := flush.void_in(context)) is not None and not flush.cycles_in(state[:place]):
                 own = own.rejecting(void)
+            diag = context.extra.get("hessian_diag")
             call = Call(link, updates, old, *link.run(updates, old, params, own))
             require_final_updates(earlier, call, params, context)
-            require_scaled_curvature(call, state[place:], place - 1, params, context)
+            if diag is not None and diag is context.extra["hessian_diag"]:
+                require_no_clip(call, state[place:], place - 1, params, context)
             earlier.append(call)
             updates, context = call.returned, context.after_a_change()
         return updates, tuple(call.new_state for call in earlier)
