@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from optax_extras._base.types import NEEDS_VALUES, is_traced
 from optax_extras._curvature.products import Vector
-from optax_extras._xla.jaxprs import apply, is_variable, replay
+from optax_extras._xla.jaxprs import apply, computed_from, is_variable, replay
 
 # From the parameters to `((value, outputs), aux)`.
 Forward: TypeAlias = Callable[[Vector], tuple[tuple[jax.Array, jax.Array], Any]]
@@ -93,12 +93,8 @@ class Program:
 
     def reaches(self, wanted: Any, avoiding: str | None = None) -> bool:
         """Whether `wanted` is computed from the arguments, by a way without the primitive named."""
-        reached = set(self.arguments)
-        for equation in self.equations:
-            operands = filter(is_variable, equation.invars)
-            if equation.primitive.name != avoiding and not reached.isdisjoint(operands):
-                reached.update(equation.outvars)
-        return wanted in reached
+        allowed = (equation for equation in self.equations if equation.primitive.name != avoiding)
+        return wanted in computed_from(self.arguments, allowed)
 
     def value_of(self, wanted: Any, given: Any = None, value: Any = None) -> jax.Array:
         """Computes `wanted` and nothing else, so no effect of the rest is repeated."""

@@ -1,7 +1,7 @@
 """Reads and replays traced programs."""
 
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -37,13 +37,19 @@ def is_variable(operand: Any) -> bool:
     return not isinstance(operand, _core().Literal)
 
 
+def computed_from(inputs: Sequence[Any], equations: Iterable[Any]) -> set[Any]:
+    """The variables that these equations, in their order, lead to from `inputs`."""
+    reached = set(inputs)
+    for equation in equations:
+        if not reached.isdisjoint(filter(is_variable, equation.invars)):
+            reached.update(equation.outvars)
+    return reached
+
+
 def depends_on_inputs(function: Callable[..., Any], *args: Any) -> list[bool]:
     """For each leaf of `function(*args)`, whether it is computed from the values of `args`."""
     jaxpr = jax.make_jaxpr(function)(*args)
-    reached = set(jaxpr.invars)
-    for equation in jaxpr.eqns:
-        if not reached.isdisjoint(filter(is_variable, equation.invars)):
-            reached.update(equation.outvars)
+    reached = computed_from(jaxpr.invars, jaxpr.eqns)
     return [is_variable(result) and result in reached for result in jaxpr.outvars]
 
 
