@@ -36,8 +36,10 @@ from optax_extras._formats.rounded_weights import (
     StochasticRoundingState,
     with_stochastic_rounding,
 )
+from optax_extras._matrices.tracing import trace_layout
 from optax_extras._switching.migrate import migrate
 from optax_extras._tree.layerwise import layerwise_decay
+from optax_extras._tree.layout import Layout
 from optax_extras._tree.rows import SparseRows
 from optax_extras._tree.rules import ByPath, LeafRule, WeightsOnly, by_path, weights_only
 from optax_extras._views.describe import describe
@@ -65,6 +67,7 @@ __all__ = [
     "EightBitState",
     "GuardState",
     "HutchinsonState",
+    "Layout",
     "LeafRule",
     "MasterWeights24State",
     "MasterWeightsState",
@@ -129,6 +132,7 @@ __all__ = [
     "soap",
     "sophia",
     "sparse_adan",
+    "trace_layout",
     "value_grad_and_gauss_newton_diag",
     "value_grad_and_hessian_diag",
     "weights_only",

@@ -12,10 +12,12 @@ from optax_extras._flax.nnx_curvature import (
     nnx_value_grad_and_gauss_newton_diag,
     nnx_value_grad_and_hessian_diag,
 )
+from optax_extras._flax.nnx_layout import nnx_trace_layout
 from optax_extras._flax.train_state import TrainState
 
 __all__ = [
     "TrainState",
+    "nnx_trace_layout",
     "nnx_value_grad_and_gauss_newton_diag",
     "nnx_value_grad_and_hessian_diag",
     "value_and_sparse_grad",

@@ -62,7 +62,7 @@ class Precondition(Elementwise):
     averaging: SpatialAverage
 
     def first_state(self, leaves: Leaves) -> Any:
-        self.averaging.neighbourhoods(leaves)
+        self.averaging.check(leaves)
         return super().first_state(leaves)
 
     def inputs(self, step: Step) -> tuple[list[jax.Array] | None, jax.Array | None]:
@@ -90,6 +90,7 @@ def hutchinson_precondition(
     average_axes: AverageAxes = "flax",
     block_size: kinds.OptionalCount = None,
     stacked: kinds.Stacked = None,
+    layout: kinds.AnyLayout = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Divides updates by the running curvature: `u / ((√ŝ)^hessian_power + eps)`.
@@ -103,11 +104,12 @@ def hutchinson_precondition(
         eps: Added to the denominator.
         eps_root: Added under the square root.
         hessian_power: In [0, 1]: from no preconditioning to Newton's.
-        average_axes: The axes of the spatial mean: a tuple, `None`, or the layout `"flax"`
-            or `"torch"` (Equinox too). Ranks 0 and 1 are never averaged.
+        average_axes: The axes of the spatial mean: a tuple, `None`, or `"flax"` or `"torch"` to go by
+            names. The default yields to `layout`. Ranks 0 and 1 are never averaged.
         block_size: Average rank-2 leaves in C-order runs of this length instead.
         stacked: The axes that index layers or experts, as a tuple or a number of leading axes. Axes and
             ranks count after them.
+        layout: What each leaf is: a `Layout` from `trace_layout`, optax's dimension numbers, or `"names"`.
         shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:
@@ -136,6 +138,7 @@ def adahessian(
     weight_decay: kinds.Rate = 0.0,
     mask: kinds.Mask = None,
     max_grad_norm: kinds.OptionalLimit = None,
+    layout: kinds.AnyLayout = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """A second-order optimizer that divides momentum by curvature: `w ← w - η(m̂/((√ŝ)^k + eps) + λw)`.
@@ -151,8 +154,8 @@ def adahessian(
         eps: Added to the denominator.
         eps_root: Added under the square root, to keep derivatives of the step finite.
         hessian_power: `k`, in [0, 1].
-        average_axes: The axes over which curvature is averaged: a tuple, `None`, or the
-            layout `"flax"` or `"torch"` (Equinox too).
+        average_axes: The axes over which curvature is averaged: a tuple, `None`, or `"flax"` or `"torch"`
+            to go by names. The default yields to `layout`.
         block_size: Average rank-2 leaves in C-order runs of this length instead.
         stacked: The axes that index layers or experts, as a tuple or a number of leading axes.
         convention: `"paper"`, or `"mindspore"`: `eps` is added before the bias correction,
@@ -160,6 +163,7 @@ def adahessian(
         weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
         mask: The leaves that get weight decay. By default, all do.
         max_grad_norm: Turns on gradient clipping, to this global norm. It scales `hessian_diag` alike.
+        layout: What each leaf is: a `Layout` from `trace_layout`, optax's dimension numbers, or `"names"`.
         shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:

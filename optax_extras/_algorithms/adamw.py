@@ -91,6 +91,7 @@ def adamw(
     mask: kinds.Mask = None,
     cautious_decay: kinds.Flag = False,
     max_grad_norm: kinds.OptionalLimit = None,
+    layout: kinds.AnyLayout = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Adam with decoupled weight decay: `w ← w - η(m̂/(√v̂ + eps) + λw)`.
@@ -111,6 +112,7 @@ def adamw(
         cautious_decay: Apply weight decay to an element only where its direction `u` has `u·w ≥ 0`, and so
             shrinks it too.
         max_grad_norm: Turns on gradient clipping, to this global norm.
+        layout: What each leaf is: a `Layout` from `trace_layout`, optax's dimension numbers, or `"names"`.
         shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:

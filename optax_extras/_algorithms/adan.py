@@ -114,6 +114,7 @@ def adan(
     weight_decay: kinds.Rate = 0.0,
     mask: kinds.Mask = None,
     max_grad_norm: kinds.OptionalLimit = None,
+    layout: kinds.AnyLayout = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Adaptive Nesterov momentum: `w ← (w - ηu)/(1 + ηλ)`, with `u` from `scale_by_adan`.
@@ -131,6 +132,7 @@ def adan(
         weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
         mask: The leaves that get weight decay. By default, all do.
         max_grad_norm: Turns on gradient clipping, to this global norm.
+        layout: What each leaf is: a `Layout` from `trace_layout`, optax's dimension numbers, or `"names"`.
         shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:

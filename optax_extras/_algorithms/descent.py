@@ -11,6 +11,7 @@ from optax_extras._base.types import Scalar
 from optax_extras._engine import Leaves, Stage, Step, Transformation, kinds, public
 from optax_extras._engine.half_weights import round_later
 from optax_extras._engine.rates import Instead, Rates, Value, each_leaf
+from optax_extras._matrices.doubts import require_weights
 from optax_extras._numerics.dtypes import is_zero, like
 from optax_extras._state import Role, state_type
 from optax_extras._tree.options import Option, StackedOption
@@ -63,6 +64,9 @@ class _Scheduled(Stage):
     def first_state(self, leaves: Leaves) -> ScheduleState:
         for rates in reversed(self.rates()):
             rates.check(leaves)
+            if rates.mask is not None:
+                decays = any(not is_zero(given) for given in rates.arguments.values())
+                require_weights(leaves, rates.mask, decays)
         return ScheduleState(leaves.counter())
 
     def advance(self, step: Step, state: ScheduleState) -> ScheduleState:
@@ -124,7 +128,11 @@ class DecayAfterStep(ProximalStep):
 
 @public
 def add_decayed_weights(
-    weight_decay: kinds.Rate = 0.0, mask: kinds.Mask = None, *, cautious: kinds.Flag = False
+    weight_decay: kinds.Rate = 0.0,
+    mask: kinds.Mask = None,
+    *,
+    cautious: kinds.Flag = False,
+    layout: kinds.AnyLayout = None,
 ) -> Transformation:
     """Decoupled weight decay: adds `weight_decay * w` to the updates.
 
@@ -133,6 +141,7 @@ def add_decayed_weights(
         mask: The leaves that get weight decay. By default, all do.
         cautious: Apply weight decay to an element only where its update `u` has `u·w ≥ 0`, and so shrinks
             it too.
+        layout: What each leaf is: a `Layout` from `trace_layout`, optax's dimension numbers, or `"names"`.
 
     Examples:
         >>> tx = ox.add_decayed_weights(0.5, mask=ox.weights_only)
@@ -163,7 +172,11 @@ def scale_by_learning_rate(learning_rate: kinds.Rate) -> Transformation:
 
 @public
 def scale_by_proximal_step(
-    learning_rate: kinds.Rate, weight_decay: kinds.Rate = 0.0, mask: kinds.Mask = None
+    learning_rate: kinds.Rate,
+    weight_decay: kinds.Rate = 0.0,
+    mask: kinds.Mask = None,
+    *,
+    layout: kinds.AnyLayout = None,
 ) -> Transformation:
     """Turns a direction `u` into the update that takes `w` to `(w - η·u) / (1 + η·λ)`.
 
@@ -174,6 +187,7 @@ def scale_by_proximal_step(
         learning_rate: The learning rate `η`: a number >= 0, a schedule, a `by_path` rule or a pytree.
         weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
         mask: The leaves that get weight decay. By default, all do.
+        layout: What each leaf is: a `Layout` from `trace_layout`, optax's dimension numbers, or `"names"`.
 
     Examples:
         >>> tx = ox.scale_by_proximal_step(1.0, weight_decay=1.0)

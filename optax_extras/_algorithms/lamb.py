@@ -63,6 +63,7 @@ def scale_by_lamb_trust_ratio(
     *,
     mask: kinds.Mask = None,
     stacked: kinds.Stacked = None,
+    layout: kinds.AnyLayout = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Scales each layer's update `u` by `clip(‖w‖/‖u‖)`, the ratio being 1 if either norm is 0.
@@ -73,6 +74,7 @@ def scale_by_lamb_trust_ratio(
         mask: The leaves to scale; the others pass unchanged.
         stacked: The axes that index layers or experts, as a tuple or a number of leading axes. Each layer
             gets its own ratio.
+        layout: What each leaf is: a `Layout` from `trace_layout`, optax's dimension numbers, or `"names"`.
         shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:
@@ -100,6 +102,7 @@ def lamb(
     weight_decay: kinds.Rate = 0.0,
     mask: kinds.Mask = None,
     max_grad_norm: kinds.OptionalLimit = None,
+    layout: kinds.AnyLayout = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """AdamW's step `u`, scaled layer by layer: `w ← w - η·clip(‖w‖/‖u‖)·u`.
@@ -122,6 +125,7 @@ def lamb(
         weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
         mask: The leaves that get weight decay. By default, all do.
         max_grad_norm: Turns on gradient clipping, to this global norm.
+        layout: What each leaf is: a `Layout` from `trace_layout`, optax's dimension numbers, or `"names"`.
         shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:

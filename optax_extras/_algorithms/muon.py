@@ -84,6 +84,7 @@ def scale_by_muon(
     adam_b1: kinds.DecayRate = 0.9,
     adam_b2: kinds.DecayRate = 0.95,
     adam_eps: kinds.NonNegative = 1e-8,
+    layout: kinds.AnyLayout = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Rescales each matrix's update to `s·X`, and every other leaf's to Adam's direction.
@@ -102,7 +103,7 @@ def scale_by_muon(
     rule = Orthogonalize(newton_schulz.table_of(coefficients, ns_steps), eps, ns_dtype, neuron_b2)
     reading = Reading(input_axes, stacked, splits, shard_axes)
     return Muon(
-        reading, Elementwise(adam), "Muon", "scale_by_adam", Elementwise(momentum), rule, scale
+        reading, Elementwise(adam), "scale_by_adam", Elementwise(momentum), rule, scale
     ).transformation()
 
 
@@ -130,6 +131,7 @@ def muon(
     mask: kinds.Mask = None,
     cautious_decay: kinds.Flag = False,
     max_grad_norm: kinds.OptionalLimit = None,
+    layout: kinds.AnyLayout = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Orthogonalised momentum for matrices, `w ← w - η(s·X + λw)`, and AdamW for the other leaves.
@@ -154,8 +156,8 @@ def muon(
         neuron_b2: If given, NorMuon: each row of `X` is divided by the root of its running mean
             square, which decays at this rate, and `X` keeps its norm.
         input_axes: For each leaf, the tuple of its input axes, counted without the stacked ones, `None` for
-            AdamW, or the layout `"flax"` or `"torch"` (Equinox too). A layout gives embeddings,
-            heads, biases and scales to AdamW. Ranks 0 and 1 always take AdamW.
+            AdamW, or `"flax"` or `"torch"` to go by names. The default yields to `layout`. Embeddings,
+            heads, biases and scales take AdamW, as ranks 0 and 1 always do.
         stacked: The axes that index layers or experts, as a tuple or a number of leading axes. Each layer
             is a matrix of its own.
         splits: For each leaf, a number of equal parts or a tuple of proportions, such as `(4, 1, 1)`.
@@ -170,6 +172,7 @@ def muon(
         cautious_decay: Apply weight decay to an element only where its direction `u` has `u·w ≥ 0`, and so
             shrinks it too.
         max_grad_norm: Turns on gradient clipping, to this global norm.
+        layout: What each leaf is: a `Layout` from `trace_layout`, optax's dimension numbers, or `"names"`.
         shard_axes: How the parameters are sharded, inside `shard_map` or on a mesh with Auto axes.
 
     Examples:
@@ -184,7 +187,7 @@ def muon(
     reading = Reading(input_axes, stacked, splits, shard_axes)
     return pipeline(
         clipping(max_grad_norm, shard_axes),
-        Muon(reading, Elementwise(adam), "Muon", "adamw", Elementwise(momentum), rule, scale),
+        Muon(reading, Elementwise(adam), "adamw", Elementwise(momentum), rule, scale),
         Decay(
             weight_decay,
             mask,

@@ -13,6 +13,7 @@ from optax_extras._algorithms.rule_calls import RuleCall, View, declared
 from optax_extras._base.types import Axes, Frozen, PyTree
 from optax_extras._engine import Leaves, Stage, Step, layer_state
 from optax_extras._engine.whole_layers import LayerPlan, Work, results_of, step_layers
+from optax_extras._matrices.doubts import require_sure
 from optax_extras._sharding.splits import WHOLE, ShardSpec
 from optax_extras._state import Moment, Role, state_type
 from optax_extras._tree.options import Option, StackedOption
@@ -143,6 +144,8 @@ class OwnRule(Stage):
 
     def first_state(self, leaves: Leaves) -> Any:
         leaves.stacked_axes(self.stacked)
+        if not self.rule.elementwise or declared(self.rule, "init_statistics"):
+            require_sure(leaves, self.stacked.source, "stack")
         return first_rule_state(self.rule, leaves, lambda: self._plans(leaves))
 
     def advance(self, step: Step, state: Any) -> Any:

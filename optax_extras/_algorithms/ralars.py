@@ -124,6 +124,7 @@ def scale_by_lars_trust_ratio(
     *,
     mask: kinds.Mask = None,
     stacked: kinds.Stacked = None,
+    layout: kinds.AnyLayout = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Scales each layer's update `u` by `clip(‖w‖)/‖u‖`, or by 1 if either of those is 0.
@@ -134,6 +135,7 @@ def scale_by_lars_trust_ratio(
         mask: The leaves to scale; the others pass unchanged.
         stacked: The axes that index layers or experts, as a tuple or a number of leading axes. Each layer
             gets its own ratio.
+        layout: What each leaf is: a `Layout` from `trace_layout`, optax's dimension numbers, or `"names"`.
         shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:
@@ -160,6 +162,7 @@ def ralars(
     weight_decay: kinds.Rate = 0.0,
     mask: kinds.Mask = None,
     max_grad_norm: kinds.OptionalLimit = None,
+    layout: kinds.AnyLayout = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """RAdam's step plus weight decay, `u`, scaled as in LARS: `w ← w - η·clip(‖w‖)/‖u‖·u`.
@@ -181,6 +184,7 @@ def ralars(
         weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
         mask: The leaves that get weight decay. By default, all do.
         max_grad_norm: Turns on gradient clipping, to this global norm.
+        layout: What each leaf is: a `Layout` from `trace_layout`, optax's dimension numbers, or `"names"`.
         shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:

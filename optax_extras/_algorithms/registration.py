@@ -45,7 +45,7 @@ def _common(
     """The arguments that every such optimizer has."""
 
 
-def _optional(*, cautious_decay: kinds.Flag = False) -> None:
+def _optional(*, cautious_decay: kinds.Flag = False, layout: kinds.AnyLayout = None) -> None:
     """It has these too, unless one of its rule's hyperparameters has that name."""
 
 
@@ -99,7 +99,7 @@ def _optimizer(rule: type[Rule], /, *args: Any, **kwargs: Any) -> Transformation
     if declared(maths, "takes_matrices"):
         reading = Reading(given["input_axes"], stacked, given["splits"], shard_axes)
         adam = Elementwise(Adam(given["adam_b1"], given["adam_b2"], given["adam_eps"], 0.0, None))
-        direction = MatrixRule(reading, adam, rule.__name__, "adamw", maths)
+        direction = MatrixRule(reading, adam, "adamw", maths)
         rate, decay = (
             reading.for_adam(name, given[name]) for name in ("adam_learning_rate", "adam_weight_decay")
         )
@@ -134,8 +134,9 @@ def register(name: str, rule: type[Rule]) -> Callable[..., Transformation]:
 
     Returns:
         A function like `adamw`. It takes `learning_rate`, then the rule's hyperparameters, and as
-        keywords `stacked`, `weight_decay`, `mask`, `cautious_decay`, `max_grad_norm` and `shard_axes`.
-        For a rule that takes matrices, it also has `muon`'s `input_axes`, `splits` and `adam_*` arguments.
+        keywords `stacked`, `weight_decay`, `mask`, `cautious_decay`, `layout`, `max_grad_norm` and
+        `shard_axes`. For a rule that takes matrices, it also has `muon`'s `input_axes`, `splits` and `adam_*`
+        arguments.
 
     Examples:
         >>> class Sign(ox.Rule):

@@ -20,6 +20,7 @@ from optax_extras._engine.elementwise import in_precision_of
 from optax_extras._engine.slots import slot_of
 from optax_extras._engine.spreading import Arrays, Stack, spread
 from optax_extras._engine.whole_layers import LayerPlan, step_layers
+from optax_extras._matrices.doubts import require_sure
 from optax_extras._numerics.averages import average, bias_correction, capped, divide, root, unless_infinite
 from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, dtype_of, like, real_dtype
 from optax_extras._sharding.slices import UNCUT, Cut
@@ -170,6 +171,7 @@ class Soap(Stage):
         )
 
     def first_state(self, leaves: Leaves) -> ScaleBySoapState:
+        require_sure(leaves, self.stacked.source, "stack")
         grams: dict[str, ByAxis] = {}
         bases: dict[str, ByAxis] = {}
         for name, entry, plan in zip(leaves.names, leaves.entries, self._plans(leaves), strict=True):
@@ -206,6 +208,7 @@ def scale_by_soap(
     refresh_every: kinds.Count = np.int32(10),
     max_dim: kinds.Count = np.int32(10_000),
     stacked: kinds.Stacked = None,
+    layout: kinds.AnyLayout = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Rescales updates to Adam's direction in rotated axes: `R⁻¹(Rm/(√v + eps))·√(1 - b2ᵗ)/(1 - b1ᵗ)`.
@@ -237,6 +240,7 @@ def soap(
     weight_decay: kinds.Rate = 0.0,
     mask: kinds.Mask = None,
     max_grad_norm: kinds.OptionalLimit = None,
+    layout: kinds.AnyLayout = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """Adam in Shampoo's eigenbasis: `w ← (w - ηu)(1 - ηλ)`, with `u` from `scale_by_soap`.
@@ -256,6 +260,7 @@ def soap(
         weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
         mask: The leaves that get weight decay. By default, all do.
         max_grad_norm: Turns on gradient clipping, to this global norm.
+        layout: What each leaf is: a `Layout` from `trace_layout`, optax's dimension numbers, or `"names"`.
         shard_axes: How the parameters are sharded, inside `shard_map` or on a mesh with Auto axes.
 
     Examples:

@@ -94,6 +94,7 @@ def sophia(
     weight_decay: kinds.Rate = 0.0,
     mask: kinds.Mask = None,
     max_grad_norm: kinds.OptionalLimit = None,
+    layout: kinds.AnyLayout = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
     """A clipped second-order optimizer: `w ← w - η(clip(m/(rho·max(h, 0) + eps), -1, 1) + λw)`.
@@ -111,6 +112,7 @@ def sophia(
         weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
         mask: The leaves that get weight decay. By default, all do.
         max_grad_norm: Turns on gradient clipping, to this global norm. It scales `hessian_diag` alike.
+        layout: What each leaf is: a `Layout` from `trace_layout`, optax's dimension numbers, or `"names"`.
         shard_axes: How the parameters are sharded inside `shard_map`.
 
     Examples:

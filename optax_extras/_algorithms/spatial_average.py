@@ -1,6 +1,7 @@
 """AdaHessian's spatial averaging: which elements of a leaf share one curvature."""
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import jax
@@ -9,6 +10,8 @@ import numpy as np
 
 from optax_extras._base.types import Axes, AxisNames, Frozen, PerLeaf
 from optax_extras._engine import Leaves, kinds
+from optax_extras._matrices.doubts import require_sure
+from optax_extras._matrices.names import by_class
 from optax_extras._sharding.placement import explicit_sharding
 from optax_extras._sharding.splits import ShardSpec, mean_over_devices
 from optax_extras._tree.options import Option, StackedOption, read_axes
@@ -19,9 +22,9 @@ from optax_extras._tree.stacks import lengths, other_axes
 AverageAxes: TypeAlias = Annotated[PerLeaf, kinds.EachLeaf(read_axes, default="flax")]
 
 
-def _layout_axes(layout: str, entry: Entry, rank: int) -> tuple[int, ...]:
+def _by_names(order: str, entry: Entry, rank: int) -> tuple[int, ...]:
     kind = purpose_of(entry)
-    if layout == "torch":
+    if order == "torch":
         return () if kind == "bias" else (1,) if rank == 2 else tuple(range(2, rank))
     if kind in ("bias", "scale"):
         return ()
@@ -67,8 +70,26 @@ class SpatialAverage(Frozen):
     stacked: StackedOption
     shard_axes: Option[ShardSpec]
 
+    def check(self, leaves: Leaves) -> None:
+        source, near = self.stacked.source, self.neighbourhoods(leaves)
+        averages = [not source.goes_by_names or bool(each.axes) for each in near]
+        where = [is_open and each.block_size is None for is_open, each in zip(averages, near, strict=True)]
+        require_sure(leaves, source, "average", where)
+        require_sure(leaves, source, "stack", [each.block_size is not None for each in near])
+
+    def _wanted(self, leaves: Leaves, stacks: Sequence[Axes]) -> Iterator[Any]:
+        source = self.stacked.source
+        options = leaves.option(self.axes), stacks, leaves.layouts(source)
+        for entry, wanted, stacked, leaf in zip(leaves.entries, *options, strict=True):
+            if leaf is not None and wanted == "flax":
+                within = other_axes(stacked, len(leaf.shape))
+                yield tuple(within.index(axis) for axis in leaf.averaged if axis in within)
+            else:
+                yield wanted if source.layout == "names" else by_class(entry, wanted)
+
     def neighbourhoods(self, leaves: Leaves) -> list[Neighbourhood]:
-        options = leaves.option(self.axes), leaves.stacked_axes(self.stacked), leaves.option(self.shard_axes)
+        stacks = leaves.stacked_axes(self.stacked)
+        options = self._wanted(leaves, stacks), stacks, leaves.option(self.shard_axes)
         return [
             self._neighbourhood(leaves, index, *leaf) for index, leaf in enumerate(zip(*options, strict=True))
         ]
@@ -99,7 +120,7 @@ class SpatialAverage(Frozen):
                     f" that a device holds of '{entry.name}', of shape {shape}."
                 )
             return Neighbourhood(within, block_size=self.block_size)
-        axes = _layout_axes(wanted, entry, rank) if isinstance(wanted, str) else wanted
+        axes = _by_names(wanted, entry, rank) if isinstance(wanted, str) else wanted
         if not all(-rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
             raise ValueError(
                 f"`average_axes` is {axes} for '{entry.name}',"

@@ -10,6 +10,7 @@ from optax_extras._engine import Leaves, Stage, Step
 from optax_extras._engine.elementwise import set_direction
 from optax_extras._engine.norms import Layers
 from optax_extras._engine.stage import Pipeline
+from optax_extras._matrices.doubts import require_sure, require_weights
 from optax_extras._numerics.dtypes import like
 from optax_extras._state import Role, state_type, unboxed
 from optax_extras._tree.options import Option, StackedOption
@@ -47,7 +48,8 @@ class TrustRatio(Stage):
             # `optax.tree.map_params` calls `init` without leaves to learn the state's structure.
             # An array here tells it that the ratios are one field, and not like the parameters.
             return TrustRatioState(leaves.scalar(1))
-        leaves.option(self.mask, self.stacked)
+        require_sure(leaves, self.stacked.source, "stack", leaves.option(self.mask, self.stacked))
+        require_weights(leaves, self.mask)
         ratios = {}
         options = zip(
             leaves.names, leaves.stacked_axes(self.stacked), leaves.option(self.shard_axes), strict=True

@@ -24,7 +24,7 @@ from optax_extras._config.origins import (
 from optax_extras._config.problems import Problems
 from optax_extras._config.values import VERSION, read_value
 from optax_extras._engine import Transformation, kinds
-from optax_extras._engine.node import FACTORIES, REGISTERED
+from optax_extras._engine.node import FACTORIES, REGISTERED, takes_layout
 from optax_extras._tree.rules import LeafRule, weights_only
 from optax_extras._wrappers.accumulate import accumulate
 from optax_extras._wrappers.composition import chain
@@ -88,28 +88,34 @@ def _origin(block: Block) -> Origin:
     raise text.unknown("name", [block.written], known, hint=is_bare)
 
 
-def _parts(value: Any, problems: Problems) -> dict[Any, Transformation]:
+def _parts(value: Any, version: int, problems: Problems) -> dict[Any, Transformation]:
     pairs = list(value.items()) if isinstance(value, Mapping) else value
     if not text.is_list(pairs) or not all(
         text.is_list(p) and len(p) == 2 and isinstance(p[0], str | int) for p in pairs
     ):
         raise TypeError("`transforms` must map each label to a config, or list pairs of the two.")
     parts = {
-        label: _build(config, problems.of_block(f"`transforms[{brief(label)}]`")) for label, config in pairs
+        label: _build(config, version, problems.of_block(f"`transforms[{brief(label)}]`"))
+        for label, config in pairs
     }
     if len(parts) < len(pairs):
         raise ValueError("`transforms` lists a label twice.")
     return parts
 
 
-def _argument(name: str, kind: Any, value: Any, problems: Problems) -> Any:
+def _argument(name: str, kind: Any, value: Any, version: int, problems: Problems) -> Any:
     if name == "tx":
-        return _build(value, problems.of_block("`tx`"))
+        return _build(value, version, problems.of_block("`tx`"))
     if name == "transformations":
         if not text.is_list(value):
             raise TypeError(f"`transformations` must be a list of configs, got a {type(value).__name__}.")
-        return [_build(config, problems.of_block(f"`{name}[{index}]`")) for index, config in enumerate(value)]
-    return _parts(value, problems) if name == "transforms" else read_value(name, kind, value, problems)
+        return [
+            _build(config, version, problems.of_block(f"`{name}[{index}]`"))
+            for index, config in enumerate(value)
+        ]
+    return (
+        _parts(value, version, problems) if name == "transforms" else read_value(name, kind, value, problems)
+    )
 
 
 def _check(parameter: inspect.Parameter, value: Any) -> None:
@@ -136,7 +142,7 @@ def _completed(origin: Origin, values: dict[str | Extra, Any], problems: Problem
     return with_two_rates(given) if origin is DEEPSPEED_MUON else given
 
 
-def _transformation(block: Block, settings: Settings, problems: Problems) -> Transformation:
+def _transformation(block: Block, settings: Settings, version: int, problems: Problems) -> Transformation:
     origin = _origin(block)
     factory = FACTORIES[origin.ours]
     parameters = inspect.signature(factory).parameters
@@ -155,7 +161,9 @@ def _transformation(block: Block, settings: Settings, problems: Problems) -> Tra
             with problems.noted():
                 if (kind := parameters[key].annotation) == kinds.Coefficients:
                     value = table_from(text.tupled(value), given)
-                arguments[key] = _argument(key, kind, value, problems)
+                arguments[key] = _argument(key, kind, value, version, problems)
+    if version == 1 and takes_layout(factory):  # Its checkpoints fit only the reading by names.
+        arguments.setdefault("layout", "names")
     _take_in(extras, arguments, parameters, problems)
 
     def make(transformations: Any = (), **arguments: Any) -> Transformation:
@@ -164,31 +172,32 @@ def _transformation(block: Block, settings: Settings, problems: Problems) -> Tra
     return settings.call(origin.ours, make, parameters, arguments, _check) or _STAND_IN
 
 
-def _fields(config: Any, problems: Problems) -> dict[str, Any]:
+def _fields(config: Any, version: int, problems: Problems) -> tuple[dict[str, Any], int]:
+    """With its version. A config without one has that of the config around it."""
     if not isinstance(config, Mapping):
         raise TypeError(f"a config must be a mapping with a 'name', got {brief(config)}.")
     fields = fields_of(config, problems)
-    version = text.whole(fields.pop("version", VERSION))
-    if type(version) is not int or version != VERSION:
+    version = text.whole(fields.pop("version", version))
+    if type(version) is not int or not 1 <= version <= VERSION:
         raise ValueError(
-            f"the config has `version` {brief(version)}, but this release reads version {VERSION}."
+            f"the config has `version` {brief(version)}, but this release reads versions 1 and {VERSION}."
         )
-    return fields
+    return fields, version
 
 
-def _build(config: Any, problems: Problems) -> Transformation:
+def _build(config: Any, version: int, problems: Problems) -> Transformation:
     settings = Settings(problems)
     try:
-        fields = _fields(config, problems)
+        fields, version = _fields(config, version, problems)
         if isinstance(fields.get("optimizer"), Mapping) and fields.keys() & _NAME_KEYS <= {"type"}:
             inner = fields.pop("optimizer")
             settings.read("the block around `optimizer`", fields, {}, [WRAPPER_KEYS])
-            fields = _fields(inner, problems)
+            fields, version = _fields(inner, version, problems)
         block = unpack(fields, problems)
         if block is None:
             others = ", ".join(map(repr, sorted(_NAME_KEYS - {"name"})))
             raise ValueError(f"a config needs a 'name' (or {others}): one of {', '.join(sorted(FACTORIES))}.")
-        return _transformation(block, settings, problems)
+        return _transformation(block, settings, version, problems)
     except (TypeError, ValueError) as error:
         problems.add(error)
         return _STAND_IN
@@ -220,4 +229,4 @@ def from_config(mapping: Any) -> Transformation:
         0.01
     """
     with Problems.gathered() as problems:
-        return _build(bounded_copy(mapping), problems)
+        return _build(bounded_copy(mapping), VERSION, problems)

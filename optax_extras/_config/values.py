@@ -13,6 +13,7 @@ from optax_extras._base import checks
 from optax_extras._config import text
 from optax_extras._config.blocks import Settings, fields_of, unpack
 from optax_extras._config.keys import SPELLINGS
+from optax_extras._config.layouts import layout_from
 from optax_extras._config.limits import Unordered
 from optax_extras._config.origins import OPTAX, OURS, SCHEDULES, Origin
 from optax_extras._config.problems import Problems
@@ -22,7 +23,7 @@ from optax_extras._engine.node import FACTORIES
 from optax_extras._tree.layerwise import layerwise_decay
 from optax_extras._tree.rules import LeafRule, by_path, weights_only
 
-VERSION = 1
+VERSION = 2
 # In the place of a rate that has a problem, so that what surrounds it can still be checked.
 _STAND_IN = schedule("constant", value=1)
 _MAX_UNORDERED_PATTERNS = 200
@@ -250,6 +251,8 @@ def _per_leaf(name: str, value: Any, problems: Problems) -> Any:
 
 def read_value(name: str, kind: Any, value: Any, problems: Problems) -> Any:
     """The value of the argument `name`, whose annotation is `kind`."""
+    if kind == kinds.AnyLayout:
+        return layout_from(value)
     if name == "labels" or is_per_leaf(kind):
         return _per_leaf(name, value, problems)
     if kind in (kinds.Rate, kinds.OptionalRate):

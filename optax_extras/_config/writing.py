@@ -13,10 +13,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from optax_extras._base.checks import brief, errors_from
 from optax_extras._base.types import is_traced
 from optax_extras._config import text
+from optax_extras._config.layouts import layout_as_data
 from optax_extras._config.limits import bounded_copy
 from optax_extras._config.schedules import NamedSchedule
 from optax_extras._config.values import VERSION, is_per_leaf, kind_of
-from optax_extras._engine.kinds import Dtype, OptionalRate, ProductDtype, Rate, SumDtype, Tuple
+from optax_extras._engine.kinds import AnyLayout, Dtype, OptionalRate, ProductDtype, Rate, SumDtype, Tuple
 from optax_extras._engine.node import Described, seen_node
 from optax_extras._tree import paths
 from optax_extras._tree.options import is_function, is_integers, is_value
@@ -100,6 +101,8 @@ def _argument(name: str, kind: Any, value: Any) -> Any:
             return _parts(value)
         case "labels":
             return _per_leaf(name, value, paths.is_absent)
+    if kind == AnyLayout:
+        return layout_as_data(value)
     if kind in (Dtype, ProductDtype, SumDtype) and value is not None:
         return jnp.dtype(value).name
     if kind == Tuple and (odd := [x for x in jax.tree.leaves(value) if text.scalar(x) is not x]):
@@ -134,6 +137,6 @@ def get_config(tx: optax.GradientTransformation) -> dict[str, Any]:
     Examples:
         >>> config = ox.get_config(ox.adan(0.003))
         >>> config["version"], config["name"], config["learning_rate"]
-        (1, 'adan', 0.003)
+        (2, 'adan', 0.003)
     """
     return bounded_copy({"version": VERSION} | _describe(tx, "tx"))  # Only what can be read back.

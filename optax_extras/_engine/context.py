@@ -29,6 +29,8 @@ class Held(NamedTuple):
     weight_is_used: bool = False
     # Set while `init` is traced to find our nodes behind an opaque one, which report themselves to it.
     report: Callable[[Iterable[tuple[Any, PyTree]]], None] | None = None
+    # Set while `init` is traced only to look at it. It takes the doubts that `init` would refuse.
+    note: Callable[[str], None] | None = None
 
     def halves(self, params: Iterable[paths.Entry]) -> dict[Path, np.dtype]:
         """The dtypes of those that the user holds in 16 bits, unless a format looks after them."""
@@ -86,6 +88,8 @@ class Context(NamedTuple):
     held: Held = Held()
     # Gives all the nodes of this call, each with the parameters that it sees.
     nodes: Callable[[], Iterable[tuple[Any, PyTree]]] = tuple
+    # In `init`, the parameters before any `freeze` or partition of ours hid some.
+    whole: PyTree = None
     # Filled by the stages for the outermost node, if it has `params`. See `half_weights.py`.
     unrounded: dict[Path, Unrounded] | None = None
     # Inside a wrapper, opaque stages work in float32, and updates are not yet split as their parameters are.

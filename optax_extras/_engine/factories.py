@@ -1,5 +1,6 @@
 """`public`, which makes a factory part of the library, and schedules for its hyperparameters."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -12,8 +13,9 @@ import numpy as np
 from optax_extras._base.checks import OrSchedule, errors_from
 from optax_extras._base.types import PyTree
 from optax_extras._engine.context import Context
-from optax_extras._engine.node import FACTORIES, Described, Node, Transformation, seen_node
+from optax_extras._engine.node import FACTORIES, Described, Node, Transformation, seen_node, takes_layout
 from optax_extras._state import Role, spec_of, unboxed
+from optax_extras._tree.options import Option, Source
 
 P = ParamSpec("P")
 _MUTABLE = (list, dict, np.ndarray)
@@ -70,6 +72,16 @@ def _stand_in(default: Any) -> Any:
     return default if type(default) is float else np.float32(0.5)
 
 
+def _with_layout(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The per-leaf options among `arguments`, once they know the call's `layout`."""
+    options = {
+        key: value for key, value in arguments.items() if isinstance(value, Option) and key != "layout"
+    }
+    describing = options.keys() & {"stacked", "input_axes", "average_axes", "shard_axes"}
+    source = Source(arguments["layout"], {key: options[key] for key in sorted(describing)})
+    return {key: dataclasses.replace(option, source=source) for key, option in options.items()}
+
+
 def public(factory: Callable[P, Transformation]) -> Callable[P, Transformation]:
     """Marks a public factory: configs can name it, and each argument's annotation reads and checks it."""
     name, signature = factory.__name__, inspect.signature(factory)
@@ -88,6 +100,8 @@ def public(factory: Callable[P, Transformation]) -> Callable[P, Transformation]:
                     if isinstance(read, OrSchedule) and callable(value):
                         schedules[key] = value, read
                         bound.arguments[key] = _stand_in(parameter.default)
+            if takes_layout(factory):
+                bound.arguments.update(_with_layout(bound.arguments))
             described = name, tuple(given.items()), _node(factory(*bound.args, **bound.kwargs))
         if not schedules:
             return Described(*described).transformation()

@@ -12,7 +12,8 @@ from optax_extras._base import checks
 from optax_extras._base.types import Frozen, PerLeaf, Scalar
 from optax_extras._numerics.dtypes import has_short_range
 from optax_extras._sharding.splits import axis_names, read_shard_spec
-from optax_extras._tree.options import Option, read_flag, read_stacked
+from optax_extras._tree.layout import DimensionNumbers, Layout, read_dimension_numbers
+from optax_extras._tree.options import Option, is_value, read_flag, read_stacked
 from optax_extras._tree.rates import GivenRate, read_rate
 
 
@@ -24,6 +25,16 @@ class EachLeaf(Frozen):
 
     def __call__(self, name: str, given: PerLeaf) -> Option[Any]:
         return Option(name, given, self.read, self.default)
+
+
+def _is_dimension_numbers(value: Any) -> bool:
+    return isinstance(value, DimensionNumbers) or is_value(value)
+
+
+def _layout(name: str, given: Any) -> Any:
+    if given is None or isinstance(given, Layout) or (isinstance(given, str) and given == "names"):
+        return given
+    return Option(name, given, read_dimension_numbers, is_value=_is_dimension_numbers)
 
 
 class OrNone(Frozen):
@@ -128,4 +139,6 @@ Scale: TypeAlias = Annotated[str, one_of("adamw", "spectral")]
 Convention: TypeAlias = Annotated[str, one_of("paper", "mindspore")]
 Mask: TypeAlias = Annotated[PerLeaf, EachLeaf(read_flag)]
 Stacked: TypeAlias = Annotated[PerLeaf, EachLeaf(read_stacked)]
+# `public` hands it to the per-leaf options of the same call, so a factory does nothing with it.
+AnyLayout: TypeAlias = Annotated[Layout | PerLeaf, _layout]
 ShardAxes: TypeAlias = Annotated[PerLeaf, EachLeaf(read_shard_spec)]

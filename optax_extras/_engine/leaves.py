@@ -11,11 +11,13 @@ import numpy as np
 import optax
 
 from optax_extras._base.types import Axes, Path, PyTree
+from optax_extras._engine.context import Context
 from optax_extras._numerics.dtypes import at_least_float32, dtype_of, is_inexact
 from optax_extras._sharding.placement import replicated, zeros_like
 from optax_extras._sharding.splits import Shard, ShardSpec, Split, split_of
 from optax_extras._tree import paths, stacks
-from optax_extras._tree.options import Option, StackedOption
+from optax_extras._tree.layout import LeafLayout
+from optax_extras._tree.options import Option, Source, StackedOption
 
 T = TypeVar("T")
 
@@ -33,8 +35,8 @@ def require_array(entry: paths.Entry, value: Any, what: str) -> None:
 class Leaves:
     """The floating and complex leaves of the parameters. A stage makes its first state from these."""
 
-    def __init__(self, params: PyTree) -> None:
-        self.tree = params
+    def __init__(self, params: PyTree, context: Context | None = None) -> None:
+        self.tree, self.context = params, context or Context({})
         self.found = paths.entries(params)
         present = [entry for entry in self.found if not paths.is_absent(entry.value)]
         for entry in present:
@@ -61,8 +63,20 @@ class Leaves:
     def option(self, option: Option[T], stacked: StackedOption | None = None) -> list[T]:
         return option.resolve(self.tree, self.found, self.entries, stacked)
 
+    def layouts(self, source: Source) -> list[LeafLayout | None]:
+        return source.read(self.tree, self.found, self.entries)
+
     def stacked_axes(self, stacked: StackedOption) -> list[Axes]:
-        return list(map(stacks.stacked_axes, self.entries, self.option(stacked)))
+        leaves = zip(self.entries, self.option(stacked), self.layouts(stacked.source), strict=True)
+        return [
+            leaf.stacked if leaf and given is None else stacks.stacked_axes(entry, given or ())
+            for entry, given, leaf in leaves
+        ]
+
+    def refuse(self, doubt: str) -> None:
+        if self.context.held.note is None:
+            raise ValueError(doubt)
+        self.context.held.note(doubt)
 
     def split(self, index: int, shard_spec: ShardSpec) -> Split:
         return split_of(self.entries[index].value, self.entries[index].name, shard_spec)

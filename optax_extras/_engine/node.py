@@ -12,11 +12,11 @@ import jax
 import optax
 
 from optax_extras._base.checks import errors_from
-from optax_extras._base.notices import in_one_warning
 from optax_extras._base.types import Frozen, PyTree
 from optax_extras._engine.context import HELD, Context
 from optax_extras._engine.flush import holds_weights
 from optax_extras._engine.half_weights import rounded
+from optax_extras._engine.kinds import AnyLayout
 from optax_extras._engine.leaves import Leaves
 from optax_extras._sharding.placement import readable, with_scalars_beside
 from optax_extras._tree.paths import Entry, without_empty_refs
@@ -63,8 +63,7 @@ class Node(Frozen):
         params, context = jax.tree.map(readable, params), Context({}, HELD.value)
         if context.held.report is not None:
             context.held.report(self.descendants(params, context))
-        with in_one_warning(stacklevel=2):
-            state = self.start(params, context)
+        state = self.start(params, context._replace(whole=params))
         return with_scalars_beside(params, without_empty_refs(state))
 
     def update(
@@ -92,6 +91,12 @@ def by_position(nodes: Sequence[Node], state: Sequence[PyTree]) -> list[tuple[st
     return [(str(place), *pair) for place, pair in enumerate(zip(nodes, state, strict=True))]
 
 
+def takes_layout(factory: Callable[..., Any]) -> bool:
+    """A user's rule may have a hyperparameter of that name."""
+    parameter = inspect.signature(factory).parameters.get("layout")
+    return parameter is not None and parameter.annotation == AnyLayout
+
+
 def _types_in(state: PyTree) -> str:
     return f"({', '.join(map(_types_in, state))})" if type(state) in (tuple, list) else type(state).__name__
 
@@ -108,6 +113,9 @@ class Described(Node):
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """Makes the call again, since a pickle's nodes may be those of an older release."""
+        is_older = "layout" not in dict(fields["arguments"])
+        if is_older and fields["name"] in FACTORIES and takes_layout(FACTORIES[fields["name"]]):
+            fields["arguments"] = (*fields["arguments"], ("layout", "names"))
         if fields["name"] in FACTORIES.keys() - REGISTERED:
             factory = FACTORIES[fields["name"]]
             call = inspect.BoundArguments(inspect.signature(factory), OrderedDict(fields["arguments"]))

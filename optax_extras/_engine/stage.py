@@ -41,7 +41,7 @@ class Stage(Node):
         return step.result(step.result_dtypes)
 
     def start(self, params: PyTree, context: Context) -> PyTree:
-        return self.first_state(Leaves(params))
+        return self.first_state(Leaves(params, context))
 
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
         step = Step(updates, params, context, takes_rows=self.takes_rows)

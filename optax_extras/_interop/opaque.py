@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_extras._base import notices
 from optax_extras._base.types import NEEDS_VALUES, PyTree, is_traced
 from optax_extras._engine import Context, Leaves, Node, Stage, Transformation, flush, successor
 from optax_extras._engine.context import HELD
@@ -123,9 +122,9 @@ class Opaque(Node):
             return context
         # A state does not tell a learning rate's count from a weight decay's, but the nodes do.
         hidden: list[tuple[Node, PyTree]] = []
-        reporting = context.held._replace(report=lambda nodes: hidden.extend(nodes))
+        reporting = context.held._replace(report=lambda nodes: hidden.extend(nodes), note=lambda _: None)
         # An `init` that reads the weights' values cannot be traced. Then the state is all that we know.
-        with HELD(reporting), notices.gathered(), contextlib.suppress(*NEEDS_VALUES):
+        with HELD(reporting), contextlib.suppress(*NEEDS_VALUES):
             jax.eval_shape(lambda: self.tx.init(widened(params) if context.wrapped else params))
             if not any(isinstance(node, Stage) and node.applies_learning_rate for node, _ in hidden):
                 return context

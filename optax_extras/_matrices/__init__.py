@@ -1,1 +1,1 @@
-"""Which matrices a leaf holds, and whether a layout has probably misread it."""
+"""Which matrices a leaf holds, by tracing the model or by names, and when names are in doubt."""

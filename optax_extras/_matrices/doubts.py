@@ -1,122 +1,62 @@
-"""Says where a layout has probably misread a leaf, and writes the arguments that would mend that.
-
-A guess never changes a step or a state, so the lists of names behind it are free to change.
-"""
+"""Refuses a leaf whose step depends on what names probably misread, or on what a layout does not know."""
 
 import collections
-import dataclasses
-import fnmatch
-import glob
-import itertools
-import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from optax_extras._engine import Leaves
-from optax_extras._matrices.guess_axes import AxesGuesser
-from optax_extras._matrices.guess_stacks import guess_stacks
-from optax_extras._matrices.neighbours import Leaf, Model
-from optax_extras._matrices.reading import Reading
+from optax_extras._matrices.evidence import CONCERNS, Concern, Evidence
+from optax_extras._sharding.placement import manual_axes
 from optax_extras._tree import paths
+from optax_extras._tree.options import Option, Source
 
 _MOST_NAMES = 300
-_FLATTENED = (
-    "The parameters are one flat vector, as `optax.flatten` makes them, so {} finds no matrix and takes"
-    " AdamW's step. Remove `optax.flatten`. If AdamW's step is what you want, pass:\ninput_axes=None"
+_BY_NAMES = (
+    "going by their names would probably misread these leaves:\n{}\nPass `layout=ox.trace_layout(loss,"
+    " params, batch)` to read the model itself, or describe them with {}. To go by names all the same, as an"
+    ' older checkpoint needs, pass `layout="names"`.'
+)
+_UNKNOWN = (
+    "these leaves are unknown to `layout`:\n{}\nGive `trace_layout` a function that shows their use, freeze"
+    " them, or describe them with {}."
 )
 
 
-def _candidates(name: str) -> Iterator[str]:
-    """Patterns for a leaf, the most general first: its modules, its name in any layer, and its own name."""
-    name = glob.escape(name)
-    cuts = [found.start() for found in re.finditer("[/.]", name)]
-    yield from (re.sub(r"\d+", "*", name[: cut + 1]) + "*" for cut in cuts)
-    yield from ("*" + name[cut:] for cut in cuts[-2:-1])
-    yield re.sub(r"\d+", "*", name)
-    yield name
+def require_sure(leaves: Leaves, source: Source, concern: Concern, where: Sequence[bool] = ()) -> None:
+    """`concern` is what a stage needs to know, of all leaves or of some."""
+    if source.layout == "names" or (source.layout is None and where and not any(where)):
+        return
+    entries, is_whole = list(leaves.entries), [not manual_axes()] * len(leaves)
+    given = {name: leaves.option(option) for name, option in source.options.items()}
+    for index, spec in enumerate(given.get("shard_axes", ()) if manual_axes() else ()):
+        if isinstance(spec, jax.P):
+            shape = leaves.shard(index, spec, "a layout").whole_shape(np.shape(entries[index].value))
+            entries[index] = entries[index]._replace(value=jax.ShapeDtypeStruct(shape, np.float32))
+            is_whole[index] = True
+    stacks = given.get("stacked", [None] * len(leaves))
+    axes = given.get("input_axes") or given.get("average_axes") or ["flax"] * len(leaves)
+    layouts = source.read(leaves.tree, leaves.found, entries, is_whole)
+    signs = []
+    if source.layout is None:
+        model = leaves.found if leaves.context.whole is None else paths.entries(leaves.context.whole)
+        signs = Evidence(entries, stacks, axes, model).signs()
+    for leaf, stacked, wanted in () if signs else zip(layouts, stacks, axes, strict=True):
+        is_open = leaf is not None and leaf.is_unknown(stacked) and wanted == "flax"
+        about = CONCERNS if stacked is None else ("matrix", "average")
+        signs.append(dict.fromkeys(about, leaf.reason) if leaf and is_open else {})
+    found = collections.defaultdict(list)
+    for index, sign in enumerate(signs):
+        if concern in sign and (not where or where[index]):
+            found[sign[concern]].append(entries[index])
+    if found:
+        lines = (f"- {paths.list_names(each, _MOST_NAMES)}: {reason}." for reason, each in found.items())
+        option = {"stack": "`stacked`", "weight": "`by_path` in the mask"}.get(concern)
+        option = option or f"`stacked` and `{'input' if concern == 'matrix' else 'average'}_axes`"
+        leaves.refuse((_UNKNOWN if source.layout else _BY_NAMES).format("\n".join(lines), option))
 
 
-def _code(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value or None)
-
-
-def _as_argument(values: Mapping[str, Any], default: Any, usual: Any) -> str:
-    """Code for an option that has these values, by the names of the leaves."""
-    if len(distinct := set(values.values())) == 1:
-        return _code(*distinct)
-    patterns, matches = {}, {}
-    left = {name for name, value in values.items() if value != default}
-    for name, value in values.items():
-        for pattern in _candidates(name) if name in left else ():
-            if pattern not in matches:
-                matches[pattern] = list(filter(re.compile(fnmatch.translate(pattern)).match, values))
-            is_worthwhile = len(matches[pattern]) > 1 or pattern == glob.escape(name)
-            if is_worthwhile and all(values[other] == value for other in matches[pattern]):
-                patterns[pattern], left = value, left.difference(matches[pattern])
-                break
-    pairs = ", ".join(f"{_code(pattern)}: {_code(value)}" for pattern, value in patterns.items())
-    return f"ox.by_path({{{pairs}}}{'' if default == usual else f', default={_code(default)}'})"
-
-
-def _arguments(given: Sequence[Leaf], guessed: Sequence[Leaf]) -> Iterator[str]:
-    """Each takes the place of the user's own, so it also holds what that said."""
-    pairs = list(zip(given, guessed, strict=True))
-    if any(old.stacked != new.stacked for old, new in pairs):
-        yield "stacked=" + _as_argument({leaf.entry.name: leaf.stacked for leaf in guessed}, (), ())
-    if any(old.input_axes != new.input_axes for old, new in pairs):
-        layouts = [leaf.input_axes for leaf in guessed if isinstance(leaf.input_axes, str)]
-        in_use = [leaf.input_axes for leaf in guessed if isinstance(leaf.input_axes, str) and leaf.matrices]
-        default = collections.Counter(in_use or layouts or ["flax"]).most_common(1)[0][0]
-        values = {
-            leaf.entry.name: leaf.input_axes if leaf.matrices or not leaf.input_axes else default
-            for leaf in guessed
-            if len(leaf.shape) >= 2
-        }
-        yield "input_axes=" + _as_argument(values, default, "flax")
-
-
-def _as_given(reading: Reading, leaves: Leaves) -> list[Leaf]:
-    options = leaves.stacked_axes(reading.stacked), leaves.option(reading.input_axes)
-    shard_specs, given = leaves.option(reading.shard_axes), []
-    for index, (entry, stacked, input_axes) in enumerate(zip(leaves.entries, *options, strict=True)):
-        shape = np.shape(entry.value)
-        if isinstance(shard_specs[index], jax.P):
-            shape = leaves.shard(index, shard_specs[index], "a matrix step").whole_shape(shape)
-        given.append(Leaf(entry._replace(value=jax.ShapeDtypeStruct(shape, np.float32)), stacked, input_axes))
-    return given
-
-
-def _is_flattened(leaf: Leaf) -> bool:
-    """A bare vector that is long enough to hold a matrix."""
-    shape = leaf.entry.value.shape
-    return not leaf.entry.path and len(shape) == 1 and shape[0] >= 4 and isinstance(leaf.input_axes, str)
-
-
-def doubts(name: str, reading: Reading, leaves: Leaves) -> str | None:
-    given = _as_given(reading, leaves)
-    if len(given) == 1 and _is_flattened(given[0]):
-        return _FLATTENED.format(name)
-    model = Model(map(dataclasses.replace, given))
-    guess_stacks(model)
-    guesser, alike = AxesGuesser(model), collections.defaultdict(list)
-    for old, new in zip(given, model.leaves, strict=True):
-        reasons = ["stacked"] if new.stacked != old.stacked else []
-        if isinstance(new.input_axes, str) and (before := new.matrices):
-            input_axes, reason = guesser.guess(new)
-            if dataclasses.replace(new, input_axes=input_axes).matrices != before:
-                new.input_axes, reasons = input_axes, [*reasons, reason]
-        if old.matrices != new.matrices:
-            probably = " and ".join(reasons) + (f": {new.matrices}" if new.matrices else ", for AdamW")
-            alike[f"read as {old.matrices}, but probably {probably}"].append(old.entry)
-    if not alike:
-        return None
-    lines = (f"- {paths.list_names(entries, _MOST_NAMES)}: {doubt}." for doubt, entries in alike.items())
-    advice = (
-        "A leaf whose `input_axes` is a tuple or None is never doubted. To read them as suggested, pass:",
-        ", ".join(_arguments(given, model.leaves)),
-    )
-    return "\n".join(itertools.chain([f"{name} may have misread these leaves:"], lines, advice))
+def require_weights(leaves: Leaves, mask: Option[bool], matters: bool = True) -> None:
+    asked = mask.asks_weights_only(leaves.tree, leaves.found, leaves.entries)
+    require_sure(leaves, mask.source, "weight", [matters and each for each in asked])

@@ -1,8 +1,9 @@
-"""Reads each leaf as matrices, by `input_axes`, `stacked` and `splits`."""
+"""Reads each leaf as matrices, by its layout and by `input_axes`, `stacked` and `splits`."""
 
 import collections
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,15 +12,17 @@ from optax_extras._base.checks import brief
 from optax_extras._base.types import Axes, Frozen, PerLeaf
 from optax_extras._engine import Leaves, kinds
 from optax_extras._engine.rates import Instead
-from optax_extras._matrices.layouts import input_axes_of
+from optax_extras._matrices.names import input_axes_of
 from optax_extras._sharding.splits import Shard, ShardSpec
 from optax_extras._tree.options import Option, StackedOption, is_integers, read_axes
 from optax_extras._tree.paths import Entry
 from optax_extras._tree.stacks import lengths, other_axes
 
 
-def read_splits(label: str, value: Any) -> int | tuple[int, ...]:
-    numbers = (1,) if value is None else value if isinstance(value, tuple) else (value,)
+def read_splits(label: str, value: Any) -> int | tuple[int, ...] | None:
+    if value is None:
+        return None
+    numbers = value if isinstance(value, tuple) else (value,)
     if not (is_integers(numbers) and min(numbers, default=0) >= 1):
         raise (ValueError if is_integers(numbers) else TypeError)(
             f"{label} must be a number of equal parts, or a tuple of their proportions, in integers >= 1,"
@@ -89,15 +92,29 @@ class Reading(Frozen):
     splits: Option[Any]
     shard_axes: Option[ShardSpec]
 
-    def _axes(self, leaves: Leaves) -> list[tuple[Axes, Axes]]:
-        options = zip(
-            leaves.entries, leaves.option(self.input_axes), leaves.stacked_axes(self.stacked), strict=True
-        )
-        return [(stacked, input_axes_of(entry, wanted, stacked)) for entry, wanted, stacked in options]
+    def _axes(self, leaves: Leaves) -> Iterator[tuple[Axes, Axes, Any]]:
+        """Each leaf's stacked axes and input axes, and the splits that its layout has for those."""
+        source = self.stacked.source
+        options = leaves.option(self.input_axes), leaves.stacked_axes(self.stacked), leaves.layouts(source)
+        for entry, wanted, stacked, leaf in zip(leaves.entries, *options, strict=True):
+            if wanted != "flax" or source.goes_by_names:
+                inputs = input_axes_of(entry, wanted, stacked)
+            else:
+                inputs = (
+                    tuple(a for a in leaf.inputs if a not in stacked)
+                    if leaf and leaf.kind == "matrix"
+                    else ()
+                )
+                inputs *= len(stacked) + len(inputs) < np.ndim(entry.value) and 0 not in np.shape(entry.value)
+            yield (
+                stacked,
+                inputs,
+                leaf.splits if leaf and (leaf.stacked, leaf.inputs) == (stacked, inputs) else 1,
+            )
 
     def others(self, leaves: Leaves) -> list[int]:
         """The places of the leaves that hold no matrix."""
-        return [index for index, (_, inputs) in enumerate(self._axes(leaves)) if not inputs]
+        return [index for index, (_, inputs, _) in enumerate(self._axes(leaves)) if not inputs]
 
     def for_adam(self, name: str, rate: Any) -> Instead | None:
         """An argument that takes the place of a rate for those leaves."""
@@ -106,10 +123,12 @@ class Reading(Frozen):
     def matrices(self, leaves: Leaves) -> dict[int, Found]:
         """By the place of their leaf."""
         options, found = (self._axes(leaves), leaves.option(self.splits), leaves.option(self.shard_axes)), {}
-        for index, ((stacked, inputs), splits, shard_spec) in enumerate(zip(*options, strict=True)):
+        for index, ((stacked, inputs, traced), splits, shard_spec) in enumerate(zip(*options, strict=True)):
             if inputs:
                 entry, shard = leaves.entries[index], leaves.shard(index, shard_spec, "a matrix step")
-                matrices = Matrices(shard.whole_shape(np.shape(entry.value)), stacked, inputs, splits)
+                matrices = Matrices(
+                    shard.whole_shape(np.shape(entry.value)), stacked, inputs, splits or traced
+                )
                 found[index] = Found(_checked(matrices, entry), shard, shard_spec)
         return found
 

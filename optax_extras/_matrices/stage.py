@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
-from optax_extras._base.notices import notice
 from optax_extras._engine import Leaves, Stage, Step
-from optax_extras._matrices.doubts import doubts
+from optax_extras._matrices.doubts import require_sure
 from optax_extras._matrices.reading import Found, Reading
 from optax_extras._tree.paths import Entry
 
@@ -17,8 +16,7 @@ class MatricesOrAdam(Stage):
 
     reading: Reading
     adam: Stage
-    # For the warning, and for `describe`.
-    name: str
+    # For `describe`.
     adams_name: str
 
     def first_for_matrices(self, leaves: Leaves, found: Sequence[Found]) -> States:
@@ -36,8 +34,17 @@ class MatricesOrAdam(Stage):
 
     def first_state(self, leaves: Leaves) -> States:
         found = self.reading.matrices(leaves)
-        if text := doubts(self.name, self.reading, leaves):
-            notice(text)
+        require_sure(leaves, source := self.reading.stacked.source, "matrix")
+        if (
+            leaves
+            and not found
+            and not source.may_hold_matrices
+            and "flax" in leaves.option(self.reading.input_axes)
+        ):
+            leaves.refuse(
+                "`layout` holds no matrix, so every leaf would take AdamW's step. Print it for the reasons."
+                " If that is what you want, pass `input_axes=None`."
+            )
         ours, adams = leaves.part(list(found)), leaves.part([i for i in range(len(leaves)) if i not in found])
         return *self.first_for_matrices(ours, list(found.values())), self.adam.first_state(adams)
 

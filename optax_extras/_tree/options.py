@@ -1,5 +1,7 @@
 """The one place that turns a per-leaf option, in any of its forms, into a value for each leaf."""
 
+import dataclasses
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -10,6 +12,7 @@ import optax
 from optax_extras._base import checks
 from optax_extras._base.types import Frozen, Path, PerLeaf, PyTree
 from optax_extras._tree import paths
+from optax_extras._tree.layout import WEIGHTS, Layout, LeafLayout, from_dimension_numbers, leaves_of
 from optax_extras._tree.paths import Entry
 from optax_extras._tree.rules import LeafRule
 
@@ -31,6 +34,46 @@ def is_function(option: Any) -> bool:
     return callable(option) and paths.children(option) is None
 
 
+class Source(Frozen):
+    """One call's `layout`, and those of its options that say what a leaf is."""
+
+    layout: "Layout | Option[Any] | str | None" = "names"
+    options: dict[str, "Option[Any]"] = dataclasses.field(default_factory=dict)
+
+    @property
+    def goes_by_names(self) -> bool:
+        return self.layout in (None, "names")
+
+    @property
+    def may_hold_matrices(self) -> bool:
+        if isinstance(self.layout, Option):
+            return bool(jax.tree.leaves(self.layout.given))
+        leaves = leaves_of(self.layout).values() if isinstance(self.layout, Layout) else None
+        return leaves is None or any(leaf.kind == "matrix" for leaf in leaves)
+
+    def read(
+        self, params: PyTree, found: Sequence[Entry], wanted: Sequence[Entry], is_whole: Sequence[bool] = ()
+    ) -> list[LeafLayout | None]:
+        """What it says of each of `wanted`, or `None` where names decide. Only whole shapes must be equal."""
+        if isinstance(self.layout, Option):
+            pairs = zip(wanted, self.layout.resolve(params, found, wanted, None), strict=True)
+            return [numbers and from_dimension_numbers(entry, numbers) for entry, numbers in pairs]
+        if not isinstance(self.layout, Layout):
+            return [None] * len(wanted)
+        leaves = leaves_of(self.layout)
+        if missing := [entry for entry in wanted if entry.path not in leaves]:
+            raise ValueError(
+                f"`layout` lacks {paths.list_names(missing)}. Trace it with the tree that the optimizer gets."
+                f" It has: {paths.list_names([Entry(path, None, None) for path in leaves], 10)}."
+            )
+        for entry, whole in zip(wanted, is_whole or [False] * len(wanted), strict=True):
+            traced = leaves[entry.path].shape
+            shape = np.shape(entry.value) if paths.is_numeric(entry.value) else traced
+            if shape != traced if whole else len(shape) != len(traced):
+                raise ValueError(f"`layout` was traced with shape {traced} for '{entry.name}', not {shape}.")
+        return [leaves[entry.path] for entry in wanted]
+
+
 class Option(Generic[T], Frozen):
     """A per-leaf option, with the name that its errors use and the reader of one value."""
 
@@ -39,6 +82,7 @@ class Option(Generic[T], Frozen):
     read: Callable[[str, Any], T]
     default: Any = None
     is_value: Callable[[Any], bool] = is_value
+    source: Source = Source()
 
     def __post_init__(self) -> None:
         if isinstance(self.given, LeafRule):
@@ -54,17 +98,29 @@ class Option(Generic[T], Frozen):
         label = f"`{self.name}`" if entry is None else f"`{self.name}` at '{entry.name}'"
         return self.read(label, checks.static(self.name, value))
 
+    def _given_for(self, params: PyTree) -> Any:
+        return self.given(params) if is_function(self.given) else self.given
+
+    def asks_weights_only(
+        self, params: PyTree, found: Sequence[Entry], wanted: Sequence[Entry]
+    ) -> list[bool]:
+        """For each of `wanted`, whether its value is left to `weights_only`."""
+        if not wanted or not isinstance(rule := self._given_for(params), LeafRule):
+            return [False] * len(wanted)
+        assumed = ([entry._replace(is_weight=flag) for entry in wanted] for flag in (True, False))
+        return list(map(operator.is_not, *(rule.values(found, each, [0] * len(each)) for each in assumed)))
+
     def resolve(
         self, params: PyTree, found: Sequence[Entry], wanted: Sequence[Entry], stacked: "StackedOption | None"
     ) -> list[T]:
         """The value for each of `wanted`, where `found` holds all the entries of `params`."""
         if not wanted:
             return []
-        given = self.given(params) if is_function(self.given) else self.given
-        if isinstance(given, LeafRule):
+        if isinstance(given := self._given_for(params), LeafRule):
             axes = stacked.resolve(params, found, wanted, None) if stacked else [()] * len(wanted)
+            wanted = list(map(_as_laid_out, wanted, self.source.read(params, found, wanted)))
             try:
-                values = given.values(found, wanted, list(map(len, axes)))
+                values = given.values(found, wanted, [len(each or ()) for each in axes])
             except ValueError as error:
                 raise ValueError(f"in `{self.name}`, {error}") from None
             return list(map(self._read, values, wanted))
@@ -99,7 +155,12 @@ class Option(Generic[T], Frozen):
             )
 
 
-StackedOption: TypeAlias = Option[Sequence[int]]
+def _as_laid_out(entry: Entry, leaf: LeafLayout | None) -> Entry:
+    return entry if leaf is None or leaf.is_unknown() else entry._replace(is_weight=leaf.kind in WEIGHTS)
+
+
+# `None` leaves a leaf's stacked axes to the layout.
+StackedOption: TypeAlias = Option[Sequence[int] | None]
 
 
 def read_flag(label: str, value: Any) -> bool:
@@ -116,22 +177,24 @@ def is_integers(value: Any) -> bool:
     )
 
 
-def read_stacked(label: str, value: Any) -> Sequence[int]:
+def read_stacked(label: str, value: Any) -> Sequence[int] | None:
+    if value is None:
+        return None
     if is_integers(value):
         return tuple(map(int, value))
     message = (
         f"{label} must be a number of leading axes (an integer >= 0, or True), or a tuple of axes"
         f"{_IN_A_CONFIG * isinstance(value, list)}, got {checks.brief(value)}."
     )
-    if not isinstance(value, int | None):
+    if not isinstance(value, int):
         raise TypeError(message)
-    if not 0 <= (value or 0) < 2**31:
+    if not 0 <= value < 2**31:
         raise ValueError(message)
-    return range(value or 0)
+    return range(value)
 
 
 def read_axes(label: str, value: Any) -> str | tuple[int, ...]:
-    """A tuple of axes, or the name of a layout."""
+    """A tuple of axes, or "flax" or "torch" to go by names."""
     if isinstance(value, str) and value in ("flax", "torch"):
         return value
     axes = () if value is None else value if isinstance(value, tuple) else (value,)

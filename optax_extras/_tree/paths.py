@@ -22,6 +22,8 @@ class Entry(NamedTuple):
     boxed: bool = False
     # The entry of the node that holds it.
     parent: Any = None
+    # What a layout says, where `weights_only` would go by its name.
+    is_weight: bool | None = None
 
     @property
     def name(self) -> str:

@@ -102,6 +102,8 @@ class WeightsOnly(LeafRule):
     """The type of `weights_only`."""
 
     def value(self, entry: Entry, layer_axes: int = 0) -> bool:
+        if entry.is_weight is not None:
+            return entry.is_weight
         return is_weight(entry, layer_axes) and not (
             is_flat_key_of_a_bias(entry) or only_looks_like_a_weight(entry, layer_axes)
         )
@@ -113,8 +115,9 @@ class WeightsOnly(LeafRule):
 weights_only = WeightsOnly()
 """A weight decay mask that selects kernels and embeddings, and no bias or norm scale of any rank.
 
-Names decide first, and also leave out learned tokens and a state-space model's decay rates.
-For an unknown name, a rank of 2 or more after any `stacked` axes decides.
+With a `layout`, it selects that layout's matrices, heads and tables. Otherwise names decide first, and also
+leave out learned tokens and a state-space model's decay rates. For an unknown name, a rank of 2 or more after
+any `stacked` axes decides.
 Pass `weights_only.resolve` where optax itself wants a mask.
 """
 

@@ -10,11 +10,11 @@ import numpy as np
 import optax
 
 from optax_extras._algorithms.descent import ScheduleState
-from optax_extras._base import notices
 from optax_extras._base.checks import errors_from
 from optax_extras._base.types import Path, PyTree
 from optax_extras._config.schedules import NamedSchedule
 from optax_extras._engine import Context, Leaves, Node
+from optax_extras._engine.context import HELD, Held
 from optax_extras._engine.factories import Scheduled
 from optax_extras._engine.node import Described
 from optax_extras._interop.opaque import OPAQUE, node_of
@@ -173,8 +173,8 @@ def describe(tx: optax.GradientTransformation, params: PyTree) -> Description:
 
     It allocates no state, so it works for a model that does not fit. Four or more layers that are treated
     alike share a row, as in `h/{0..11}/kernel`, and its bytes are those of them all. For Muon, the column
-    `matrices` says how many a leaf holds, with their inputs and outputs, and notes under the table name the
-    leaves that it may have misread.
+    `matrices` says how many a leaf holds, with their inputs and outputs. If `init` would refuse some
+    leaves as doubtful, a note under the table names them.
 
     Args:
         tx: Any gradient transformation. One that is not ours is shown as opaque.
@@ -196,9 +196,12 @@ def describe(tx: optax.GradientTransformation, params: PyTree) -> Description:
     params = jax.tree.map(lambda leaf: readable(leaf) if paths.is_box(leaf) else leaf, params)
     Leaves(jax.tree.map(lambda leaf: 0.0 if isinstance(leaf, jax.Ref) else leaf, params))  # Names a bad leaf.
     shapes = jax.eval_shape(lambda params: jax.tree.map(readable, params), params)
-    with notices.gathered() as doubts:  # A new function is traced anew, and so gives them again.
+    doubts: list[str] = []
+    with HELD(Held(note=lambda doubt: doubts.append(f"`init` refuses this, since {doubt}"))):
         state, survey = jax.eval_shape(lambda params: tx.init(params), shapes), _Survey(node, shapes)
     sizes = _bytes_by_leaf(state, shapes)
     rows = [survey.row(entry, sizes[entry.path]) for entry in paths.leaves(shapes)]
     notes = [*survey.notes(), *_lost_steps(survey, shapes, state)]
-    return Description(rows, [*notes, *(line for text in doubts for line in text.split("\n"))], _bytes(state))
+    return Description(
+        rows, [*notes, *(line for text in dict.fromkeys(doubts) for line in text.split("\n"))], _bytes(state)
+    )

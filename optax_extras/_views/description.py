@@ -1,12 +1,13 @@
 """What `describe` gives, and how it reads in a terminal and in a notebook."""
 
 import collections
-import html
 import itertools
 import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
+
+from optax_extras._base import tables
 
 _HEADER = (
     "leaf",
@@ -85,11 +86,6 @@ def _folded(groups: Sequence[_Group]) -> Sequence[_Group]:
     return _folded(folded) if len(folded) < len(groups) else folded
 
 
-def _printable(text: str) -> str:
-    """Keeps a line break or a terminal's escape code in a name from acting as one."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
-
-
 class Description:
     """The table that `describe` gives. Print it, or let a notebook show it.
 
@@ -107,7 +103,7 @@ class Description:
             first, state = rows[0], _size(sum(row.state_bytes for row in rows))
             rates = _span([row.rate for row in rows]), _span([row.decay for row in rows])
             facts = first.trust_ratio, first.frozen, first.matrices or "-"
-            return list(map(_printable, [name, str(first.shape), first.algorithm, *rates, *facts, state]))
+            return [name, str(first.shape), first.algorithm, *rates, *facts, state]
 
         groups = _folded([(row.name, [row]) for row in self._rows])
         shown = [title != "matrices" or any(row.matrices for row in self._rows) for title in _HEADER]
@@ -122,24 +118,10 @@ class Description:
             f"Total: {sum(sizes):,} parameters in {len(sizes):,} leaves, of which {frozen:,} {are} frozen.",
             f"State: {self.state_bytes:,} bytes ({_size(self.state_bytes)}){each}.",
         ]
-        return [*totals, *map(_printable, self._notes)]
+        return [*totals, *self._notes]
 
     def __repr__(self) -> str:
-        table = self._table()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        table.insert(1, ["-" * width for width in widths])
-        lines = ("  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in table)
-        return "\n".join([*lines, "", *self._footer()])
+        return tables.as_text(self._table(), self._footer(), ends_in_numbers=True)
 
     def _repr_html_(self) -> str:
-        def tagged(tag: str, texts: Sequence[str]) -> str:
-            return "".join(f'<{tag} style="text-align: left">{html.escape(text)}</{tag}>' for text in texts)
-
-        header, *rows = self._table()
-        body = "".join(f"<tr>{tagged('td', cells)}</tr>" for cells in rows)
-        # The classes keep a notebook from reading `$` in a name as mathematics.
-        return (
-            '<div class="tex2jax_ignore mathjax_ignore">'
-            f"<table><thead><tr>{tagged('th', header)}</tr></thead>"
-            f"<tbody>{body}</tbody></table>{tagged('p', self._footer())}</div>"
-        )
+        return tables.as_html(self._table(), self._footer())

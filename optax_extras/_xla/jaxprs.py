@@ -1,12 +1,17 @@
 """Reads and replays traced programs."""
 
+import functools
 import importlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+
+from optax_extras._base.types import is_traced
 
 
+@functools.cache
 def _core() -> Any:
     return importlib.import_module("jax.extend.core")
 
@@ -70,3 +75,48 @@ def replay(jaxpr: Any, inputs: Sequence[Any], run: Callable[[Any, list[Any]], Se
         with equation.ctx.manager:
             values.update(zip(equation.outvars, run(equation, read(equation.invars)), strict=True))
     return read(jaxpr.outvars)
+
+
+def shape_of(operand: Any) -> tuple[int, ...]:
+    return getattr(operand.aval, "shape", ())  # A token has none.
+
+
+def constants(jaxpr: Any) -> Iterator[tuple[Any, bool]]:
+    """The arrays that a traced program closes over, and whether each just counts from 0."""
+    for variable, value in zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True):
+        is_short = np.ndim(value) == 1 and not is_traced(value) and value.dtype.kind == "i"
+        yield variable, is_short and np.array_equal(value, np.arange(len(value)))
+
+
+def called(equation: Any) -> list[Any]:
+    """The programs that give an equation's results: a call's, a loop's body, or each branch."""
+    found = (value for name, value in equation.params.items() if name != "cond_jaxpr")
+    programs = (each for value in found for each in (value if type(value) is tuple else [value]))
+    slack = int(equation.primitive.name == "scan")
+
+    def fits(inner: Sequence[Any], outer: Sequence[Any]) -> bool:
+        ranks = zip(reversed(inner), reversed(outer), strict=False)
+        return len(inner) <= len(outer) and all(
+            0 <= len(shape_of(b)) - len(shape_of(a)) <= slack for a, b in ranks
+        )
+
+    return [
+        program
+        for program in programs
+        if isinstance(program, _core().Jaxpr | _core().ClosedJaxpr)
+        and len(program.outvars) == len(equation.outvars)
+        and fits(program.invars, equation.invars)
+        and fits(program.outvars, equation.outvars)
+    ]
+
+
+@functools.cache
+def _public_primitives() -> set[str]:
+    found = (each for module in (jax.lax, _core().primitives) for each in vars(module).values())
+    return {each.name for each in found if isinstance(each, _core().Primitive)}
+
+
+def is_opaque(equation: Any) -> bool:
+    """Whether it may multiply its operands out of sight, as a callback or a custom kernel does."""
+    name, arrays = equation.primitive.name, sum(bool(shape_of(each)) for each in equation.invars)
+    return "call" in name or (arrays > 1 and ("solve" in name or name not in _public_primitives()))

@@ -1,9 +1,9 @@
-"""The warning about leaves that a layout probably misreads, and the arguments that it offers."""
+"""Without a layout, `init` refuses the leaves that names probably misread, and no others."""
 
 import fnmatch
+import glob
 import json
 import re
-import warnings
 
 import equinox as eqx
 import jax
@@ -15,42 +15,33 @@ from flax import nnx
 
 import optax_extras as ox
 from optax_extras._engine import Leaves
-from support import DATA, ROOT, cpu_mesh, mixed_precision, seven_bytes
+from support import DATA, assert_identical, catalogue, cpu_mesh, first_update, mixed_precision, seven_bytes
+from support.layouts import shaped
 
 pytestmark = pytest.mark.cheap
 
 
-def shaped(shapes):
-    return jax.tree.map(
-        lambda shape: jax.ShapeDtypeStruct(tuple(shape), "float32"),
-        shapes,
-        is_leaf=lambda x: not isinstance(x, dict),
-    )
-
-
-def warnings_of(tx, params):
-    with warnings.catch_warnings(record=True, action="always") as caught:
+def doubted(tx, params):
+    try:
         jax.eval_shape(lambda params: tx.init(params), params)
-    assert all(each.category is UserWarning for each in caught)
-    return [str(each.message) for each in caught]
+    except ValueError as error:
+        assert "trace_layout" in str(error) and 'layout="names"' in str(error)
+        return {name for names in re.findall(r"^- (.*?): it", str(error), re.M) for name in names.split(", ")}
+    return set()
 
 
-def readings(tx, params):
+def readings(params, **options):
     """For each leaf that holds matrices: its stacked axes and its input axes."""
-    leaves, reading = Leaves(params), tx.init.__self__.node.stages[1].reading
+    leaves, reading = Leaves(params), ox.muon(0.1, **options).init.__self__.node.stages[1].reading
     return {leaves.names[index]: found[1:3] for index, (found, *_) in reading.matrices(leaves).items()}
 
 
-def mended(params, **options):
-    """The readings once the warning's last line is pasted. It must name just the leaves that this changes."""
-    before = readings(ox.muon(0.1, **options), params)
-    (message, *others) = warnings_of(ox.muon(0.1, **options), params) or [""]
-    tx = ox.muon(0.1, **options | eval(f"dict({message.rpartition(chr(10))[2]})"))
-    assert not others and not warnings_of(tx, params)
-    after = readings(tx, params)
-    named = {name for names in re.findall(r"^- (.*?): read as", message, re.M) for name in names.split(", ")}
-    assert named == {name for name in before | after if before.get(name) != after.get(name)}
-    return after
+def assert_doubts_the_misread(params, expected, **options):
+    found = readings(params, **options)
+    misread = {name for name in found | expected if found.get(name) != expected.get(name)}
+    assert doubted(ox.muon(0.1, **options), params) == misread
+    assert not doubted(ox.muon(0.1, layout="names", **options), params)
+    return misread
 
 
 # Model-labelled: the leaves of rank 2 or more that take AdamW. Only GPT-2 has its inputs first.
@@ -90,11 +81,11 @@ def nested(flat, separator="/"):
 
 
 @pytest.mark.parametrize("model", NO_MATRICES)
-def test_a_public_checkpoint_is_read_rightly_or_warned_of(model):
+def test_a_public_checkpoint_is_read_rightly_or_refused(model):
     flat, expected = shaped(CHECKPOINTS[model]), expected_of(model)
-    assert mended(flat) == expected
+    assert_doubts_the_misread(flat, expected)
     as_nested = {name.replace(".", "/"): axes for name, axes in expected.items()}
-    assert mended(nested(flat, "."), input_axes="torch") == as_nested
+    assert_doubts_the_misread(nested(flat, "."), as_nested, input_axes="torch")
 
 
 MAXTEXT = {
@@ -144,6 +135,16 @@ DOUBTS = {
     "torch's window": {"conv.weight": ((64, 32, 3, 3), ((), (1, 2, 3)))},
     "odd names": {'e[0]"*?/experts': ((4, 16, 32), EXPERT), "e0/x/kernel": ((4, 8), FIRST)},
     "MaxText": MAXTEXT,
+    "last of several": {"Dense_0/kernel": ((8, 16), FIRST), "Dense_1/kernel": ((16, 10), None)},
+    "bare and numbered": {"w1": ((8, 16), FIRST), "w2": ((16, 10), None)},
+    "Haiku's numbers": {"mlp/linear/w": ((8, 16), FIRST), "mlp/linear_1/w": ((16, 32), None)},
+    "two towers": {
+        f"Dense_{n}/kernel": (shape, None if n % 2 else FIRST)
+        for n, shape in enumerate([(8, 16), (16, 2), (8, 16), (16, 1)])
+    },
+    "logits": {"action_logits/kernel": ((16, 2), None)} | BODY,
+    "depthwise": {"depthwise_conv/kernel": ((4, 1, 64), None)},
+    "outputs first": {"c_fc/kernel": ((32, 8), ((), (1,))), "c_fc/bias": ((32,), None)},
 }
 
 
@@ -153,48 +154,58 @@ def case(leaves):
 
 
 @pytest.mark.parametrize("name", DOUBTS)
-def test_a_doubt_is_named_and_mended(name):
+def test_a_doubt_is_refused_until_options_describe_the_leaf(name):
     params, expected = case(DOUBTS[name])
-    assert readings(ox.muon(0.1), params) != expected == mended(params)
+    misread = assert_doubts_the_misread(params, expected)
+    stacked, input_axes = ({}, {})
+    for leaf in misread:
+        stack, inputs = expected.get(leaf, ((), None))
+        stacked[glob.escape(leaf)] = stack
+        input_axes[glob.escape(leaf)] = inputs and tuple(a - sum(b < a for b in stack) for a in inputs)
+    options = {"stacked": ox.by_path(stacked), "input_axes": ox.by_path(input_axes)}
+    assert misread and not assert_doubts_the_misread(params, expected, **options)
 
 
-def test_the_offer_keeps_what_the_user_has_said():
-    params, expected = case(MAXTEXT)
-    said = ox.by_path({"*/gate/kernel": None, "*/logits_dense/kernel": (1,), "*/out/kernel": (2,)})
-    expected |= {
-        "decoder/logits_dense/kernel": ((), (1,)),
-        "decoder/layers/self_attention/out/kernel": ((1,), (3,)),
-    }
-    del expected["decoder/layers/MoeBlock_0/gate/kernel"]
-    assert mended(params, stacked=ox.by_path({"decoder/layers/*": (1,)}), input_axes=said) == expected
+class Elementwise(ox.Rule):
+    elementwise = True
+
+    def step(self, t, g):
+        return g
 
 
-def test_the_manuals_settings():
-    page, namespace = (ROOT / "docs/matrices.md").read_text("utf-8"), {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), namespace)
-    params, expected = case(MAXTEXT)
-    del expected["decoder/layers/MoeBlock_0/gate/kernel"]
-    assert readings(namespace["maxtext"], params) == expected and not warnings_of(
-        namespace["maxtext"], params
-    )
-    for name, model in {
-        "llama": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "t5": "google-t5/t5-small",
-        "gpt2": "openai-community/gpt2",
-    }.items():
-        params = shaped(CHECKPOINTS[model])
-        assert readings(namespace[name], params) == expected_of(model)
-        assert not warnings_of(namespace[name], params)
-    assert "3 × (768→768)" in repr(ox.describe(namespace["gpt2"], params))
-    table = repr(
-        ox.describe(namespace["per_head"], shaped(CHECKPOINTS["HuggingFaceTB/SmolLM2-135M-Instruct"]))
-    )
-    assert re.search(r"q_proj.* 9 × \(576→64\)", table) and re.search(r"k_proj.* 3 × \(576→64\)", table)
-    params = shaped(
-        {"blocks": {"attention": {"query": {"kernel": (2, 32, 4, 8)}, "out": {"kernel": (2, 4, 8, 32)}}}}
-    )
-    table = repr(ox.describe(namespace["per_head_in_flax"], params))
-    assert "8 × (32→8)" in table and "2 × (32→32)" in table
+class ByLayer(Elementwise):
+    elementwise = False
+
+
+STACKS = {"h/a/kernel", "h/n/scale", "h/D"}
+TORCH = {"conv.weight"}
+# The leaves that each refuses of a stack, of a model with an unnamed head, and of one of PyTorch's.
+CONCERNS = {
+    "muon": (ox.muon(0.1), {"h/a/kernel", "h/D"}, {"Dense_1/kernel"}, TORCH),
+    "scale_by_muon": (ox.scale_by_muon(), {"h/a/kernel", "h/D"}, {"Dense_1/kernel"}, TORCH),
+    "matrix rule": (catalogue.matrix_rule(0.1), {"h/a/kernel", "h/D"}, {"Dense_1/kernel"}, TORCH),
+    "muon without matrices": (ox.muon(0.1, input_axes=None), set(), set(), set()),
+    "lamb": (ox.lamb(0.1), STACKS, set(), set()),
+    "lamb, told": (ox.lamb(0.1, stacked=0), set(), set(), set()),
+    "lamb, masked": (ox.lamb(0.1, trust_ratio_mask=False), set(), set(), set()),
+    "ralars": (ox.ralars(0.1), STACKS, set(), set()),
+    "trust ratio": (ox.scale_by_lamb_trust_ratio(), STACKS, set(), set()),
+    "soap": (ox.soap(0.1), STACKS, set(), set()),
+    "rule by layer": (ox.register("by_layer", ByLayer)(0.1), STACKS, set(), set()),
+    "elementwise rule": (ox.register("by_element", Elementwise)(0.1), set(), set(), set()),
+    "adahessian": (ox.adahessian(0.1), {"h/a/kernel", "h/D"}, set(), TORCH),
+    "adahessian without a mean": (ox.adahessian(0.1, average_axes=None), set(), set(), set()),
+    "adamw": (ox.adamw(0.1, weight_decay=0.1), set(), set(), set()),
+    "adamw, weights only": (ox.adamw(0.1, weight_decay=0.1, mask=ox.weights_only), {"h/D"}, set(), set()),
+    "adamw without decay": (ox.adamw(0.1, mask=ox.weights_only), set(), set(), set()),
+}
+
+
+@pytest.mark.parametrize("name", CONCERNS)
+def test_an_optimizer_refuses_only_what_would_change_its_step(name):
+    tx, *expected = CONCERNS[name]
+    models = (case(DOUBTS[model])[0] for model in ("beside a scale", "last of several", "torch's window"))
+    assert [doubted(tx, params) for params in models] == expected
 
 
 class Ordinary(nn.Module):
@@ -216,22 +227,49 @@ class Ordinary(nn.Module):
         return nn.Dense(100)(x), nn.Dense(1, name="output")(x)
 
 
-@pytest.mark.parametrize(
-    ("width", "heads", "use_bias"), [(16, 4, True), (16, 4, False), (4, 4, True), (32, 2, False)]
-)
-def test_ordinary_linen_models_get_no_warning(width, heads, use_bias):
-    params = jax.eval_shape(Ordinary(width, heads, use_bias).init, jax.random.key(0), jnp.zeros((1, 4), int))
-    assert not warnings_of(ox.muon(0.1), params)
+def ordinary(width=16, heads=4, use_bias=True):
+    return jax.eval_shape(Ordinary(width, heads, use_bias).init, jax.random.key(0), jnp.zeros((1, 4), int))
 
 
-def test_ordinary_nnx_and_equinox_models_get_no_warning():
+@pytest.mark.parametrize("sizes", [(16, 4, True), (16, 4, False), (4, 4, True), (32, 2, False)])
+@pytest.mark.parametrize("make", [ox.muon, ox.lamb, ox.adahessian])
+def test_ordinary_linen_models_need_nothing(make, sizes):
+    assert not doubted(make(0.1, weight_decay=0.1, mask=ox.weights_only), ordinary(*sizes))
+
+
+NOT_EVIDENCE = {
+    "no head": {"Dense_0/kernel": (8, 8), "Dense_1/kernel": (8, 8)},
+    "one dense layer": {"Conv_0/kernel": (3, 3, 1, 8), "Dense_0/kernel": (32, 10)},
+    "a named head": {"Dense_0/kernel": (8, 16), "Dense_1/kernel": (16, 12), "head/kernel": (12, 3)},
+    "a concatenation": {"Dense_0/kernel": (8, 16), "Dense_1/kernel": (16, 12), "head/kernel": (20, 3)},
+    "fused": {
+        "Dense_0/kernel": (8, 24),
+        "Dense_1/kernel": (8, 8),
+        "Dense_2/kernel": (8, 16),
+        "head/w": (8, 3),
+    },
+    "wide": {f"{n}/{name}": s for n in "01" for name, s in [("up", (2048, 8192)), ("down", (8192, 2048))]},
+}
+
+
+@pytest.mark.parametrize("name", NOT_EVIDENCE)
+def test_what_is_no_evidence_stays_none_when_leaves_are_hidden(name):
+    params = shaped(nested(NOT_EVIDENCE[name]))
+    for hidden in ["", *NOT_EVIDENCE[name]]:
+        rule = ox.by_path({hidden: True} if hidden else {}, default=False)
+        shown = jax.tree.map(lambda flag: not flag, rule.resolve(params))
+        assert not doubted(ox.freeze(ox.muon(0.1), rule), params)
+        assert not doubted(optax.masked(ox.muon(0.1), shown), params)
+
+
+def test_ordinary_nnx_and_equinox_models_need_nothing():
     def in_nnx():
         rngs = nnx.Rngs(0)
         convolutions = (nnx.Conv(a, b, 3, use_bias=False, rngs=rngs) for a, b in ((8, 16), (16, 8)))
         attention = nnx.MultiHeadAttention(4, 16, decode=False, rngs=rngs)
         return nnx.state(nnx.Sequential(*convolutions, attention, nnx.Linear(16, 3, rngs=rngs)), nnx.Param)
 
-    assert not warnings_of(ox.muon(0.1), nnx.eval_shape(in_nnx))
+    assert not doubted(ox.muon(0.1), nnx.eval_shape(in_nnx))
     key = jax.random.key(0)
     layers = {
         "tokens": eqx.nn.Embedding(50, 8, key=key),
@@ -241,27 +279,41 @@ def test_ordinary_nnx_and_equinox_models_get_no_warning():
         "body": eqx.nn.MLP(8, 8, 32, 2, key=key),
         "output": eqx.nn.Linear(8, 10, key=key),
     }
-    assert not warnings_of(ox.muon(0.1, input_axes="torch"), eqx.filter(layers, eqx.is_array))
+    assert not doubted(ox.muon(0.1), eqx.filter(layers, eqx.is_array))
+
+
+def test_equinox_says_that_outputs_come_first_but_only_of_its_layers():
+    params = eqx.nn.Conv1d(3, 8, 5, use_bias=False, key=jax.random.key(0))
+
+    def step(**options):
+        return first_update(ox.adahessian(0.1, **options), params, params, hessian_diag=params).weight
+
+    assert_identical(step(), step(average_axes=(2,)))
+    assert_identical(step(layout="names"), step(average_axes=(0,)))
+
+    class Own(eqx.Module):
+        matrix: jax.Array
+
+    assert doubted(ox.muon(0.1), Own(jnp.ones((4, 8)))) == {"matrix"}
 
 
 WRAPPED = {
     "ours": lambda tx: mixed_precision(ox.skip_spikes(tx)),
     "through optax": lambda tx: seven_bytes(optax.chain(optax.clip(1.0), tx)),
-    "twice": lambda tx: ox.partition({0: tx, 1: tx}, ox.by_path({"experts": 0}, default=1)),
+    "partition": lambda tx: ox.partition({0: tx, 1: optax.sgd(1.0)}, ox.by_path({"a": 1}, default=0)),
+    "freeze": lambda tx: ox.freeze(tx, ox.by_path({"a": True, "w1": True})),
+    "masked": lambda tx: optax.masked(tx, {"a": True, "w1": False, "w2": True}),
 }
 
 
 @pytest.mark.parametrize("wrap", WRAPPED.values(), ids=WRAPPED)
-def test_init_warns_once_and_describe_takes_notes(wrap):
-    tx, params = (
-        wrap(ox.muon(0.1)),
-        {"experts": jnp.ones((4, 16, 32), jnp.bfloat16), "A_log": jnp.ones((4, 4))},
+def test_a_wrapper_hides_no_doubt_and_describe_still_prints(wrap):
+    params = shaped({"a": (8, 8), "w1": (8, 16), "w2": (16, 3)})
+    tx = wrap(ox.muon(0.1))
+    assert re.search(
+        r"(?s)w2 .*`init` refuses.*- w2: it may be an output head", repr(ox.describe(tx, params))
     )
-    with pytest.warns(UserWarning, match="(?s)(?=.*experts)(?=.*A_log)") as caught:
-        state = tx.init(params)
-    assert [each.filename for each in caught] == [__file__]
-    jax.eval_shape(tx.update, params, state, params)
-    assert "experts: read as 1 × (64→32), but probably stacked: 4 × (16→32)." in repr(ox.describe(tx, params))
+    assert doubted(tx, params) == {"w2"}
 
 
 def test_a_shard_is_judged_by_the_whole_leaf():
@@ -272,19 +324,12 @@ def test_a_shard_is_judged_by_the_whole_leaf():
         in_specs=spec,
         out_specs=jax.P(),
     )
-    with pytest.warns(UserWarning, match=r"4 × \(16→32\)"):
+    with pytest.raises(ValueError, match="experts: it may be a stack"):
         jax.eval_shape(init, jnp.ones((4, 16, 32)))
 
 
 def test_flattening_is_a_mistake():
     params = {"kernel": jnp.ones((4, 4))}
-    (message,) = warnings_of(optax.flatten(ox.muon(0.1)), params)
-    assert "optax.flatten" in message and message.endswith("input_axes=None")
-    assert not warnings_of(optax.flatten(ox.muon(0.1, input_axes=None)), params)
-
-
-def test_the_wide_matrices_of_numbered_layers_are_no_tables():
-    layer = shaped({"up": (2048, 8192), "down": (8192, 2048)})
-    assert not warnings_of(ox.muon(0.1), [layer] * 3)
-    assert not warnings_of(ox.muon(0.1), {"layer_0": {"w1": layer["up"], "w2": layer["down"]}})
-    assert warnings_of(ox.muon(0.1), layer)
+    with pytest.raises(ValueError, match=r"optax\.flatten"):
+        optax.flatten(ox.muon(0.1)).init(params)
+    assert not doubted(optax.flatten(ox.muon(0.1, input_axes=None)), params)

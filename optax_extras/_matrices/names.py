@@ -1,10 +1,11 @@
-"""Which leaves Muon takes for matrices, and which of their axes are inputs.
+"""Which leaves Muon takes for matrices by their names, and which of their axes are inputs.
 
 All of this decides what a saved state holds, so no name may join a list here, or leave one.
 """
 
 import re
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,14 @@ def is_in_equinox(entry: Entry) -> bool:
     return bool(equinox and entry.holder and issubclass(entry.holder, equinox.Module))
 
 
+def by_class(entry: Entry, wanted: Any) -> Any:
+    """`wanted`, but Equinox's layers keep their outputs first, as does any `weight` of its modules."""
+    if wanted != "flax" or entry.holder is None or not is_in_equinox(entry):
+        return wanted
+    is_its_own = any(each.__module__.startswith("equinox.nn") for each in entry.holder.__mro__)
+    return "torch" if is_its_own or entry.path[-1].startswith("weight") else wanted
+
+
 def _is_table(entry: Entry, layer: str, name: str, rank: int) -> bool:
     """By its purpose, or by a name such as `pos_embed` or `wte/weight`, where no class says otherwise."""
     is_linear = entry.holder is not None and entry.holder.__name__.startswith("Linear")
@@ -32,20 +41,15 @@ def _is_table(entry: Entry, layer: str, name: str, rank: int) -> bool:
     return purpose_of(entry) == "embedding" or by_name
 
 
-def _by_layout(layout: str, entry: Entry, layer_axes: int, rank: int) -> Axes:
+def _by_names(order: str, entry: Entry, layer_axes: int, rank: int) -> Axes:
     nested = as_nested(entry)
     *_, layer, name = ["", "", *map(str.lower, nested.path)]
     if {layer, name} & HEADS or _is_table(nested, layer, name, rank):
         return ()
     if not is_weight(entry, layer_axes):
         return ()
-    if layout == "torch":
+    if by_class(entry, order) == "torch":
         return tuple(range(1, rank))
-    if is_in_equinox(entry):
-        raise ValueError(
-            f"'{entry.name}' is in an Equinox layer, whose outputs come first, but `input_axes` is"
-            ' "flax". Pass `input_axes="torch"`.'
-        )
     return (0,) if rank == 3 and {layer, name} & _INTO_HEADS else tuple(range(rank - 1))
 
 
@@ -55,7 +59,7 @@ def input_axes_of(entry: Entry, wanted: str | Axes, stacked: Axes) -> Axes:
     if (rank := len(within)) < 2 or 0 in np.shape(entry.value):
         return ()
     if isinstance(wanted, str):
-        return lengths(within, _by_layout(wanted, entry, len(stacked), rank))
+        return lengths(within, _by_names(wanted, entry, len(stacked), rank))
     axes = {within[axis] for axis in wanted if -rank <= axis < rank}
     if not len(axes) == len(wanted) < rank:
         raise ValueError(
