@@ -52,7 +52,7 @@ CONTESTANTS["sophia"] = CONTESTANTS["sophia"]._replace(factory=functools.partial
 
 def accuracies(name: str, recipe: Recipe) -> list[float]:
     task, (steps, tuned) = tasks.load_task("mnist1d"), settings.TASKS["mnist1d"]
-    tx = training.make_optimizer(name, tuned[name], steps)
+    tx = training.make_optimizer(name, tuned[name], steps, "names")
     train = functools.partial(training.train, task, tx, curvature=settings.CURVATURE.get(name), steps=steps)
     return [100 * train(seed=seed, recipe=recipe).curve[-1].accuracy for seed in study.SEEDS]
 

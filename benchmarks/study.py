@@ -38,6 +38,7 @@ class Contestant(NamedTuple):
     first_rate: float
     curvature_every: int = 0
     gauss_newton: bool = False
+    takes_layout: bool = False
 
 
 CONTESTANTS = {
@@ -52,8 +53,8 @@ CONTESTANTS = {
 
 
 FEWER_STEPS = {
-    "muon": Contestant(ox.muon, 0.03),
-    "normuon": Contestant(functools.partial(ox.muon, neuron_b2=0.95), 0.03),
+    "muon": Contestant(ox.muon, 0.03, takes_layout=True),
+    "normuon": Contestant(functools.partial(ox.muon, neuron_b2=0.95), 0.03, takes_layout=True),
     "soap": Contestant(ox.soap, 0.03),
     "sophia": Contestant(ox.sophia, 0.003, curvature_every=10, gauss_newton=True),
 }
@@ -96,10 +97,14 @@ class Trainer:
         """For another kind of setting, pass a function from that to an optimizer, and one example."""
         self.problem, self.every = problem, contestant.curvature_every
 
+        key = jax.random.key(0)
+        shapes = jax.eval_shape(problem.init, key), jax.eval_shape(problem.batch, key)
+        extra = {"layout": ox.trace_layout(problem.loss, *shapes)} if contestant.takes_layout else {}
+
         def usual(setting: Setting) -> optax.GradientTransformation:
             rate = warmup_cosine(setting.rate, problem.steps)
             options = {"weight_decay": setting.shrink / setting.rate, "mask": ox.weights_only.resolve}
-            return recipe.around(contestant.factory(rate, **options))
+            return recipe.around(contestant.factory(rate, **options, **extra))
 
         optimizer, first = own_optimizer or (usual, Setting(1.0, 0.0))
 

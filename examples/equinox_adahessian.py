@@ -1,4 +1,4 @@
-"""AdaHessian with Equinox, whose kernels have torch's layout."""
+"""AdaHessian with Equinox."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ import optax_extras as ox
 
 model = eqx.nn.MLP(2, "scalar", 32, depth=1, activation=jnp.tanh, key=jax.random.key(0))
 params, static = eqx.partition(model, eqx.is_array)
-tx = ox.adahessian(0.05, average_axes="torch", weight_decay=1e-3, mask=ox.weights_only)
+tx = ox.adahessian(0.05, weight_decay=1e-3, mask=ox.weights_only)
 x = jax.random.normal(jax.random.key(1), (256, 2))
 
 

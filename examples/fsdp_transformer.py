@@ -96,10 +96,9 @@ def main() -> None:
         return optax.tree.cast(params, float)  # float64 if JAX_ENABLE_X64 is set.
 
     params = jax.jit(init, out_shardings=jax.tree.map(along_largest_axis, jax.eval_shape(init)))()
-    # Norms and spatial averages must see each scanned layer apart. AdamW and Adan take neither.
-    extra: dict[str, Any] = (
-        {} if options.optimizer in ("adamw", "adan") else {"stacked": ox.by_path({"*/blocks/*": 1})}
-    )
+    # Norms and spatial averages must see each scanned layer apart, and the layout says where they lie.
+    tokens = jax.ShapeDtypeStruct((BATCH, LENGTH), np.int32)
+    extra: dict[str, Any] = {"layout": ox.trace_layout(Transformer().apply, params, tokens)}
     if options.optimizer == "adahessian":
         # Nothing averages a bias's first estimates, and one near zero would throw that bias far.
         extra |= {"eps": 1e-2}

@@ -41,17 +41,18 @@ GRID = list(itertools.product((0.003, 0.01, 0.03), (0.01, 0.03, 0.1, 0.3)))
 
 
 def muon(rate: optax.Schedule, other_rate: optax.Schedule) -> optax.GradientTransformation:
+    params = jax.eval_shape(init, jax.random.key(0))
+    layout = ox.trace_layout(loss, params, jax.ShapeDtypeStruct((BATCH, LENGTH + 1), jnp.int32))
     return ox.muon(
         rate, adam_learning_rate=other_rate, weight_decay=0.1, mask=ox.weights_only, max_grad_norm=1.0,
-        stacked=ox.by_path({"*/experts/*": (0, 1), "layers/*": (1,)}),
-        input_axes=ox.by_path({"*/qkv/kernel": (0,), "*/router/kernel": None}),
-        splits=ox.by_path({"*/qkv/kernel": (HEADS, KEY_HEADS, KEY_HEADS)}),
-        shard_axes=SPECS,
+        layout=layout, shard_axes=SPECS,
     )  # fmt: skip
 
 
 def adamw(rate: optax.Schedule, other_rate: optax.Schedule) -> optax.GradientTransformation:
-    rates = ox.by_path(dict.fromkeys(["*/qkv/*", "*/out/*", "*/experts/*"], rate), default=other_rate)
+    rates = ox.by_path(
+        dict.fromkeys(["*/qkv/*", "*/out/*", "*/router/*", "*/experts/*"], rate), default=other_rate
+    )
     return ox.adamw(rates, b2=0.95, weight_decay=0.1, mask=ox.weights_only, max_grad_norm=1.0)
 
 

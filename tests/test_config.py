@@ -133,7 +133,7 @@ def test_configs_as_people_write_them(text, expected):
         ("{name: adan}", "learning_rate"),
         ("{lr: 1}", "'name'"),
         ("[adan]", "mapping"),
-        ("{name: adan, lr: 1, version: 2}", "`version` 2"),
+        ("{name: adan, lr: 1, version: 3}", "`version` 3"),
         ("{name: adan, lr: {schedule: inject_hyperparams}}", "unknown schedule"),
         ("{name: adan, lr: {schedule: constant, valeu: 1}}", "Did you mean 'value'"),
         ("{name: adan, lr: {schedule: constant, value: fast}}", "`value`"),

@@ -15,7 +15,22 @@ from support import assert_close, random_tree
 
 pytestmark = pytest.mark.by_version
 
-NAMES = ["bias", "head", "embedding", "scale", "kernel", "query", "lm_head", "w", "b", "conv", "x", "y", "7", "gate"]
+NAMES = [
+    "bias",
+    "head",
+    "embedding",
+    "scale",
+    "kernel",
+    "query",
+    "lm_head",
+    "w",
+    "b",
+    "conv",
+    "x",
+    "y",
+    "7",
+    "gate",
+]
 NAMES += [f"{name}_2" for name in NAMES]
 # A layer's matrices have their outputs last.
 SHAPES = {"q": (6, 4), "k": (6, 2), "v": (6, 4), "out": (4, 6), "gain": (6,), "router": (6, 3)}
@@ -110,7 +125,9 @@ def plain_updates(make):
 
 
 def muon(*args, **kwargs):
-    return ox.muon(*args, scale="spectral", ns_dtype="float32", **kwargs)  # This scale tells the two ends apart.
+    return ox.muon(
+        *args, scale="spectral", ns_dtype="float32", **kwargs
+    )  # This scale tells the two ends apart.
 
 
 def storages(fused):

@@ -101,7 +101,8 @@ def test_nnx_optimizer_trains(make):
     assert min(values) < values[0] / 4
 
 
-def test_an_equinox_model_needs_the_torch_layout():
+@pytest.mark.parametrize("order", ["flax", "torch"])
+def test_an_equinox_model_has_its_outputs_first(order):
     key = jax.random.key(0)
     layers = {
         "table": eqx.nn.Embedding(7, 6, key=key),
@@ -111,17 +112,14 @@ def test_an_equinox_model_needs_the_torch_layout():
         "classifier": eqx.nn.Linear(5, 7, key=key),
     }
     params = eqx.filter(layers, eqx.is_array)
-    assert_matrices(params, {"embed/weight": (1,), "conv/weight": (1, 2, 3)}, input_axes="torch")
-    with pytest.raises(ValueError, match=r"'conv/weight'.*Equinox.*\"torch\""):
-        ox.muon(0.1).init(params)
+    assert_matrices(params, {"embed/weight": (1,), "conv/weight": (1, 2, 3)}, input_axes=order)
 
 
-@pytest.mark.filterwarnings("ignore:Muon may have misread")
 def test_the_names_of_a_flat_checkpoint():
     names = ["wte.weight", "model.embed_tokens.weight", "pos_embed", "lm_head.weight", "unembed"]
     matrices = ["h.0.mlp.weight", "head_proj.weight", "classifier.dense.weight", "patch_embed.proj.weight"]
     params = dict.fromkeys([*names, *matrices], np.ones((3, 4)))
-    assert_matrices(params, dict.fromkeys(matrices, (1,)), input_axes="torch")
+    assert_matrices(params, dict.fromkeys(matrices, (1,)), input_axes="torch", layout="names")
 
 
 def test_input_axes_by_path():

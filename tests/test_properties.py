@@ -45,7 +45,6 @@ LEAF = st.tuples(st.lists(st.integers(0, 3), max_size=4), *[st.sampled_from([1.0
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.* may have misread")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @given(
     data=st.data(),

@@ -280,14 +280,13 @@ def test_weights_only_leaves_out_a_flat_key_whose_layer_is_a_bias_or_a_scale(joi
     }
 
 
-@pytest.mark.filterwarnings("ignore:Muon may have misread")
 def test_muon_reads_such_a_key_as_its_saved_states_do():
     key = "relative_attention_bias.weight"
-    assert ox.scale_by_muon(input_axes="torch").init({key: jnp.ones((32, 8))})[0].mu[key].shape == (32, 8)
+    tx = ox.scale_by_muon(input_axes="torch", layout="names")
+    assert tx.init({key: jnp.ones((32, 8))})[0].mu[key].shape == (32, 8)
 
 
 @pytest.mark.cheap
-@pytest.mark.filterwarnings("ignore:Muon may have misread")
 @pytest.mark.parametrize("flat", [False, True])
 def test_weights_only_leaves_out_what_only_has_a_weights_rank_and_muon_reads_it_as_ever(flat):
     others = """ssm/A_log ssm/D s5/Lambda_re s5/log_step rwkv/time_decay ln_1/g ln_1/b FinalNorm/w attn_norm
@@ -300,7 +299,8 @@ def test_weights_only_leaves_out_what_only_has_a_weights_rank_and_muon_reads_it_
     params = params if flat else traverse_util.unflatten_dict(params, "/")
     found = traverse_util.flatten_dict(ox.weights_only.resolve(params), sep="/")
     assert {name for name in found if not found[name]} == {*others.split(), "mix"}
-    momentum = traverse_util.flatten_dict(jax.eval_shape(ox.scale_by_muon().init, params)[0].mu, sep="/")
+    state = jax.eval_shape(ox.scale_by_muon(layout="names").init, params)
+    momentum = traverse_util.flatten_dict(state[0].mu, sep="/")
     assert all(momentum[name].shape == (3, 4) for name in others.split())
 
 

@@ -116,10 +116,9 @@ def test_guards_skip_bad_rows(guard, lazy):
 
 
 @pytest.mark.parametrize("name", [name for name in CATALOGUE if name not in TAKES_ROWS])
-@pytest.mark.filterwarnings("ignore:.* may have misread")
 def test_what_cannot_take_rows_says_so(name):
-    with pytest.raises(TypeError, match=rf"^{name.split('-')[0]}: .*SparseRows at 'table'"):
-        first_update(build(name), {"table": TABLE}, {"table": rows([1])})
+    with pytest.raises(TypeError, match=rf"^{name.split('-')[0]}: .*SparseRows at 'embedding'"):
+        first_update(build(name), {"embedding": TABLE}, {"embedding": rows([1])})
 
 
 @pytest.mark.parametrize(

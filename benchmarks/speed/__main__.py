@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import reporting
-from benchmarks.speed import curvature, matrices, optimizers, sparse
+from benchmarks.speed import curvature, layouts, matrices, optimizers, sparse
 from benchmarks.speed.timing import Row
 from benchmarks.speed.trees import TREES
 
@@ -24,6 +24,7 @@ def main() -> None:
         "matrices": matrices.measure,
         "curvature": curvature.measure,
         "sparse": sparse.measure,
+        "layouts": layouts.measure,
     }
     parts = [*TREES, *others]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)

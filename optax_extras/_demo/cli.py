@@ -100,12 +100,12 @@ def _run(options: argparse.Namespace, output: Path) -> None:
     steps = options.steps or settings.steps
     hardware = f"{options.devices} x {jax.devices()[0].device_kind}"
     title = f"{options.task}, {steps} steps, {options.precision}, {hardware}"
-    results = {}
+    results, layout = {}, training.layout_of(task)
     for name in dict.fromkeys(name for names in options.optimizers or [OPTIMIZERS] for name in names):
         with tqdm(total=steps, desc=f"{name:<10}", unit="step", disable=None) as bar:
             results[name] = training.train(
                 task,
-                training.make_optimizer(name, settings.optimizers[name], steps),
+                training.make_optimizer(name, settings.optimizers[name], steps, layout),
                 curvature=CURVATURE.get(name),
                 steps=steps,
                 seed=options.seed,

@@ -38,9 +38,17 @@ def warmup_cosine(peak_rate: Any, steps: int) -> optax.Schedule:
     return lambda count: peak_rate * unit(count)
 
 
-def make_optimizer(name: str, setting: Setting, steps: int) -> optax.GradientTransformationExtraArgs:
+def layout_of(task: Task) -> ox.Layout:
+    inputs = task.train.inputs[:1]
+    params = jax.eval_shape(task.model.init, jax.random.key(0), inputs)
+    return ox.trace_layout(task.model.apply, params, inputs)
+
+
+def make_optimizer(
+    name: str, setting: Setting, steps: int, layout: ox.Layout | str
+) -> optax.GradientTransformation:
     rate = warmup_cosine(setting.peak_rate, steps)
-    return getattr(ox, name)(rate, weight_decay=setting.weight_decay, mask=ox.weights_only)
+    return getattr(ox, name)(rate, weight_decay=setting.weight_decay, mask=ox.weights_only, layout=layout)
 
 
 class Recipe(NamedTuple):

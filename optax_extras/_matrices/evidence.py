@@ -93,11 +93,11 @@ class Evidence:
             is_fused = leaf.says("qk|kv|key_value|c_attn|in_proj", -2)
             is_flax = len(shape) == 3 and (*leaf.layer[:-1], "out", "kernel") in self.named
             return not is_flax and (shape[0] < max(shape[1:-1]) or (len(shape) > 3 and not is_fused))
-        is_scanned = leaf.says("^(scan|vmap)") or (leaf.says("^(layers|blocks)$") and not leaf.says(r"^\d+$"))
+        is_unnumbered = leaf.says("^(layers|blocks)$", 0, -1) and not leaf.says(r"^\d+$")
         is_mirrored = shape[-1] != shape[-2] and (*shape[:-2], shape[-1], shape[-2]) in self.shapes
         is_routed = any(shape[0] in self.named.get((*leaf.layer, name), ()) for name in ("router", "gate"))
         is_expert = leaf.name != "kernel" and (is_mirrored or is_routed)
-        is_named = is_scanned or leaf.says(_MLP) or leaf.says(_OF_AN_MLP, -2)
+        is_named = is_unnumbered or leaf.says(f"^scan|^vmap|{_MLP}") or leaf.says(_OF_AN_MLP, -2)
         return (is_named or is_expert) and not leaf.is_in_attention
 
     def _stacked(self) -> set[_Leaf]:
@@ -144,11 +144,10 @@ class Evidence:
         if any(series != leaf.series or number > leaf.number for series, number in self.hidden):
             return False
         (inputs, outputs), series = leaf.outputs_last, self.dense[leaf.series]
-        is_last = series.get(last := max(series, default=0)) not in self.inputs and (
-            len(series) > 1 or self.hidden
-        )
-        is_last = is_last and (leaf.number == last or outputs < inputs)  # Before it may lie another tower's.
-        is_last = is_last and all(outputs < inputs == width for width in self.heads)
+        is_fed = self.hidden or any(number < leaf.number and series[number] == inputs for number in series)
+        last = max(series, default=0)  # Before it may lie the end of another tower.
+        is_last = series.get(last) not in self.inputs and (leaf.number == last or outputs < inputs)
+        is_last &= bool(is_fed) and all(outputs < inputs == width for width in self.heads)
         if outputs not in self.inputs and (is_last or leaf.says("logit", -2)):
             return True
         if leaf.says(f"{_MLP}|(^|_)(ff|block)($|_(?!head))") or leaf.says(r"\d", 0, -1 - leaf.is_layer):

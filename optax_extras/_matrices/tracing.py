@@ -74,11 +74,13 @@ def trace_layout(fn: Callable[..., Any], params: PyTree, *args: Any, **kwargs: A
         i for i, entry in enumerate(entries) if paths.is_numeric(entry.value) and is_inexact(entry.value)
     ]
     inputs = {place: Value(np.shape(leaf), is_data=True) for place, leaf in arrays.items()}
+    walk = Walk(np.shape(entries[place].value) for place in trained)
     for leaf, place in enumerate(trained):
-        if place in inputs and 0 not in (shape := inputs[place].shape):
+        if place not in inputs or 0 in (shape := inputs[place].shape):
+            walk.used |= 1 << leaf  # A Python number or an empty array is no matrix.
+        else:
             view = View(leaf, tuple((Piece(*each),) for each in enumerate(shape)), (0,) * len(shape))
             inputs[place] = Value(shape, 1 << leaf, (view,))
-    walk = Walk(np.shape(entries[place].value) for place in trained)
     for result in walk.run(jaxpr, list(inputs.values())):
         walk.used |= result.leaves
     return Layout(zip((entries[place].path for place in trained), walk.layouts(), strict=True))

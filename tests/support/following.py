@@ -12,6 +12,7 @@ import pytest
 import optax_extras as ox
 from support import assert_identical, nestings
 from support.catalogue import CATALOGUE, accepted
+from support.layouts import shaped
 from support.nestings import LAYERS
 
 SHAPES = {"bias": (3,), "kernel": (2, 3)}
@@ -22,7 +23,14 @@ MASTERS = ("with_master_weights", "with_master_weights-24")
 RATE, CALLS = 0.25, 12
 
 
-def _build(name, layers, generator):
+def _by_columns(params, is_fused):
+    """A model that uses each column of the kernel apart: in its result, or as a layer of its own."""
+    columns = jnp.unstack(jnp.ones(2) @ params["kernel"] if is_fused else params["kernel"], axis=-1)
+    hidden = sum(column.sum() * jnp.ones(32) for column in columns) + params["bias"].sum()
+    return hidden @ params.get("wide", np.eye(32)) @ np.eye(32), params.get("frozen")
+
+
+def _build(name, layers, shapes, generator):
     options = {
         "learning_rate": RATE,
         "weight_decay": 0.1,
@@ -33,7 +41,11 @@ def _build(name, layers, generator):
     # In half of the nestings, the kernel's columns step apart, and Muon's bias has a rate of its own.
     parts = accepted(name, splits=ox.by_path({"kernel": 3}), adam_learning_rate=RATE / 2)
     parts = (parts or accepted(name, stacked=ox.by_path({"kernel": (1,)}))) if len(layers) % 2 else {}
-    tx = CATALOGUE[name].factory(**options, **parts)
+    given = dict(parts)
+    if parts and len(layers) == 3:  # A layout says the same.
+        del given["splits" if "splits" in parts else "stacked"]
+        given["layout"] = ox.trace_layout(_by_columns, shaped(shapes), "splits" in parts)
+    tx = CATALOGUE[name].factory(**options, **given)
     defaults = {key: p.default for key, p in inspect.signature(CATALOGUE[name].factory).parameters.items()}
     used = [*inspect.signature(CATALOGUE[name].formula).parameters, "b1", "b2", "eps", "eps_root"]
     models = [
@@ -107,10 +119,11 @@ def _check_rounding(layers, dtype, found, wanted, master):
 
 def assert_follows_its_model(name, layers, dtype, generator):
     """`layers` wrap the optimizer `name`, outermost first. Gives the models, or nothing if it is refused."""
-    (tx, models), dtype = _build(name, layers, generator), jnp.dtype(dtype)
+    dtype = jnp.dtype(dtype)
     is_rounded = {*MASTERS, "with_stochastic_rounding"} & set(layers) and dtype != np.float32
     shapes = SHAPES | (WIDE if is_rounded or "with_8bit_state" in layers else {})
     shapes |= {"frozen": (1,)} if any("partition" in layer or layer == "freeze" for layer in layers) else {}
+    tx, models = _build(name, layers, shapes, generator)
     params = first = _cast({key: generator.uniform(-1, 1, shape) for key, shape in shapes.items()}, dtype)
     guarded = list(itertools.dropwhile(lambda layer: layer not in GUARDS, layers))
     refusals = [
