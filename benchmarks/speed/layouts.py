@@ -22,7 +22,9 @@ def _loss(blocks: int, params: dict[str, jax.Array], tokens: jax.Array) -> jax.A
     x = params["embedding"][tokens]
     for block in range(blocks):
         h = norm(f"{block}/norm0", x)
-        heads = (dense(f"{block}/{name}", h).reshape(*tokens.shape, 8, -1) for name in ("query", "key", "value"))
+        heads = (
+            dense(f"{block}/{name}", h).reshape(*tokens.shape, 8, -1) for name in ("query", "key", "value")
+        )
         x += dense(f"{block}/out", jax.nn.dot_product_attention(*heads, is_causal=True).reshape(x.shape))
         x += dense(f"{block}/down", jax.nn.gelu(dense(f"{block}/up", norm(f"{block}/norm1", x))))
     return jax.nn.logsumexp(x @ params["embedding"].T, -1).mean()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from optax_extras._matrices.flow import Flow, Operand
-from optax_extras._matrices.views import Value, size_of
+from optax_extras._matrices.views import Sources, Value, View, remembered, reshaped, size_of
 from optax_extras._tree.stacks import other_axes
 from optax_extras._xla import jaxprs
 
@@ -17,18 +17,11 @@ class Walk(Flow):
     """A method `_name` takes the operands, the result's shape and the parameters of that primitive."""
 
     def run(self, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
-        known = {
-            c: Value(jaxprs.shape_of(c), is_data=not is_count) for c, is_count in jaxprs.constants(jaxpr)
-        }
-        known |= zip(jaxpr.invars, map(_fitted, inputs, jaxpr.invars), strict=True)
+        known = {c: Value(jaxprs.shape_of(c), is_data=not counts) for c, counts in jaxprs.constants(jaxpr)}
+        known |= zip(jaxpr.invars, map(_fitted, inputs, map(jaxprs.shape_of, jaxpr.invars)), strict=True)
 
         def read(operand: Any) -> Value:
-            is_variable = jaxprs.is_variable(operand)
-            return (
-                known[operand]
-                if is_variable
-                else Value(shape := jaxprs.shape_of(operand), is_data=bool(shape))
-            )
+            return known[operand] if jaxprs.is_variable(operand) else Value(jaxprs.shape_of(operand))
 
         for equation in jaxpr.eqns:
             values = list(map(read, equation.invars))
@@ -38,98 +31,91 @@ class Walk(Flow):
         return list(map(read, jaxpr.outvars))
 
     def results(self, equation: Any, values: list[Value]) -> list[Value]:
-        name, shapes = equation.primitive.name, list(map(jaxprs.shape_of, equation.outvars))
-        if programs := jaxprs.called(equation):
-            each = (self.call(program, values, shapes, name in ("scan", "while")) for program in programs)
-            results = zip(*each, strict=True)
-            return [options[0] if len(options) == 1 else self.combined(options) for options in results]
-        if name in ("split", "unstack"):
-            axis = equation.params["axis"]
-            sizes = [int(size) for size in equation.params.get("sizes", [1] * len(shapes))]
-            starts = itertools.accumulate(sizes, initial=0)
-            parts = [self.cut(values[0], axis, *part) for part in zip(starts, sizes, strict=False)]
-            return parts if name == "split" else [self._squeeze([p], shapes[0], [axis]) for p in parts]
+        name, params = equation.primitive.name, equation.params
+        shapes = list(map(jaxprs.shape_of, equation.outvars))
         if rule := getattr(self, f"_{name}", None):
-            return [rule(values, shape, **equation.params) for shape in shapes]
-        if name.startswith(("reduce", "arg")) and "axes" in equation.params:
-            self.sum_gated(values[0], equation.params["axes"])
-            return [values[0].moved(other_axes(equation.params["axes"], len(values[0].shape)), shapes[0])]
+            return [rule(values, shapes[0], **params)]
+        if programs := jaxprs.called(equation):
+            each = [self.call(program, values, shapes, name in ("scan", "while")) for program in programs]
+            return list(map(self.combined, zip(*each, strict=True))) if each[1:] else each[0]
+        if name in ("split", "unstack"):
+            axis, sizes = params["axis"], list(map(int, params.get("sizes", [1] * len(shapes))))
+            places = zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
+            parts = [self.cut(values[0], axis, start, size) for start, size in places]
+            return parts if name == "split" else [self._squeeze([p], shapes[0], (axis,)) for p in parts]
+        if name.startswith(("reduce", "arg")) and "axes" in params:
+            self.sum_gated(values[0], params["axes"])
+            result = values[0].moved(other_axes(params["axes"], len(values[0].shape)), shapes[0])
+            return [result._replace(views=tuple(filter(View.along, result.views)))]
         if name.startswith("random_"):  # Noise on a weight leaves it a weight.
             return list(map(Value, shapes))
         if shapes and jaxprs.is_opaque(equation):
-            if weights := [view for value in values if value.is_weight for view in value.views]:
-                for view in weights:
-                    self.uses[view.leaf].obstacle = f"it goes into a `{name}`, which hides what it does"
-                for value in values if any(len(view.along()) > 1 for view in weights) else ():
-                    self.feeding |= value.leaves * value.is_activation
-            values = [value._replace(views=(), is_activation=True) for value in values]
+            values = self.hidden_in(name, values)
         results = [self.elementwise(values, shape) for shape in shapes]
-        return [result._replace(is_one_hot=True) for result in results] if name == "eq" else results
+        return [results[0]._replace(is_one_hot=True)] if name == "eq" else results
 
     def call(self, program: Any, values: list[Value], shapes: Sequence[Shape], is_loop: bool) -> list[Value]:
         """Its operands come last. A scan gives it one slice of some, and stacks some of its results."""
-        inputs = values[len(values) - len(program.invars) :]
-        scanned = [i for i, v in enumerate(program.invars) if len(inputs[i].shape) > len(jaxprs.shape_of(v))]
-        for index in scanned:
-            self.loop_over(inputs[index], 0)
-            inputs[index] = inputs[index].moved(range(1, len(inputs[index].shape)), inputs[index].shape[1:])
+        inputs, scanned = values[len(values) - len(program.invars) :], 0
+        for index, value in enumerate(inputs if is_loop else ()):
+            if len(value.shape) > len(jaxprs.shape_of(program.invars[index])):
+                self.loop_over(value, 0)
+                inputs[index], scanned = value.moved(range(1, len(value.shape)), value.shape[1:]), scanned + 1
         results = self.run(program, inputs)
         if is_loop:  # In a second turn, the end of the body feeds its start.
             carried = [r for r, shape in zip(results, shapes, strict=True) if len(r.shape) == len(shape)]
-            inputs[len(inputs) - len(scanned) - len(carried) : len(inputs) - len(scanned)] = carried
+            inputs[len(inputs) - scanned - len(carried) : len(inputs) - scanned] = carried
             pairs = zip(results, self.run(program, inputs), strict=True)
             results = [second._replace(views=first.views or second.views) for first, second in pairs]
-        return list(map(_stacked_to, results, shapes))
+        return list(map(_fitted, results, shapes))
 
     def elementwise(self, values: Sequence[Value], shape: Shape) -> Value:
         """Also for whatever else keeps the axes in their order, as padding, pooling and collectives do."""
-        if len(values) == 1 and values[0].shape == shape:
-            return values[0]
 
         def aligned(value: Value) -> Value:
-            if len(value.shape) != len(shape) or not value.views:
-                return value._replace(shape=shape, views=())
-            kept = (axis if value.shape[axis] > 1 or shape[axis] == 1 else None for axis in range(len(shape)))
-            return value if value.shape == shape else value.moved(kept, shape)
+            if value.shape == shape:
+                return value
+            is_alike = len(value.shape) == len(shape)
+            return value.spread(range(len(shape)), shape) if is_alike else Value(shape, (), *value[2:])
 
-        sizes = [math.prod(value.shape) for value in values]
-        return self.combined(list(map(aligned, values)) or [Value(shape)], sizes)
+        values = [value for value in values if any(value[2:])] or [Value(shape)]  # Constants change nothing.
+        if len(values) == 1:
+            return aligned(values[0])
+        return self.combined(list(map(aligned, values)), [math.prod(value.shape) for value in values])
 
     def _mul(self, values: Sequence[Value], shape: Shape, **_: Any) -> Value:
-        def gated(value: Value, gate: Value) -> Value:
-            constant = [axis for axis, size in enumerate(gate.shape) if size == 1]
-            return self.gated(value, gate, constant) if constant and value.views else value
-
-        return self.elementwise([gated(*values), gated(*values[::-1])], shape)
+        if values[0].is_activation and values[1].is_activation:
+            ones = [tuple(axis for axis, size in enumerate(v.shape) if size == 1) for v in values[::-1]]
+            values = list(map(self.gated, values, values[::-1], ones))
+        return self.elementwise(values, shape)
 
     def _transpose(self, values: Sequence[Value], shape: Shape, permutation: Shape) -> Value:
         return values[0].moved(permutation, shape)
 
-    def _broadcast_in_dim(self, values: Sequence[Value], shape_: Shape, **params: Any) -> Value:
-        return values[0].spread(params["broadcast_dimensions"], shape_)
+    def _broadcast_in_dim(self, values: Sequence[Value], shape: Shape, /, **params: Any) -> Value:
+        return values[0].spread(params["broadcast_dimensions"], shape)
 
-    def _squeeze(self, values: Sequence[Value], shape: Shape, dimensions: Sequence[int]) -> Value:
+    def _squeeze(self, values: Sequence[Value], shape: Shape, dimensions: Shape) -> Value:
         for view in values[0].views if values[0].is_weight else ():
             uses = self.uses[view.leaf]  # Inside `shard_map`, a device may hold just one layer.
             uses.stacked |= {a for a in view.along(dimensions) if uses.shape[a] > 1 and not uses.parts[a]}
         return values[0].moved(other_axes(dimensions, len(values[0].shape)), shape)
 
     def _reshape(self, values: Sequence[Value], shape: Shape, dimensions: Any = None, **_: Any) -> Value:
-        value = values[0]
-        if dimensions is not None:
-            value = value.moved(dimensions, [value.shape[axis] for axis in dimensions])
-        views = [view.reshaped(value.shape, shape) for view in value.views]
-        for old, new in zip(value.views, views, strict=True):
-            if new is None and value.is_weight:
-                self.uses[old.leaf].obstacle = "a reshape cuts across its axes"
-        return value._replace(shape=shape, views=tuple(filter(None, views)))
+        value, views = values[0] if dimensions is None else _permuted(values[0], dimensions), []
+        for view in value.views:
+            if (axes := reshaped(view.axes, value.shape, shape)) is not None:
+                views.append(view._replace(axes=axes))
+            elif value.is_weight:
+                self.uses[view.leaf].obstacle = "a reshape cuts across its axes"
+        return Value(shape, tuple(views), *value[2:])
 
     def _slice(self, values: Sequence[Value], shape: Shape, **params: Any) -> Value:
         value = values[0]
         for axis, (start, size) in enumerate(zip(params["start_indices"], shape, strict=True)):
             if size < value.shape[axis] and size == params["limit_indices"][axis] - start:
                 value = self.cut(value, axis, start, size)
-        return value.moved(range(len(shape)), shape)
+        return _fitted(value, shape)
 
     def _concatenate(self, values: Sequence[Value], shape: Shape, dimension: int) -> Value:
         return self.concatenated(values, dimension, shape)
@@ -139,15 +125,12 @@ class Walk(Flow):
         return self.concatenated([value.spread(places, one) for value in values], axis, shape)
 
     def _all_gather(self, values: Sequence[Value], shape: Shape, **params: Any) -> Value:
-        if params["tiled"]:
-            return values[0].moved(range(len(shape)), shape)
-        return values[0].spread(other_axes([params["all_gather_dimension"]], len(shape)), shape)
+        places = other_axes([params["all_gather_dimension"]], len(shape))
+        return _fitted(values[0], shape) if params["tiled"] else values[0].spread(places, shape)
 
     _all_gather_invariant = _all_gather_reduced = _all_gather
 
-    def indexed(
-        self, table: Value, index: Value, rows: list[int], sources: Sequence[Any], shape: Shape
-    ) -> Value:
+    def indexed(self, table: Value, index: Value, rows: Shape, sources: Sources, shape: Shape) -> Value:
         """A loop's counter takes one slice at a time. Any other index looks up rows."""
         found = table.moved(sources, shape)._replace(leaves=table.leaves | index.leaves)
         if index.is_data or index.is_activation or math.prod(index.shape[:-1]) > 1:
@@ -158,58 +141,40 @@ class Walk(Flow):
 
     def _dynamic_slice(self, values: Sequence[Value], shape: Shape, **_: Any) -> Value:
         table, *starts = values
-        rows = [axis for axis, size in enumerate(shape) if size == 1 < table.shape[axis]]
-        sources = [None if axis in rows else axis for axis in range(len(shape))]
+        rows = tuple(axis for axis, size in enumerate(shape) if size == 1 < table.shape[axis])
+        sources = tuple(None if axis in rows else axis for axis in range(len(shape)))
         return self.indexed(table, self.elementwise([starts[a] for a in rows], ()), rows, sources, shape)
 
     def _gather(self, values: Sequence[Value], shape: Shape, **params: Any) -> Value:
-        (table, index), numbers, sizes = values, params["dimension_numbers"], params["slice_sizes"]
-        rows = [axis for axis in numbers.start_index_map if sizes[axis] == 1 < table.shape[axis]]
-        kept = other_axes((*numbers.collapsed_slice_dims, *numbers.operand_batching_dims), len(sizes))
-        source = {
-            place: axis for place, axis in zip(numbers.offset_dims, kept, strict=True) if axis not in rows
-        }
-        places = other_axes(numbers.offset_dims, len(shape))
-        for axis, place in zip(
-            numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
-        ):
-            source[places[place]] = axis
+        (table, index), sizes = values, params["slice_sizes"]
+        offsets, collapsed, indexed, batch, index_batch = params["dimension_numbers"]
+        rows = tuple(axis for axis in indexed if sizes[axis] == 1 < table.shape[axis])
+        kept = zip(offsets, other_axes((*collapsed, *batch), len(sizes)), strict=True)
+        source = {place: axis for place, axis in kept if axis not in rows}
+        for axis, place in zip(batch, index_batch, strict=True):
+            source[other_axes(offsets, len(shape))[place]] = axis
             self.loop_over(table._replace(views=table.views * table.is_weight), axis)
-        return self.indexed(table, index, rows, list(map(source.get, range(len(shape)))), shape)
+        return self.indexed(table, index, rows, tuple(map(source.get, range(len(shape)))), shape)
 
-    def multiplied(self, values: Sequence[Value], shape: Shape, numbers: Any, groups: Shape = ()) -> Value:
-        """The result has the batch axes, and then the other axes of each side. `groups` are ragged."""
-        (left, right), (summed, batch) = values[:2], numbers
-        lefts = other_axes((*summed[0], *batch[0]), len(left.shape))
-        rights = other_axes((*summed[1], *batch[1], *groups), len(right.shape))
-        first = [None] * (len(shape) - len(batch[0]) - len(lefts) - len(rights))
-        sides = [
-            Operand(left, summed[0], batch[0], (*first, *batch[0], *lefts, *[None] * len(rights))),
-            Operand(
-                right, summed[1], (*batch[1], *groups), (*first, *batch[1], *[None] * len(lefts), *rights)
-            ),
-        ]
-        if summed[0]:
+    def _dot_general(self, values: Sequence[Value], shape: Shape, groups: Shape = (), **params: Any) -> Value:
+        left, right = values[:2]
+        axes = _dot_axes(params["dimension_numbers"], groups, len(left.shape), len(right.shape), len(shape))
+        sides = Operand(left, *axes[0]), Operand(right, *axes[1])
+        if sides[0].summed:
             return self.product(sides, shape)
         # Without a sum it is a scale, as in a norm.
-        kept = (
-            [1 if source is None else side.value.shape[source] for source in side.sources] for side in sides
-        )
-        return self._mul([s.value.moved(s.sources, own) for s, own in zip(sides, kept, strict=True)], shape)
-
-    def _dot_general(self, values: Sequence[Value], shape: Shape, **params: Any) -> Value:
-        return self.multiplied(values, shape, params["dimension_numbers"])
+        shapes = (tuple(1 if a is None else side.value.shape[a] for a in side.sources) for side in sides)
+        return self._mul([s.value.moved(s.sources, own) for s, own in zip(sides, shapes, strict=True)], shape)
 
     def _ragged_dot_general(self, values: Sequence[Value], shape: Shape, **params: Any) -> Value:
         numbers = params["ragged_dot_dimension_numbers"]
-        return self.multiplied(values, shape, numbers.dot_dimension_numbers, numbers.rhs_group_dimensions)
+        groups = tuple(numbers.rhs_group_dimensions)
+        return self._dot_general(values, shape, groups, dimension_numbers=numbers.dot_dimension_numbers)
 
     def _conv_general_dilated(self, values: Sequence[Value], shape: Shape, **params: Any) -> Value:
         """As a product of (batch, layers, inputs, *space) and (layers, outputs, inputs, *window)."""
         specs, groups = params["dimension_numbers"], params["feature_group_count"]
-        x, kernel = (
-            v.moved(spec, [v.shape[a] for a in spec]) for v, spec in zip(values, specs, strict=False)
-        )
+        x, kernel = map(_permuted, values, specs)
         # `vmap` merges its axis into the groups.
         layers = math.gcd(groups, max((size_of(view.axes[0][:-1]) for view in kernel.views), default=1))
         if kernel.is_activation:  # A kernel that each example modulates.
@@ -217,25 +182,39 @@ class Walk(Flow):
             kernel = kernel._replace(views=views, is_activation=not views)
         x = self._reshape([x], (x.shape[0], layers, x.shape[1] // layers, *x.shape[2:]))
         kernel = self._reshape([kernel], (layers, kernel.shape[0] // layers, *kernel.shape[1:]))
-        window, flaw = (
-            range(3, len(x.shape)),
-            "it is a depthwise convolution" * (groups > layers) * (kernel.shape[2] == 1),
+        flaw = "it is a depthwise convolution" * (groups > layers and kernel.shape[2] == 1)
+        (batch, features, *space), window = (shape[axis] for axis in specs[2]), range(3, len(x.shape))
+        sides = (
+            Operand(
+                x._replace(is_activation=True, is_one_hot=False), (2,), (1,), (0,), (0, 1, None, *window)
+            ),
+            Operand(kernel, (2, *window), (0,), (1,), (None, 0, 1, *[None] * len(window)), window, flaw),
         )
-        batch, features, *space = (shape[axis] for axis in specs[2])
-        sides = [
-            Operand(x._replace(is_activation=True, is_one_hot=False), (2,), (1,), (0, 1, None, *window)),
-            Operand(kernel, (2, *window), (0,), (None, 0, 1, *[None] * len(window)), window, flaw),
-        ]
         result = self.product(sides, (batch, layers, features // layers, *space))
         return self._reshape([result], (batch, features, *space)).spread(specs[2], shape)
 
 
-def _fitted(value: Value, variable: Any) -> Value:
-    """Inside `shard_map` an array is smaller."""
-    shape = jaxprs.shape_of(variable)
-    return value if value.shape == shape else value.moved(range(len(shape)), shape)
+@remembered
+def _dot_axes(numbers: Any, groups: Shape, left: int, right: int, rank: int) -> tuple[Any, Any]:
+    """The result has the batch axes, and then the free ones of each side. It lacks the ragged `groups`."""
+    summed, batch = numbers
+    lefts, rights = (
+        other_axes((*summed[0], *batch[0]), left),
+        other_axes((*summed[1], *batch[1], *groups), right),
+    )
+    first = [None] * (rank - len(batch[0]) - len(lefts) - len(rights))
+    return (
+        (summed[0], batch[0], lefts, (*first, *batch[0], *lefts, *[None] * len(rights))),
+        (summed[1], (*batch[1], *groups), rights, (*first, *batch[1], *[None] * len(lefts), *rights)),
+    )
 
 
-def _stacked_to(value: Value, shape: Shape) -> Value:
-    sources = [*[None] * (len(shape) - len(value.shape)), *range(len(value.shape))]
-    return value if value.shape == shape else value.moved(sources, shape)
+def _permuted(value: Value, order: Shape) -> Value:
+    return value.moved(order, tuple(value.shape[axis] for axis in order))
+
+
+def _fitted(value: Value, shape: Shape) -> Value:
+    """Inside `shard_map` an array is smaller, and a scan gives its results a first axis."""
+    if value.shape == shape:
+        return value
+    return value.moved((*[None] * (len(shape) - len(value.shape)), *range(len(value.shape))), shape)

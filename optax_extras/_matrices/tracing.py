@@ -9,7 +9,7 @@ import numpy as np
 from optax_extras._base.checks import brief, errors_from
 from optax_extras._base.types import NEEDS_VALUES, PyTree
 from optax_extras._matrices.primitives import Walk
-from optax_extras._matrices.views import Piece, Value, View
+from optax_extras._matrices.views import Value, View, whole
 from optax_extras._numerics.dtypes import is_inexact
 from optax_extras._sharding.placement import readable
 from optax_extras._tree import paths
@@ -79,8 +79,15 @@ def trace_layout(fn: Callable[..., Any], params: PyTree, *args: Any, **kwargs: A
         if place not in inputs or 0 in (shape := inputs[place].shape):
             walk.used |= 1 << leaf  # A Python number or an empty array is no matrix.
         else:
-            view = View(leaf, tuple((Piece(*each),) for each in enumerate(shape)), (0,) * len(shape))
-            inputs[place] = Value(shape, 1 << leaf, (view,))
+            view = View(leaf, whole(shape), (0,) * len(shape))
+            inputs[place] = Value(shape, (view,), 1 << leaf)
     for result in walk.run(jaxpr, list(inputs.values())):
         walk.used |= result.leaves
-    return Layout(zip((entries[place].path for place in trained), walk.layouts(), strict=True))
+    stacks = [uses.own_stack() for uses in walk.uses]
+    return Layout(
+        (
+            entries[place].path,
+            uses.layout(stacks[leaf], stacks, walk.used >> leaf & 1, walk.feeding >> leaf & 1),
+        )
+        for leaf, (place, uses) in enumerate(zip(trained, walk.uses, strict=True))
+    )

@@ -2,57 +2,64 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
+from optax_extras._matrices.views import View
 from optax_extras._tree.layout import LeafLayout
-from optax_extras._tree.stacks import lengths, other_axes
+from optax_extras._tree.stacks import other_axes
 
 
 class Product(NamedTuple):
     """The axes of a leaf in a product. `flaw` says why it is no matrix there, if it is none."""
 
-    inputs: set[int]
-    outputs: set[int]
-    window: set[int]
-    flaw: str = ""
+    inputs: Set[int]
+    outputs: Set[int]
+    window: Set[int]
+    flaw: str
 
 
 class Uses:
+    # The product that decides, and whether that only served to normalise the weight, as in a spectral norm.
+    product: Product | None = None
+    is_normalised = False
+    # The axes that are looked up, and those that are known to be stacked.
+    rows: Set[int] = frozenset()
+    stacked: Set[int] = frozenset()
+    # Why it is unknown, unless a product or a lookup says what it is.
+    obstacle = ""
+
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.shape = shape
-        self.product: Product | None = None
-        # Whether that product only served to normalise the weight, as in a spectral norm.
-        self.is_normalised = False
-        # Axes that are looked up, that are known to be stacked, and that have been indexed at least once.
-        self.rows, self.stacked, self.indexed = set[int](), set[int](), set[int]()
-        # For each axis, the parts that it was cut into, and the axes of other leaves that it has lain on.
-        self.parts = collections.defaultdict[int, set[range]](set)
-        self.beside = collections.defaultdict[int, set[tuple[int, int]]](set)
-        # Why it is unknown, unless a product or a lookup says what it is.
-        self.obstacle = ""
+        # For each axis, the parts that it or its result was cut into, and the axes of which one was a slice.
+        self.parts, self.indexed = collections.defaultdict[int, set[range]](set), set[int]()
+        # Each time that it was added to an activation or scaled one, it and the results in that activation.
+        self.meetings: list[tuple[View, Sequence[View]]] = []
 
-    def multiply(self, product: Product) -> None:
-        if min(math.prod(lengths(self.shape, list(axes))) for axes in product[:2]) == 1:
-            product = product._replace(flaw=product.flaw or "it has one input or one output")
-        if self.product is None or self.is_normalised or (self.product.flaw and not product.flaw):
-            self.product, self.is_normalised = product, False
+    def multiply(
+        self, inputs: Set[int], outputs: Set[int], window: Set[int] = frozenset(), flaw: str = ""
+    ) -> None:
+        is_wide = {axis for axis in inputs | outputs if self.shape[axis] > 1}
+        flaw = flaw or "it has one input or one output" * (not (is_wide & inputs and is_wide & outputs))
+        if self.product is None or self.is_normalised or (self.product.flaw and not flaw):
+            self.product, self.is_normalised = Product(inputs, outputs, window, flaw), False
 
-    def decisive(self) -> Product | None:
+    def runs_backwards(self, inputs: Set[int]) -> bool:
+        product = self.product
+        return bool(product and not (product.flaw or self.is_normalised) and inputs & product.outputs)
+
+    def _decisive(self) -> Product | None:
         """A table may serve as a head too. But rows that are multiplied as matrices are experts."""
         product = self.product
-        return (
-            None
-            if product and self.rows and (product.flaw or self.rows & set.union(*product[:2]))
-            else product
-        )
+        is_table = product and self.rows and (product.flaw or self.rows & (product.inputs | product.outputs))
+        return None if is_table else product
 
-    def own_stack(self) -> set[int]:
-        if (product := self.decisive()) is None:
+    def own_stack(self) -> Set[int]:
+        if (product := self._decisive()) is None:
             indexed = {axis for axis in self.indexed if sum(len(part) == 1 for part in self.parts[axis]) > 1}
             return (self.stacked | indexed) - self.rows
-        left = other_axes(product.inputs | product.outputs, len(self.shape))
-        return {axis for axis in left if self.shape[axis] > 1} | (self.stacked - product.inputs)
+        wide = {axis for axis, size in enumerate(self.shape) if size > 1}
+        return (self.stacked | (wide - product.outputs)) - product.inputs
 
     def _widths(self, axis: int, whole: range) -> list[int]:
         """The widths of the finest parts that fill `whole`."""
@@ -64,25 +71,30 @@ class Uses:
             return [len(whole)]
         return [width for part in parts[1:] for width in (self._widths(axis, part) if part[1:] else [1])]
 
-    def layout(self, own: set[int], stacks: Sequence[set[int]], is_used: bool, feeds: bool) -> LeafLayout:
+    def layout(self, own: Set[int], stacks: Sequence[Set[int]], is_used: int, feeds: int) -> LeafLayout:
         """`stacks` has each leaf's `own_stack`. `feeds` says that its result reaches a weight's product."""
-        shape, product = self.shape, self.decisive()
-        if product is None:  # A bias or a scale has the stack of the matrix beside it.
-            tied = {a for a, others in self.beside.items() if any(b in stacks[leaf] for leaf, b in others)}
-            stacked, rows = tuple(sorted(own | (tied - self.rows))), tuple(sorted(self.rows))
+        shape, product = self.shape, self._decisive()
+        if product is None:
+            for view, results in self.meetings:  # A bias or a scale has the stack of the matrix beside it.
+                for place in ((axis,) for axis in range(len(view.axes))):
+                    if any(result.along(place) & stacks[result.leaf] for result in results):
+                        own = own | view.only_along(place) - self.rows
+            stacked, rows = tuple(sorted(own)), tuple(sorted(self.rows))
             if rows and (features := other_axes(stacked + rows, len(shape))):
                 return LeafLayout(shape, "table", stacked, rows, features, reason="its rows are looked up")
             obstacle = self.obstacle or "the function does not use it" * (not is_used)
             kind = "unknown" if obstacle else "no matrix"
             return LeafLayout(shape, kind, stacked, reason=obstacle or "no product sums over it")
         stacked, inputs = tuple(sorted(own)), tuple(sorted(product.inputs))
-        averaged = tuple(sorted(product.window)) or inputs
+        averaged, splits = tuple(sorted(product.window)) or inputs, [1]
         if product.flaw:
             return LeafLayout(shape, "no matrix", stacked, (), averaged, reason=product.flaw)
-        first = min((axis for axis in product.outputs - own if shape[axis] > 1), default=0)
-        unit = math.gcd(*(widths := self._widths(first, range(shape[first]))))
-        kind, reached = ("matrix", "another") if feeds else ("head", "no other")
-        splits = tuple(width // unit for width in widths)
-        return LeafLayout(
-            shape, kind, stacked, inputs, averaged, splits, f"its result reaches {reached} weight"
+        if self.parts:
+            first = min((axis for axis in product.outputs - own if shape[axis] > 1), default=0)
+            unit = math.gcd(*(widths := self._widths(first, range(shape[first]))))
+            splits = [width // unit for width in widths]
+        kind, reason = (
+            "matrix" if feeds else "head",
+            f"its result reaches {'another' if feeds else 'no other'} weight",
         )
+        return LeafLayout(shape, kind, stacked, inputs, averaged, tuple(splits), reason)

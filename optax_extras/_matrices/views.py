@@ -1,8 +1,9 @@
 """How the axes of a traced array run along those of a leaf, much as NumPy's strides say it."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, TypeAlias
 
 
 class Piece(NamedTuple):
@@ -13,16 +14,68 @@ class Piece(NamedTuple):
     step: int = 1
 
 
+# For each axis of an array, the pieces that a reshape has merged into it.
+Pieces: TypeAlias = tuple[tuple[Piece, ...], ...]
+# For each axis of a result, the axis of the operand that it was, if any.
+Sources: TypeAlias = Sequence[int | None]
+# Layers repeat their shapes. Without this, reading a trace would take longer than making it.
+remembered = functools.lru_cache(4096)
+
+
 def size_of(pieces: Iterable[Piece]) -> int:
     return math.prod(piece.size for piece in pieces)
+
+
+@remembered
+def whole(shape: Sequence[int]) -> Pieces:
+    return tuple((Piece(axis, size),) for axis, size in enumerate(shape))
+
+
+@remembered
+def _along(axes: Pieces, chosen: Sequence[int] | None) -> frozenset[int]:
+    found = axes if chosen is None else (axes[axis] for axis in chosen)
+    return frozenset(piece.axis for pieces in found for piece in pieces if piece.axis is not None)
+
+
+@remembered
+def _moved(axes: Pieces, sources: Sources, shape: Sequence[int]) -> Pieces:
+    def resized(pieces: tuple[Piece, ...], size: int) -> tuple[Piece, ...]:
+        return pieces and (pieces[0]._replace(size=max(size // size_of(pieces[1:]), 1)), *pieces[1:])
+
+    return tuple(map(resized, (() if source is None else axes[source] for source in sources), shape))
+
+
+@remembered
+def reshaped(axes: Pieces, old: Sequence[int], new: Sequence[int]) -> Pieces | None:
+    """`None` if the new axes cut across the old ones."""
+    left: list[Piece] = []
+    for pieces, size in zip(axes, old, strict=True):
+        for piece in (p for p in pieces or [Piece(None, size)] if p.size > 1):
+            is_sequel = left and left[-1].axis == piece.axis
+            if is_sequel and (piece.axis is None or left[-1].step == piece.size * piece.step):
+                piece = piece._replace(size=left.pop().size * piece.size)
+            left.append(piece)
+    found = []
+    for size in new:
+        taken = []
+        while size > 1:
+            if not left or (size % left[0].size and left[0].size % size):
+                return None
+            axis, length, step = left.pop(0)
+            if length > size:
+                left.insert(0, Piece(axis, length // size, step))
+                length, step = size, step * length // size
+            taken.append(Piece(axis, length, step))
+            size //= length
+        found.append(tuple(taken) if any(piece.axis is not None for piece in taken) else ())
+    return None if left else tuple(found)
 
 
 class View(NamedTuple):
     """A leaf as one array holds it, be that the weight itself or the result of its product."""
 
     leaf: int
-    # For each axis of the array, the pieces that a reshape has merged into it.
-    axes: tuple[tuple[Piece, ...], ...]
+    axes: Pieces
     # For each axis of the leaf, where the array begins.
     starts: tuple[int, ...]
     # The axes of the leaf that a product with another leaf has summed over, as in a merged LoRA pair.
@@ -32,76 +85,39 @@ class View(NamedTuple):
     # Whether the result has gone through attention, or into a residual stream.
     is_mixed: bool = False
 
-    def along(self, axes: Iterable[int] | None = None) -> set[int]:
+    def along(self, axes: Sequence[int] | None = None) -> frozenset[int]:
         """The axes of the leaf that these axes of the array, or any, run along."""
-        chosen = self.axes if axes is None else (self.axes[axis] for axis in axes)
-        return {piece.axis for pieces in chosen for piece in pieces if piece.axis is not None}
+        return _along(self.axes, axes)
 
-    def only_along(self, axes: Sequence[int]) -> set[int]:
+    def only_along(self, axes: Sequence[int]) -> frozenset[int]:
         """Those of them that no other axis of the array runs along."""
-        return self.along(axes) - self.along(axis for axis in range(len(self.axes)) if axis not in axes)
+        return self.along(axes) - self.along(tuple(a for a in range(len(self.axes)) if a not in axes))
 
     def span(self, axis: int) -> range:
         """The part of an axis of the leaf that the array holds."""
         extents = (piece.size * piece.step for pieces in self.axes for piece in pieces if piece.axis == axis)
         return range(self.starts[axis], self.starts[axis] + max(extents, default=1))
 
-    def moved(self, sources: Iterable[int | None], shape: Sequence[int]) -> Self:
-        """In an array of `shape`, whose axes were those at `sources`. They may have grown or shrunk."""
+    def moved(self, sources: Sources, shape: Sequence[int]) -> "View":
+        """In an array of `shape`, whose axes may have grown or shrunk."""
+        return View(self.leaf, _moved(self.axes, sources, shape), *self[2:])
 
-        def resized(pieces: tuple[Piece, ...], size: int) -> tuple[Piece, ...]:
-            if not pieces or size_of(pieces) == size:
-                return pieces
-            return pieces[0]._replace(size=max(size // size_of(pieces[1:]), 1)), *pieces[1:]
-
-        kept = (() if source is None else self.axes[source] for source in sources)
-        return self._replace(axes=tuple(map(resized, kept, shape)))
-
-    def shifted(self, axis: int, places: int) -> Self | None:
+    def shifted(self, axis: int, places: int) -> "View | None":
         """With one axis of the array starting later. `None` if no part of the leaf's axis starts there."""
-        first, *rest = self.axes[axis] or [Piece(None, 1)]
-        if (
-            first.axis is None
-            or places % size_of(rest)
-            or len(self.span(first.axis)) > first.size * first.step
-        ):
+        (own, size, step), *rest = self.axes[axis] or [Piece(None, 1)]
+        if own is None or places % size_of(rest) or len(self.span(own)) > size * step:
             return None
-        starts = list(self.starts)
-        starts[first.axis] += places // size_of(rest) * first.step
-        return self._replace(starts=tuple(starts))
-
-    def reshaped(self, old: Sequence[int], new: Sequence[int]) -> Self | None:
-        """`None` if the new axes cut across the old ones."""
-        left: list[Piece] = []
-        for pieces, size in zip(self.axes, old, strict=True):
-            for piece in (p for p in pieces or [Piece(None, size)] if p.size > 1):
-                is_sequel = left and left[-1].axis == piece.axis
-                if is_sequel and (piece.axis is None or left[-1].step == piece.size * piece.step):
-                    piece = piece._replace(size=left.pop().size * piece.size)
-                left.append(piece)
-        axes = []
-        for size in new:
-            taken = []
-            while size > 1:
-                if not left or (size % left[0].size and left[0].size % size):
-                    return None
-                axis, length, step = left.pop(0)
-                if length > size:
-                    left.insert(0, Piece(axis, length // size, step))
-                    length, step = size, step * length // size
-                taken.append(Piece(axis, length, step))
-                size //= length
-            axes.append(tuple(taken) if any(piece.axis is not None for piece in taken) else ())
-        return None if left else self._replace(axes=tuple(axes))
+        start = self.starts[own] + places // size_of(rest) * step
+        return self._replace(starts=(*self.starts[:own], start, *self.starts[own + 1 :]))
 
 
 class Value(NamedTuple):
     """What is known of one traced array."""
 
     shape: tuple[int, ...]
+    views: tuple[View, ...] = ()
     # A bit for each leaf that it is computed from.
     leaves: int = 0
-    views: tuple[View, ...] = ()
     # Whether it is computed from other arrays that came from outside: a batch, or frozen weights.
     is_data: bool = False
     # Whether it is the result of a layer.
@@ -112,11 +128,15 @@ class Value(NamedTuple):
     def is_weight(self) -> bool:
         return bool(self.views) and not self.is_activation
 
-    def moved(self, sources: Iterable[int | None], shape: Sequence[int]) -> Self:
-        sources = list(sources)
-        return self._replace(shape=tuple(shape), views=tuple(v.moved(sources, shape) for v in self.views))
+    def moved(self, sources: Sources, shape: tuple[int, ...]) -> "Value":
+        return Value(shape, tuple([view.moved(sources, shape) for view in self.views]), *self[2:])
 
-    def spread(self, places: Sequence[int], shape: Sequence[int]) -> Self:
+    def spread(self, places: Sequence[int], shape: tuple[int, ...]) -> "Value":
         """Broadcast to `shape`, with its axes at `places`."""
-        source = {place: axis for axis, place in enumerate(places) if self.shape[axis] == shape[place]}
-        return self.moved(map(source.get, range(len(shape))), shape)
+        return self.moved(_spread(self.shape, places, shape), shape)
+
+
+@remembered
+def _spread(old: Sequence[int], places: Sequence[int], new: Sequence[int]) -> Sources:
+    source = {place: axis for axis, place in enumerate(places) if old[axis] > 1 or new[place] == 1}
+    return tuple(map(source.get, range(len(new))))

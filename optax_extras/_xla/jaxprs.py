@@ -90,24 +90,22 @@ def constants(jaxpr: Any) -> Iterator[tuple[Any, bool]]:
 
 def called(equation: Any) -> list[Any]:
     """The programs that give an equation's results: a call's, a loop's body, or each branch."""
-    found = (value for name, value in equation.params.items() if name != "cond_jaxpr")
-    programs = (each for value in found for each in (value if type(value) is tuple else [value]))
-    slack = int(equation.primitive.name == "scan")
+    kinds, programs = (_core().Jaxpr, _core().ClosedJaxpr), []
+    for name, value in equation.params.items():
+        for program in value if type(value) is tuple else [value]:
+            if isinstance(program, kinds) and name != "cond_jaxpr" and _fits(program, equation):
+                programs.append(program)
+    return programs
 
-    def fits(inner: Sequence[Any], outer: Sequence[Any]) -> bool:
-        ranks = zip(reversed(inner), reversed(outer), strict=False)
-        return len(inner) <= len(outer) and all(
-            0 <= len(shape_of(b)) - len(shape_of(a)) <= slack for a, b in ranks
-        )
 
-    return [
-        program
-        for program in programs
-        if isinstance(program, _core().Jaxpr | _core().ClosedJaxpr)
-        and len(program.outvars) == len(equation.outvars)
-        and fits(program.invars, equation.invars)
-        and fits(program.outvars, equation.outvars)
-    ]
+def _fits(program: Any, equation: Any) -> bool:
+    """A scatter or a reduction holds a program too, but for single elements."""
+    if len(program.outvars) != len(equation.outvars) or len(program.invars) > len(equation.invars):
+        return False
+    pairs = zip(
+        [*program.invars, *program.outvars][::-1], [*equation.invars, *equation.outvars][::-1], strict=False
+    )
+    return equation.primitive.name == "scan" or all(len(shape_of(a)) == len(shape_of(b)) for a, b in pairs)
 
 
 @functools.cache
@@ -118,5 +116,6 @@ def _public_primitives() -> set[str]:
 
 def is_opaque(equation: Any) -> bool:
     """Whether it may multiply its operands out of sight, as a callback or a custom kernel does."""
-    name, arrays = equation.primitive.name, sum(bool(shape_of(each)) for each in equation.invars)
-    return "call" in name or (arrays > 1 and ("solve" in name or name not in _public_primitives()))
+    name = equation.primitive.name
+    is_strange = "solve" in name or name not in _public_primitives()
+    return "call" in name or (is_strange and sum(bool(shape_of(each)) for each in equation.invars) > 1)
