@@ -54,7 +54,7 @@ from optax_extras._wrappers.loss_scale import DynamicLossScaleState, get_loss_sc
 from optax_extras._wrappers.spikes import SpikeState, skip_spikes
 from optax_extras._wrappers.weight_average import WeightAverageState, get_weight_average, with_weight_average
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AccumulateState",

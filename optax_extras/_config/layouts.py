@@ -59,8 +59,9 @@ def _fields(
 
 def _leaf(record: Any) -> tuple[Path, LeafLayout]:
     path, fields = _fields(record, _NUMBERS, ("kind", "reason"))
-    words = {"kind": text.spelling(fields.get("kind")), "reason": str(fields.get("reason", ""))}
-    leaf = LeafLayout(**{"shape": (-1,)} | fields | words)
+    fields.setdefault("shape", (-1,))
+    fields |= {"kind": text.spelling(fields.get("kind")), "reason": str(fields.get("reason", ""))}
+    leaf = LeafLayout(**fields)
     rank, axes = len(leaf.shape), (*leaf.stacked, *leaf.inputs)
     outputs = other_axes(set(axes), rank)
     fits = len(axes) + len(outputs) == rank and set(leaf.averaged) <= {*leaf.inputs, *outputs}

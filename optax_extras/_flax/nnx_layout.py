@@ -33,7 +33,7 @@ def nnx_trace_layout(
     if not callable(fn) or not isinstance(model, nnx.Module):
         kinds = f"{type(fn).__name__} and {type(model).__name__}"
         raise TypeError(f"nnx_trace_layout: pass a function and then an nnx.Module, got {kinds}.")
-    graph, params, rest = nnx.split(model, wrt, ...)
+    graph, (params, rest) = nnx.graphdef(model), nnx.state(model, wrt, ...)
 
     def of_state(params: Any, rest: Any, args: Any, kwargs: Any) -> Any:
         return fn(nnx.merge(graph, params, rest, copy=True), *args, **kwargs)

@@ -181,7 +181,7 @@ class Evidence:
         for leaf, signs in zip(self.own, found, strict=True):
             is_named = isinstance(leaf.order, str)
             about = ["matrix"] * bool(leaf.inputs) + ["average"] * is_named
-            if is_named and not leaf.entry.path and len(leaf.whole) == 1 and leaf.whole[0] >= 4:
+            if is_named and not leaf.entry.path and len(leaf.whole) == 1 and max(leaf.whole) >= 4:
                 signs["matrix"] = "it is one flat vector, as `optax.flatten` makes, and so holds no matrix"
             if leaf.inputs and (reason := self._other_reading(leaf)):
                 signs["matrix"] = reason

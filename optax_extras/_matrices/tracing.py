@@ -55,7 +55,7 @@ def trace_layout(fn: Callable[..., Any], params: PyTree, *args: Any, **kwargs: A
     arrays = {place: leaf for place, leaf in enumerate(flat) if _is_array(leaf)}
 
     def of_arrays(traced: dict[int, Any]) -> list[Any]:
-        params, args, kwargs = structure.unflatten(traced.get(*pair) for pair in enumerate(flat))
+        params, args, kwargs = jax.tree.unflatten(structure, map(traced.get, range(len(flat)), flat))
         return list(filter(_is_array, jax.tree.leaves(fn(params, *args, **kwargs))))
 
     try:
