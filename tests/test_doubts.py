@@ -137,11 +137,13 @@ DOUBTS = {
     "MaxText": MAXTEXT,
     "last of several": {"Dense_0/kernel": ((8, 16), FIRST), "Dense_1/kernel": ((16, 10), None)},
     "bare and numbered": {"w1": ((8, 16), FIRST), "w2": ((16, 10), None)},
+    "pairs": {"0/0": ((8, 16), FIRST), "0/1": ((16,), None), "1/0": ((16, 10), None)},
     "Haiku's numbers": {"mlp/linear/w": ((8, 16), FIRST), "mlp/linear_1/w": ((16, 32), None)},
     "two towers": {
         f"Dense_{n}/kernel": (shape, None if n % 2 else FIRST)
         for n, shape in enumerate([(8, 16), (16, 2), (8, 16), (16, 1)])
     },
+    "logits beside a table": {"embed/w": ((99, 16), None), "to_logits/w": ((16, 99), None)},
     "logits": {"action_logits/kernel": ((16, 2), None)} | BODY,
     "depthwise": {"depthwise_conv/kernel": ((4, 1, 64), None)},
     "outputs first": {"c_fc/kernel": ((32, 8), ((), (1,))), "c_fc/bias": ((32,), None)},
@@ -248,6 +250,9 @@ NOT_EVIDENCE = {
         "Dense_2/kernel": (8, 16),
         "head/w": (8, 3),
     },
+    "mirrored convolutions": {"down/w": (3, 3, 8, 16), "up/w": (3, 3, 16, 8)},
+    "many pixels": {"fc/w": (12544, 128), "fc/b": (128,), "head/w": (128, 10)},
+    "a convolution in an MLP": {"ffn/0/kernel": (3, 8, 8), "ffn/0/bias": (8,)},
     "wide": {f"{n}/{name}": s for n in "01" for name, s in [("up", (2048, 8192)), ("down", (8192, 2048))]},
 }
 
@@ -292,9 +297,18 @@ def test_equinox_says_that_outputs_come_first_but_only_of_its_layers():
     assert_identical(step(layout="names"), step(average_axes=(0,)))
 
     class Own(eqx.Module):
-        matrix: jax.Array
+        weight: jax.Array
+        bias: jax.Array | None
 
-    assert doubted(ox.muon(0.1), Own(jnp.ones((4, 8)))) == {"matrix"}
+    assert doubted(ox.muon(0.1), Own(jnp.ones((4, 8)), None)) == {"weight"}
+    assert not doubted(ox.muon(0.1), own := Own(jnp.ones((4, 8)), jnp.ones(8)))
+    assert readings(own) == {"weight": ((), (0,))}
+
+
+def test_frozen_or_described_vectors_still_reveal_their_stack():
+    params, _ = case(DOUBTS["beside a bias"])
+    assert doubted(ox.freeze(ox.lamb(0.1), ox.by_path({"*bias": True})), params) == {"a/kernel"}
+    assert doubted(ox.lamb(0.1, stacked=ox.by_path({"*bias": 1})), params) == {"a/kernel"}
 
 
 WRAPPED = {

@@ -61,7 +61,6 @@ BY_HAND = {
     "splits": ox.by_path({"bias": 2}),
 }
 TAKING = [name for name in CATALOGUE if "-" not in name and any(takes(name, a) for a in ("stacked", "mask"))]
-TAKING.remove("freeze")
 
 
 def step(tx, params=PARAMS, grads=GRADS):
@@ -122,6 +121,17 @@ def test_it_serves_the_leaves_that_a_wrapper_leaves(around):
     assert_identical(step(around(traced)), step(around(by_hand)))
 
 
+@pytest.mark.cheap
+def test_weights_only_goes_by_the_layout_in_freeze_and_as_a_function():
+    params = PARAMS | {"count": jnp.ones((), int)}
+    tx = ox.adamw(0.1, weight_decay=0.5, mask=ox.weights_only.resolve, layout=LAYOUT)
+    assert {row.name: row.decay.base == "0.5" for row in ox.describe(tx, PARAMS)._rows} == WEIGHTS
+    rows = ox.describe(
+        ox.freeze(ox.sparse_adan(0.1, layout=LAYOUT), ox.weights_only, layout=LAYOUT), params
+    )._rows
+    assert {row.name: row.frozen == "yes" for row in rows} == WEIGHTS | {"count": False}
+
+
 def test_injected_and_scheduled_hyperparameters_keep_the_layout():
     expected = step(ox.lamb(0.1, b1=0.5, layout=LAYOUT))[0]
     assert_close(step(ox.lamb(0.1, b1=lambda count: 0.5, layout=LAYOUT))[0], expected)
@@ -175,7 +185,12 @@ def test_an_unknown_leaf_is_refused_where_it_matters_until_an_option_describes_i
 
 @pytest.mark.cheap
 @pytest.mark.parametrize(
-    "layout", [ox.trace_layout(lambda p: jnp.ones(3) @ p["w"], shaped({"w": (3, 4)})), {"w": None}]
+    "layout",
+    [
+        ox.trace_layout(lambda p: jnp.ones(3) @ p["w"], shaped({"w": (3, 4)})),
+        {"w": None},
+        lambda _: {"w": None},
+    ],
 )
 def test_muon_refuses_a_layout_without_a_matrix(layout):
     with pytest.raises(ValueError, match="`layout` holds no matrix"):
@@ -193,6 +208,9 @@ def test_dimension_numbers_mean_what_they_do_in_optax(given):
     found, expected = step(ours)[0], first_update(theirs, PARAMS, GRADS)
     assert_close(*([each[name] for name in ("bias", "head")] for each in (found, expected)), atol=1e-5)
     assert matrices(layout=given) == {"bias": "3 × (4→8)", "head": "1 × (8→4)"}
+    by_hand = ox.adahessian(0.1, stacked=BY_HAND["stacked"], average_axes=BY_HAND["average_axes"])
+    found, expected = step(ox.adahessian(0.1, layout=given))[0], step(by_hand)[0]
+    assert_identical(*([each[name] for name in ("bias", "head")] for each in (found, expected)))
     rows = ox.describe(ox.adamw(0.1, weight_decay=0.5, mask=ox.weights_only, layout=given), PARAMS)._rows
     assert {row.name for row in rows if row.decay.base == "0.5"} == {"bias", "head", "rows"}
 

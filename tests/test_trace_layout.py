@@ -224,6 +224,24 @@ def experts_of_one_matrix(x, router, up):
 
 
 @case(router=ROUTER, up=FIRST, down=SECOND)
+def experts_weighted_first(x, router, up, down):
+    hidden = jnp.einsum("bed,edh->beh", x[:, None] * (x @ router)[..., None], up)
+    return jnp.einsum("beh,ehd->bd", hidden, down)
+
+
+@case(router=ROUTER, up=FIRST)
+def experts_in_turn(x, router, up):
+    gates = x @ router
+    return sum(gates[:, e, None] * (x @ up[e]) for e in range(4))
+
+
+@case(router=ROUTER, up=FIRST)
+def experts_by_a_switch(x, router, up):
+    experts = [lambda x, e=e: x @ up[e] for e in range(4)]
+    return jax.vmap(lambda x: lax.switch((x @ router).argmax(), experts, x))(x)
+
+
+@case(router=ROUTER, up=FIRST, down=SECOND)
 def dispatched_experts(x, router, up, down):
     gates = (x @ router)[..., None] * jax.nn.one_hot(ids(x), 2)[:, None]
     hidden = jnp.einsum("ecd,edh->ech", jnp.einsum("bec,bd->ecd", gates, x), up)
@@ -247,6 +265,39 @@ def gated_heads(x, q, g, gate, out):
     heads = jnp.einsum("bhk,hk->bhk", jnp.einsum("bd,dhk->bhk", x, q), g)[None]
     mixed = jax.nn.dot_product_attention(heads, heads, heads)[0]
     return jnp.einsum("bhk,hkd->bd", mixed * (x @ gate)[..., None], out)
+
+
+@case(scores=ROUTER, v=((8, 4, 6), "1 × (8→24)"), out=((4, 6, 8), "1 × (24→8)"))
+def attention_by_a_sum(x, scores, v, out):
+    mixed = ((x @ scores)[..., None] * jnp.einsum("bd,dhk->bhk", x, v)).sum(0)
+    return jnp.einsum("hk,hkd->d", mixed, out)
+
+
+@case(w=((8, 10), "1 × (8→6) + 1 × (8→4)"), up=((6, 4), "1 × (6→4)"))
+def latent_attention(x, w, up):
+    latent, rotary = jnp.split(x @ w, [6], -1)
+    return latent @ up + rotated(rotary, jnp.concatenate)
+
+
+@case(w=((8, 6), ONE))
+def pruned(x, w):
+    return x @ jnp.where(abs(w) > jnp.median(abs(w)) + jnp.sort(w.ravel())[9], w, 0)
+
+
+@case(w=((8, 6), ONE), inner=((6, 6), "1 × (6→6)"))
+def tied_to_its_transpose(x, w, inner):
+    return x @ w @ inner @ w.T
+
+
+@case(prompt=((2, 8), NONE))
+def a_prompt_for_a_frozen_layer(x, prompt):
+    return jnp.concatenate([jnp.broadcast_to(prompt, (4, 2, 8)), x[:, None]], 1) @ np.ones((8, 6), np.float32)
+
+
+@case(w=((8, 6), ONE), places=((9, 6), TABLE))
+def noise_beside_a_one_hot_and_a_single_place(x, w, places):
+    noise = jax.random.normal(jax.random.key(0), (4, 5))
+    return jnp.concatenate([noise, jax.nn.one_hot(ids(x), 3)], 1) @ w + places[jnp.arange(1)]
 
 
 @case(w=((8, 6), ONE), a=((8, 2), "1 × (8→2)"), b=((2, 6), "1 × (2→6)"))
@@ -341,6 +392,10 @@ def mlp(params, x):
     return jnp.tanh(jnp.tanh(x @ params["a"]) @ params["b"]) @ params["c"]
 
 
+def derivative(function):
+    return jax.grad(lambda x: function(x).sum())
+
+
 MLP = shaped({"a": (3, 8), "b": (8, 8), "c": (8, 2)})
 LOSSES = {
     "labels by a product": lambda p, x: jnp.einsum("bc,bc", mlp(p, x), x[:, :2]) + (x.T @ mlp(p, x)).sum(),
@@ -348,6 +403,15 @@ LOSSES = {
     "contrastive": lambda p, x: mlp(p, x) @ mlp(p, -x).T,
     "its own derivatives": lambda p, x: jax.vmap(jax.hessian(lambda x: jnp.sin(mlp(p, x)).sum()))(x),
     "its gradient": jax.jit(jax.grad(lambda p, x: jnp.sin(mlp(p, x)).sum())),
+    "a third derivative": lambda p, x: derivative(
+        derivative(derivative(lambda x: jnp.sin(mlp(p, x @ np.eye(3)))))
+    )(x),
+    "a spectral penalty": lambda p, x: (
+        mlp(p, x).sum() + p["c"] @ (p["c"].T @ (p["c"] @ (p["c"].T @ jnp.ones(8))))
+    ),
+    "an inner step": lambda p, x: mlp(
+        jax.tree.map(jnp.subtract, p, jax.grad(lambda p: jnp.sin(mlp(p, x)).sum())(p)), x
+    ),
     "in chunks": lambda p, x: lax.scan(lambda total, x: (total + mlp(p, x).sum(), None), 0.0, x),
     "pmap": lambda p, x: jax.pmap(mlp, in_axes=(None, 0))(p, x[:4]),
 }
@@ -370,6 +434,14 @@ def test_the_last_matrix_of_a_scan_feeds_the_next_layer():
         lambda w: lax.scan(lambda x, w: (x @ w, None), np.ones(8), w)[0], shaped((3, 8, 8))
     )
     assert readings(layout) == {"<root>": LAYERS[1]}
+
+
+def test_inside_jit_a_frozen_weight_may_be_a_tracer():
+    found = []
+    jax.jit(lambda w: found.append(ox.trace_layout(lambda p, x: mlp(p, x) @ w, MLP, shaped((3,)))))(
+        jnp.ones((2, 2))
+    )
+    assert readings(found[0]) == {"a": "1 × (3→8)", "b": "1 × (8→8)", "c": "1 × (8→2)"}
 
 
 def test_flags_stay_flags_and_nothing_is_computed():

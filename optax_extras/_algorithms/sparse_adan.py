@@ -16,7 +16,7 @@ from optax_extras._engine.rates import Rates
 from optax_extras._engine.slots import Slot, slot_of, unslotted
 from optax_extras._numerics.dtypes import cast
 from optax_extras._state import Role, state_type
-from optax_extras._tree.options import Option, read_flag
+from optax_extras._tree.options import Option, Source, read_flag
 from optax_extras._tree.rows import PADDING, SparseRows, flatten_rows
 from optax_extras._xla import fusion
 
@@ -83,6 +83,7 @@ def sparse_adan(
     *,
     weight_decay: kinds.Rate = 0.0,
     lazy: kinds.Flag = True,
+    layout: kinds.AnyLayout = None,
 ) -> Transformation:
     """Adan for gradients that are `SparseRows`. Apply its updates with `apply_updates`.
 
@@ -99,6 +100,7 @@ def sparse_adan(
         weight_decay: Proximal weight decay: a number >= 0, a schedule, a `by_path` rule or a pytree.
         lazy: Step and decay only the listed rows, at a cost that does not depend on the
             table's size. If false, every row moves, as in tf_adan, and updates are dense.
+        layout: As for `adan`. It must fit the parameters, but changes no step.
 
     Examples:
         >>> table = jnp.zeros((3, 1))
@@ -108,5 +110,7 @@ def sparse_adan(
         >>> ox.apply_updates(table, updates).round(4).tolist()
         [[0.0], [-0.5], [0.0]]
     """
-    descent = ProximalStep(learning_rate, Decay(weight_decay, Option("mask", None, read_flag)))
+    descent = ProximalStep(
+        learning_rate, Decay(weight_decay, Option("mask", None, read_flag, source=Source(layout)))
+    )
     return SparseAdan(Adan(b1, b2, b3, eps, 0.0), descent, bool(lazy)).transformation()

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -57,6 +58,6 @@ def require_sure(leaves: Leaves, source: Source, concern: Concern, where: Sequen
         leaves.refuse((_UNKNOWN if source.layout else _BY_NAMES).format("\n".join(lines), option))
 
 
-def require_weights(leaves: Leaves, mask: Option[bool], matters: bool = True) -> None:
+def require_weights(leaves: Leaves, mask: Option[Any], matters: bool = True) -> None:
     asked = mask.asks_weights_only(leaves.tree, leaves.found, leaves.entries)
     require_sure(leaves, mask.source, "weight", [matters and each for each in asked])

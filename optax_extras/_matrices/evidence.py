@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from optax_extras._matrices.names import HEADS, by_class, input_axes_of, is_in_equinox
+from optax_extras._matrices.names import HEADS, by_class, input_axes_of
 from optax_extras._tree import paths
 from optax_extras._tree.purposes import as_nested, purpose_of
 from optax_extras._tree.rules import weights_only
@@ -43,8 +43,12 @@ class _Leaf:
         self.outputs_last = (*shape[:0:-1], *shape[:1]) if self.order == "torch" else shape
         self.is_layer = self.name in ("kernel", "weight", "w")
         self.is_vector = self.purpose in ("bias", "scale") or bool(re.fullmatch(r"b(\d|_.*)?", self.name))
+        self.is_table = self.purpose == "embedding" or (
+            self.name != "kernel" and self.says("emb|table|wte", -2)
+        )
         self.is_in_attention = self.says(_INTO_HEADS, -2) or self.says("attn|attention|mha")
-        *module, own = self.layer if self.is_layer and self.layer else self.levels
+        is_in_a_pair = self.name == "0" and "".join(self.layer[-1:]).isdigit()
+        *module, own = self.layer if (self.is_layer and self.layer) or is_in_a_pair else self.levels
         stem = own.rstrip("0123456789")
         self.series, self.number = (*module, stem.rstrip("_")), int(own[len(stem) :][:9] or 0)
 
@@ -60,11 +64,11 @@ class Evidence:
         self.leaves = self.own + [_Leaf(entry) for entry in model if entry.path not in shown]
         self.named, self.shapes = {x.levels: x.shape for x in self.leaves}, {x.whole for x in self.leaves}
         hidden = [x for x in self.leaves if paths.is_hidden(x.entry.value)]
-        self.hidden = {(x.series, x.number) for x in hidden if not x.is_vector and x.purpose != "embedding"}
-        self.hides_biases = any(x.is_vector for x in hidden)
+        self.hidden = {(x.series, x.number) for x in hidden if not (x.is_vector or x.is_table)}
+        self.hides_biases = any(x.purpose == "bias" for x in hidden)
         weights = [x for x in self.leaves if x.shape[1:] and not x.is_vector]
-        self.rows = {x.shape[0] for x in weights if x.purpose == "embedding"}
-        layers = [x.outputs_last for x in weights if x.purpose != "embedding"]
+        self.rows = {x.shape[0] for x in weights if x.is_table}
+        layers = [x.outputs_last for x in weights if not x.is_table]
         self.inputs = {n for s in layers for n in (math.prod(s[:-1]), s[-2], s[0] * (len(s) < 4))}
         self.sides = collections.Counter(n for shape in set(map(frozenset, layers)) for n in shape)
         self.heads = {x.outputs_last[0] for x in weights if HEADS.intersection(x.levels[-2:])}
@@ -74,11 +78,17 @@ class Evidence:
         self.orders = {(x.name, x.order, self._order_by_bias(x)) for x in weights}
 
     def _bias(self, leaf: _Leaf) -> tuple[int, ...]:
-        return self.named.get((*leaf.layer, "bias"), ()) if leaf.is_layer else ()
+        names = (
+            ("bias", "b") if leaf.is_layer else (f"b{leaf.name[1:]}",) * bool(re.fullmatch(r"w\d", leaf.name))
+        )
+        return max((self.named.get((*leaf.layer, name), ()) for name in names), default=())
 
     def _is_convolution(self, leaf: _Leaf) -> bool:
         shape, holder = leaf.shape, getattr(leaf.entry.holder, "__name__", "")
-        has_window = 1 in shape[:2] or (leaf.name == "kernel" and len(shape) > 3 and shape[0] == shape[1])
+        is_square = (
+            len(shape) > 3 and shape[0] == shape[1] and (leaf.name == "kernel" or shape[0] in (3, 5, 7))
+        )
+        has_window = is_square or 1 in shape[:2]
         has_window = shape[-1] <= 7 if leaf.name == "weight" else has_window and not leaf.says("einsum")
         return has_window or leaf.says("conv", -2) or holder.startswith("Conv") or len(self._bias(leaf)) == 1
 
@@ -97,12 +107,18 @@ class Evidence:
         is_mirrored = shape[-1] != shape[-2] and (*shape[:-2], shape[-1], shape[-2]) in self.shapes
         is_routed = any(shape[0] in self.named.get((*leaf.layer, name), ()) for name in ("router", "gate"))
         is_expert = leaf.name != "kernel" and (is_mirrored or is_routed)
-        is_named = is_unnumbered or leaf.says(f"^scan|^vmap|{_MLP}") or leaf.says(_OF_AN_MLP, -2)
+        is_named = is_unnumbered or leaf.says("^scan|^vmap") or leaf.says(_OF_AN_MLP, -2)
+        is_named |= leaf.says(_MLP) and (is_mirrored or self.named.get((*leaf.layer, "bias")) != ())
         return (is_named or is_expert) and not leaf.is_in_attention
 
     def _stacked(self) -> set[_Leaf]:
         """Flax scans layers on the first axis, and MaxText on the second. A stack holds some matrix."""
-        odd = {leaf for leaf in self.own if leaf.given is None and self._has_an_axis_too_many(leaf)}
+        odd = {
+            x
+            for x in self.leaves
+            if (x.is_vector if x.given else x.given is None and self._has_an_axis_too_many(x))
+        }
+        odd = {leaf for leaf in odd if leaf.whole[1:]}
         found, modules = {leaf for leaf in odd if not leaf.is_vector}, collections.defaultdict(list)
         for leaf in (leaf for leaf in self.leaves if paths.is_numeric(leaf.entry.value)):
             for depth in range(len(leaf.levels)):
@@ -125,10 +141,11 @@ class Evidence:
 
     def _is_reversed(self, leaf: _Leaf) -> bool:
         shape, other = leaf.shape, "torch" if leaf.order == "flax" else "flax"
-        if is_in_equinox(leaf.entry):  # Only its own layers say which end comes first.
-            return leaf.order == "flax" and bool(leaf.inputs) and self._order_by_bias(leaf) != "flax"
         if found := self._order_by_bias(leaf):
             return found == other
+        # Equinox's own layers have their outputs first, and a user's may follow them.
+        if any(each.__module__.startswith("equinox") for each in getattr(leaf.entry.holder, "__mro__", ())):
+            return leaf.order == "flax" and bool(leaf.inputs) and 1 not in shape
         if (leaf.name, leaf.order, other) in self.orders or (
             leaf.name,
             leaf.order,
@@ -153,6 +170,10 @@ class Evidence:
         if leaf.says(f"{_MLP}|(^|_)(ff|block)($|_(?!head))") or leaf.says(r"\d", 0, -1 - leaf.is_layer):
             return False
         is_dense = leaf.name == "kernel" or getattr(leaf.entry.holder, "__name__", "").startswith("Linear")
+        is_dense |= leaf.number < last or leaf.says("^(dense|linear)", -2, -1)
+        is_dense |= () in (
+            self.named.get((*leaf.layer, name)) for name in ("bias", "b")
+        )  # Its bias is hidden.
         ends = [outputs] if is_dense or self._order_by_bias(leaf) == leaf.order else leaf.shape
         unread = max((n for n in ends if self.sides[n] == 1), default=0)
         is_large, is_named = unread >= max(_VOCABULARY, 4 * min(leaf.shape)), unread and leaf.says(_OF_A_HEAD)
@@ -165,7 +186,7 @@ class Evidence:
         is_named = leaf.says(_NO_MATRIX, -1) and not leaf.says(r"(^|_)(w\d*|weights?|kernel|proj)($|_)", -1)
         is_array = not leaf.is_layer and (is_named or (len(shape) > 2 and math.prod(shape) == max(shape) > 1))
         is_depthwise = leaf.says("depthwise|(^|_)dw($|_|conv)", -2) and 1 in leaf.outputs_last[:-1]
-        if is_array or is_depthwise or (leaf.name != "kernel" and leaf.says("bias$", -2, -1)):
+        if is_array or is_depthwise or (leaf.name != "kernel" and leaf.says("bias(_table)?$", -2, -1)):
             return "it may be no matrix"
         if len(leaf.whole) == 2 and not leaf.is_in_attention and self._is_outer(leaf):
             return "it may be an output head or an embedding table"

@@ -35,20 +35,14 @@ class Operand(NamedTuple):
         has_base = self.value.is_data or not all(view.inner for view in views)
         return not has_base and len({bool(view.along(self.batch)) for view in views}) > 1
 
-    def is_frozen_layer(self, other: "Operand") -> bool:
-        """An outside array may also be labels or a graph, but no layer's outputs are summed with those."""
-        value, views = self.value, other.value.views
-        is_fixed = value.is_data and not (
-            value.leaves or value.is_activation or value.is_one_hot or self.flaw
-        )
-        return is_fixed and bool(self.free) and (not views or any(v.along(other.summed) for v in views))
-
 
 class Flow:
     def __init__(self, shapes: Iterable[Shape]) -> None:
         self.uses = list(map(Uses, shapes))
         # A bit for each leaf that has been used, and for each whose result has reached a weight's product.
         self.used = self.feeding = 0
+        # A derivative runs through the weights again, and must not make a head look like a hidden layer.
+        self.is_backward = False
 
     def combined(self, values: Sequence[Value], sizes: Sequence[int] = ()) -> Value:
         """One value of several of a shape. In arithmetic, `sizes` are theirs before broadcasting."""
@@ -62,6 +56,11 @@ class Flow:
         is_activation = activation >= weight or bool(
             is_data and sizes and 0 < weight < math.prod(value.shape)
         )
+        if is_data and weight and not is_activation:  # A prompt that is repeated for each example is none.
+            is_activation = any(
+                v.is_weight and not (v.views[0].inner or all(v.views[0].axes)) for v in values
+            )
+            is_activation &= any(v.is_data and not v.is_weight and size >= weight for v, size in pairs)
         views: dict[tuple[int, Shape], View] = {}
         for view in [view for value in values if is_activation or value.is_weight for view in value.views]:
             known = views.setdefault((view.leaf, view.starts), view)
@@ -74,7 +73,7 @@ class Flow:
             self.uses[view.leaf].is_normalised = True
         is_one_hot = not weight and any(value.is_one_hot for value in values)
         is_one_hot = is_one_hot and all(
-            v.is_one_hot or not v.is_data or n < max(sizes or [0]) for v, n in pairs
+            v.is_one_hot or not (v.is_data or v.leaves) or n < max(sizes or [0]) for v, n in pairs
         )
         return Value(values[0].shape, kept, leaves, is_data, is_activation, is_one_hot)
 
@@ -85,7 +84,12 @@ class Flow:
             if len(self.uses[view.leaf].shape) > 1:
                 self.uses[view.leaf].meetings.append((view, results))
         fresh = [view for view in views if not self.feeding >> view.leaf & 1]
-        return views if len(fresh) == len(views) else tuple(view._replace(is_mixed=True) for view in fresh)
+        if (
+            len(fresh) == len(views)
+            or len({v.views[0].leaf for v in values if v.is_activation and v.views}) < 2
+        ):
+            return views
+        return tuple(view._replace(is_mixed=True) for view in fresh)
 
     def gated(self, value: Value, gate: Value, constant: Shape) -> Value:
         """`value` as it is multiplied by `gate`, which does not vary along the axes `constant`."""
@@ -104,8 +108,9 @@ class Flow:
             (view, a) for view in value.views if view.gated for a in axes if view.gated & view.along((a,))
         ]
         for view, axis in found:
-            self.uses[view.leaf].stacked |= view.gated & view.along((axis,))
-        return [axis for _, axis in found]
+            uses = self.uses[view.leaf]
+            uses.experts |= view.gated & view.along((axis,)) if uses.product else set()
+        return [axis for view, axis in found if len(view.axes[axis]) == 1]
 
     def cut(self, value: Value, axis: int, start: int, size: int) -> Value:
         shape, views = (*value.shape[:axis], size, *value.shape[axis + 1 :]), []
@@ -125,7 +130,7 @@ class Flow:
     def loop_over(self, value: Value, axis: int) -> None:
         for view in (view for view in value.views if view.axes[axis]):
             if value.is_weight and (whole := view.only_along((axis,))):
-                self.uses[view.leaf].stacked |= whole
+                self.uses[view.leaf].looped |= whole
                 continue
             for place in range(value.shape[axis]):
                 self.cut(value._replace(views=(view,)), axis, place, 1)
@@ -182,13 +187,34 @@ class Flow:
         self.settle(weight)
         self.settle(other)
         for side, partner in (sides, sides[::-1]):
-            if side.is_frozen_layer(partner):
+            if self.is_frozen_layer(side, partner):
                 self.feed(partner)
                 return result
             if not side.free:  # It weights what it sums.
                 self.sum_gated(self.gated(partner.value, side.value, partner.free), partner.summed)
         moved = (view.moved(side.sources, shape) for side in sides for view in side.value.views)
         return result._replace(views=tuple(View(*v[:4], is_mixed=True) for v in moved if v.along()))
+
+    def is_frozen_layer(self, side: Operand, other: Operand) -> bool:
+        """An outside array may also be labels or a graph, but no layer's outputs are summed with those."""
+        fixed, views = side.value, other.value.views
+        if (
+            fixed.leaves
+            or fixed.is_activation
+            or fixed.is_one_hot
+            or side.flaw
+            or not (fixed.is_data and side.free)
+        ):
+            return False
+        return not views or any(view.along(other.summed) & self.uses[view.leaf].outputs for view in views)
+
+    def is_routed(self, side: Operand) -> bool:
+        """Whether all the outputs of some layer lie on its batch axes."""
+        return any(
+            view.along(side.batch) >= self.uses[view.leaf].outputs
+            for view in side.value.views
+            if self.uses[view.leaf].product
+        )
 
     def merged(self, view: View, side: Operand, shape: Shape) -> View:
         if side.free:
@@ -207,10 +233,10 @@ class Flow:
 
     def feed(self, side: Operand) -> list[int]:
         """Notes that this is the input of a layer. Gives the places of the summed axes that index experts."""
-        self.feeding |= side.value.leaves
+        self.feeding |= side.value.leaves * (not self.is_backward)
         for view in side.value.views if side.batch else ():
             if view.along() > view.along(side.batch):  # A router's outputs become such an axis too.
-                self.uses[view.leaf].stacked |= view.only_along(side.batch)
+                self.uses[view.leaf].experts |= view.only_along(side.batch)
         return list(map(side.summed.index, self.sum_gated(side.value, side.summed)))
 
     def layer(self, weight: Operand, other: Operand, result: Value) -> Value:
@@ -219,8 +245,13 @@ class Flow:
         if other.value.is_one_hot and (other.value.is_data or not earlier):
             views = weight.value.moved(weight.sources, result.shape).views
             return self.looked_up(weight.value, weight.summed, result._replace(views=views))
-        if any(uses.runs_backwards(view.along(weight.summed)) for view, uses in earlier):
-            return result._replace(leaves=0)  # A derivative feeds no layer.
+        if earlier and self.is_backward:
+            return result
+        is_own_vector = other.value.leaves == weight.value.leaves and all(
+            other.value.shape[a] == 1 for a in other.free
+        )
+        if is_own_vector and any(uses.is_reversed(view.along(weight.summed)) for view, uses in earlier):
+            return result._replace(leaves=0)  # A power iteration for its norm feeds no layer.
         self.settle(other)
         summed, batch, results = weight.summed, weight.batch, []
         if experts := [summed[place] for place in self.feed(other)]:
@@ -235,5 +266,7 @@ class Flow:
                 if inputs and view.inner:  # Of a merged pair, this factor feeds the other.
                     self.feeding, outputs = self.feeding | 1 << view.leaf, outputs | view.inner
                 uses.multiply(inputs or view.inner, outputs, view.along(weight.window), weight.flaw)
-                results.append(View(*view[:3]).moved(weight.sources, result.shape))
+                # Where a router has weighted each expert's input, the next product may sum over the experts.
+                gated = view.along(batch) if batch and self.is_routed(other) else frozenset()
+                results.append(View(*view[:3], gated=gated).moved(weight.sources, result.shape))
         return Value(result.shape, tuple(results), *result[2:])

@@ -4,7 +4,6 @@ All of this decides what a saved state holds, so no name may join a list here, o
 """
 
 import re
-import sys
 from typing import Any
 
 import numpy as np
@@ -20,17 +19,10 @@ _TABLES = {"emb", "embed", "embedding", "embeddings", "wte", "wpe"}
 _INTO_HEADS = {"query", "key", "value", "q", "k", "v", "q_proj", "k_proj", "v_proj"}
 
 
-def is_in_equinox(entry: Entry) -> bool:
-    equinox = sys.modules.get("equinox")  # It is optional.
-    return bool(equinox and entry.holder and issubclass(entry.holder, equinox.Module))
-
-
 def by_class(entry: Entry, wanted: Any) -> Any:
-    """`wanted`, but Equinox's layers keep their outputs first, as does any `weight` of its modules."""
-    if wanted != "flax" or entry.holder is None or not is_in_equinox(entry):
-        return wanted
-    is_its_own = any(each.__module__.startswith("equinox.nn") for each in entry.holder.__mro__)
-    return "torch" if is_its_own or entry.path[-1].startswith("weight") else wanted
+    """`wanted`, but Equinox's own layers keep their outputs first."""
+    classes = entry.holder.__mro__ if wanted == "flax" and entry.holder else ()
+    return "torch" if any(each.__module__.startswith("equinox.nn") for each in classes) else wanted
 
 
 def _is_table(entry: Entry, layer: str, name: str, rank: int) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from optax_extras._matrices.flow import Flow, Operand
-from optax_extras._matrices.views import Sources, Value, View, remembered, reshaped, size_of
+from optax_extras._matrices.views import Sources, Value, remembered, reshaped, size_of
 from optax_extras._tree.stacks import other_axes
 from optax_extras._xla import jaxprs
 
@@ -23,11 +23,14 @@ class Walk(Flow):
         def read(operand: Any) -> Value:
             return known[operand] if jaxprs.is_variable(operand) else Value(jaxprs.shape_of(operand))
 
+        is_backward = self.is_backward
         for equation in jaxpr.eqns:
             values = list(map(read, equation.invars))
+            self.is_backward = is_backward or jaxprs.is_backward(equation)
             known.update(zip(equation.outvars, self.results(equation, values), strict=True))
             if equation.primitive.name in ("swap", "addupdate"):  # It writes to a mutable array.
                 known[equation.invars[0]] = self.elementwise(values, values[0].shape)
+        self.is_backward = is_backward
         return list(map(read, jaxpr.outvars))
 
     def results(self, equation: Any, values: list[Value]) -> list[Value]:
@@ -46,9 +49,11 @@ class Walk(Flow):
         if name.startswith(("reduce", "arg")) and "axes" in params:
             self.sum_gated(values[0], params["axes"])
             result = values[0].moved(other_axes(params["axes"], len(values[0].shape)), shapes[0])
-            return [result._replace(views=tuple(filter(View.along, result.views)))]
-        if name.startswith("random_"):  # Noise on a weight leaves it a weight.
-            return list(map(Value, shapes))
+            return [result._replace(views=tuple(view.ungated() for view in result.views if view.along()))]
+        if name.startswith("random_"):  # Noise is neither data nor constant, so it has a bit as a leaf would.
+            return [Value(shape, (), 1 << len(self.uses)) for shape in shapes]
+        if name.startswith("scatter"):
+            values = [value._replace(views=tuple(view.ungated() for view in value.views)) for value in values]
         if shapes and jaxprs.is_opaque(equation):
             values = self.hidden_in(name, values)
         results = [self.elementwise(values, shape) for shape in shapes]
@@ -86,8 +91,16 @@ class Walk(Flow):
     def _mul(self, values: Sequence[Value], shape: Shape, **_: Any) -> Value:
         if values[0].is_activation and values[1].is_activation:
             ones = [tuple(axis for axis, size in enumerate(v.shape) if size == 1) for v in values[::-1]]
-            values = list(map(self.gated, values, values[::-1], ones))
+            pairs = zip(values, values[::-1], ones, strict=True)
+            values = [self.gated(value, gate, axes * (value.shape == shape)) for value, gate, axes in pairs]
         return self.elementwise(values, shape)
+
+    def _select_n(self, values: Sequence[Value], shape: Shape) -> Value:
+        """A choice between weights is a weight, as when `vmap` has turned a `cond` into one."""
+        is_weight = any(value.is_weight for value in values[1:])
+        return self.elementwise(
+            [Value(shape, (), values[0].leaves), *values[1:]] if is_weight else values, shape
+        )
 
     def _transpose(self, values: Sequence[Value], shape: Shape, permutation: Shape) -> Value:
         return values[0].moved(permutation, shape)
@@ -98,7 +111,7 @@ class Walk(Flow):
     def _squeeze(self, values: Sequence[Value], shape: Shape, dimensions: Shape) -> Value:
         for view in values[0].views if values[0].is_weight else ():
             uses = self.uses[view.leaf]  # Inside `shard_map`, a device may hold just one layer.
-            uses.stacked |= {a for a in view.along(dimensions) if uses.shape[a] > 1 and not uses.parts[a]}
+            uses.looped |= {a for a in view.along(dimensions) if uses.shape[a] > 1 and not uses.parts[a]}
         return values[0].moved(other_axes(dimensions, len(values[0].shape)), shape)
 
     def _reshape(self, values: Sequence[Value], shape: Shape, dimensions: Any = None, **_: Any) -> Value:
@@ -133,7 +146,7 @@ class Walk(Flow):
     def indexed(self, table: Value, index: Value, rows: Shape, sources: Sources, shape: Shape) -> Value:
         """A loop's counter takes one slice at a time. Any other index looks up rows."""
         found = table.moved(sources, shape)._replace(leaves=table.leaves | index.leaves)
-        if index.is_data or index.is_activation or math.prod(index.shape[:-1]) > 1:
+        if index.is_data or index.is_activation or len(index.shape) > 1:
             return self.looked_up(table, rows, found._replace(is_data=True)) if rows else found
         for axis in rows:
             self.loop_over(table, axis)

@@ -38,7 +38,7 @@ class MatricesOrAdam(Stage):
         if (
             leaves
             and not found
-            and not source.may_hold_matrices
+            and not source.may_hold_matrices(leaves.tree)
             and "flax" in leaves.option(self.reading.input_axes)
         ):
             leaves.refuse(

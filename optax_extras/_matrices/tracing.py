@@ -14,6 +14,7 @@ from optax_extras._numerics.dtypes import is_inexact
 from optax_extras._sharding.placement import readable
 from optax_extras._tree import paths
 from optax_extras._tree.layout import Layout
+from optax_extras._xla import jaxprs
 
 
 def _is_array(leaf: Any) -> bool:
@@ -59,7 +60,7 @@ def trace_layout(fn: Callable[..., Any], params: PyTree, *args: Any, **kwargs: A
         return list(filter(_is_array, jax.tree.leaves(fn(params, *args, **kwargs))))
 
     try:
-        jaxpr = jax.make_jaxpr(of_arrays)(arrays)
+        jaxpr = jaxprs.in_plain_primitives(of_arrays, arrays)
     except (*NEEDS_VALUES, NameError) as error:
         if isinstance(error, NameError) and "axis name" not in str(error):
             raise
@@ -81,7 +82,8 @@ def trace_layout(fn: Callable[..., Any], params: PyTree, *args: Any, **kwargs: A
         else:
             view = View(leaf, whole(shape), (0,) * len(shape))
             inputs[place] = Value(shape, (view,), 1 << leaf)
-    for result in walk.run(jaxpr, list(inputs.values())):
+    closed_over = [Value(jaxprs.shape_of(v), is_data=True) for v in jaxpr.invars[: -len(inputs) or None]]
+    for result in walk.run(jaxpr, [*closed_over, *inputs.values()]):
         walk.used |= result.leaves
     stacks = [uses.own_stack() for uses in walk.uses]
     return Layout(

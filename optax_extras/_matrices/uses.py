@@ -23,9 +23,10 @@ class Uses:
     # The product that decides, and whether that only served to normalise the weight, as in a spectral norm.
     product: Product | None = None
     is_normalised = False
-    # The axes that are looked up, and those that are known to be stacked.
+    # The axes that are looked up, those that a loop runs over, and those whose results are taken as experts'.
     rows: Set[int] = frozenset()
-    stacked: Set[int] = frozenset()
+    looped: Set[int] = frozenset()
+    experts: Set[int] = frozenset()
     # Why it is unknown, unless a product or a lookup says what it is.
     obstacle = ""
 
@@ -44,7 +45,11 @@ class Uses:
         if self.product is None or self.is_normalised or (self.product.flaw and not flaw):
             self.product, self.is_normalised = Product(inputs, outputs, window, flaw), False
 
-    def runs_backwards(self, inputs: Set[int]) -> bool:
+    @property
+    def outputs(self) -> Set[int]:
+        return self.product.outputs if self.product else set(range(len(self.shape)))
+
+    def is_reversed(self, inputs: Set[int]) -> bool:
         product = self.product
         return bool(product and not (product.flaw or self.is_normalised) and inputs & product.outputs)
 
@@ -57,19 +62,19 @@ class Uses:
     def own_stack(self) -> Set[int]:
         if (product := self._decisive()) is None:
             indexed = {axis for axis in self.indexed if sum(len(part) == 1 for part in self.parts[axis]) > 1}
-            return (self.stacked | indexed) - self.rows
+            return (self.looped | self.experts | indexed) - self.rows
         wide = {axis for axis, size in enumerate(self.shape) if size > 1}
-        return (self.stacked | (wide - product.outputs)) - product.inputs
+        return (self.experts | (wide | self.looped) - product.outputs) - product.inputs
 
-    def _widths(self, axis: int, whole: range) -> list[int]:
-        """The widths of the finest parts that fill `whole`."""
+    def _widths(self, axis: int, whole: range, is_last: bool) -> list[int]:
+        """The widths of the finest parts that fill `whole`. Single outputs, such as a router's, are none."""
         inside = (p for p in self.parts[axis] if p != whole and whole.start <= p.start < p.stop <= whole.stop)
         widest, parts = {part.start: part for part in sorted(inside, key=len)}, [whole[:0]]
         while parts[-1].stop in widest:
             parts.append(widest[parts[-1].stop])
-        if parts[-1].stop != whole.stop:
+        if parts[-1].stop != whole.stop or (is_last and len(parts) > len(whole)):
             return [len(whole)]
-        return [width for part in parts[1:] for width in (self._widths(axis, part) if part[1:] else [1])]
+        return [width for part in parts[1:] for width in self._widths(axis, part, is_last)]
 
     def layout(self, own: Set[int], stacks: Sequence[Set[int]], is_used: int, feeds: int) -> LeafLayout:
         """`stacks` has each leaf's `own_stack`. `feeds` says that its result reaches a weight's product."""
@@ -89,9 +94,8 @@ class Uses:
         averaged, splits = tuple(sorted(product.window)) or inputs, [1]
         if product.flaw:
             return LeafLayout(shape, "no matrix", stacked, (), averaged, reason=product.flaw)
-        if self.parts:
-            first = min((axis for axis in product.outputs - own if shape[axis] > 1), default=0)
-            unit = math.gcd(*(widths := self._widths(first, range(shape[first]))))
+        if self.parts and (outputs := sorted(axis for axis in product.outputs - own if shape[axis] > 1)):
+            unit = math.gcd(*(widths := self._widths(outputs[0], range(shape[outputs[0]]), not outputs[1:])))
             splits = [width // unit for width in widths]
         kind, reason = (
             "matrix" if feeds else "head",

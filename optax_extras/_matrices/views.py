@@ -102,6 +102,10 @@ class View(NamedTuple):
         """In an array of `shape`, whose axes may have grown or shrunk."""
         return View(self.leaf, _moved(self.axes, sources, shape), *self[2:])
 
+    def ungated(self) -> "View":
+        """Weights that go on to be summed over tokens or time were attention's, and no router's."""
+        return self._replace(gated=frozenset(), is_mixed=True) if self.gated else self
+
     def shifted(self, axis: int, places: int) -> "View | None":
         """With one axis of the array starting later. `None` if no part of the leaf's axis starts there."""
         (own, size, step), *rest = self.axes[axis] or [Piece(None, 1)]

@@ -115,4 +115,6 @@ def from_dimension_numbers(entry: Entry, numbers: tuple[Axes, ...]) -> LeafLayou
             f"`layout` has the reduction axes {numbers[0]} and the output axes {numbers[1]} for"
             f" '{entry.name}', which must be distinct axes of its shape {shape}."
         )
-    return LeafLayout(shape, "matrix", other_axes((*inputs, *outputs), len(shape)), inputs, inputs)
+    # Of several input axes, the one next to the outputs is a convolution's channels.
+    averaged = (inputs[:-1] if inputs < outputs else inputs[1:]) or inputs
+    return LeafLayout(shape, "matrix", other_axes((*inputs, *outputs), len(shape)), inputs, averaged)

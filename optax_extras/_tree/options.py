@@ -11,6 +11,7 @@ import optax
 
 from optax_extras._base import checks
 from optax_extras._base.types import Frozen, Path, PerLeaf, PyTree
+from optax_extras._numerics.dtypes import is_inexact
 from optax_extras._tree import paths
 from optax_extras._tree.layout import WEIGHTS, Layout, LeafLayout, from_dimension_numbers, leaves_of
 from optax_extras._tree.paths import Entry
@@ -34,6 +35,10 @@ def is_function(option: Any) -> bool:
     return callable(option) and paths.children(option) is None
 
 
+def _may_train(value: Any) -> bool:
+    return not paths.is_numeric(value) or is_inexact(value)
+
+
 class Source(Frozen):
     """One call's `layout`, and those of its options that say what a leaf is."""
 
@@ -44,10 +49,12 @@ class Source(Frozen):
     def goes_by_names(self) -> bool:
         return self.layout in (None, "names")
 
-    @property
-    def may_hold_matrices(self) -> bool:
+    def may_hold_matrices(self, params: PyTree) -> bool:
         if isinstance(self.layout, Option):
-            return bool(jax.tree.leaves(self.layout.given))
+            is_partial = is_function(self.layout.given) and any(
+                map(paths.is_hidden, jax.tree.leaves(params, paths.is_hidden))
+            )
+            return is_partial or bool(jax.tree.leaves(self.layout.given_for(params)))
         leaves = leaves_of(self.layout).values() if isinstance(self.layout, Layout) else None
         return leaves is None or any(leaf.kind == "matrix" for leaf in leaves)
 
@@ -61,17 +68,17 @@ class Source(Frozen):
         if not isinstance(self.layout, Layout):
             return [None] * len(wanted)
         leaves = leaves_of(self.layout)
-        if missing := [entry for entry in wanted if entry.path not in leaves]:
+        if missing := [entry for entry in wanted if entry.path not in leaves and _may_train(entry.value)]:
             raise ValueError(
                 f"`layout` lacks {paths.list_names(missing)}. Trace it with the tree that the optimizer gets."
                 f" It has: {paths.list_names([Entry(path, None, None) for path in leaves], 10)}."
             )
         for entry, whole in zip(wanted, is_whole or [False] * len(wanted), strict=True):
-            traced = leaves[entry.path].shape
+            traced = leaves[entry.path].shape if entry.path in leaves else np.shape(entry.value)
             shape = np.shape(entry.value) if paths.is_numeric(entry.value) else traced
             if shape != traced if whole else len(shape) != len(traced):
                 raise ValueError(f"`layout` was traced with shape {traced} for '{entry.name}', not {shape}.")
-        return [leaves[entry.path] for entry in wanted]
+        return [leaves.get(entry.path) for entry in wanted]
 
 
 class Option(Generic[T], Frozen):
@@ -98,14 +105,17 @@ class Option(Generic[T], Frozen):
         label = f"`{self.name}`" if entry is None else f"`{self.name}` at '{entry.name}'"
         return self.read(label, checks.static(self.name, value))
 
-    def _given_for(self, params: PyTree) -> Any:
+    def given_for(self, params: PyTree) -> Any:
+        rule = getattr(self.given, "__self__", None)
+        if isinstance(rule, LeafRule) and not self.source.goes_by_names:
+            return rule  # Its method `resolve` would not see the layout.
         return self.given(params) if is_function(self.given) else self.given
 
     def asks_weights_only(
         self, params: PyTree, found: Sequence[Entry], wanted: Sequence[Entry]
     ) -> list[bool]:
         """For each of `wanted`, whether its value is left to `weights_only`."""
-        if not wanted or not isinstance(rule := self._given_for(params), LeafRule):
+        if not wanted or not isinstance(rule := self.given_for(params), LeafRule):
             return [False] * len(wanted)
         assumed = ([entry._replace(is_weight=flag) for entry in wanted] for flag in (True, False))
         return list(map(operator.is_not, *(rule.values(found, each, [0] * len(each)) for each in assumed)))
@@ -116,7 +126,7 @@ class Option(Generic[T], Frozen):
         """The value for each of `wanted`, where `found` holds all the entries of `params`."""
         if not wanted:
             return []
-        if isinstance(given := self._given_for(params), LeafRule):
+        if isinstance(given := self.given_for(params), LeafRule):
             axes = stacked.resolve(params, found, wanted, None) if stacked else [()] * len(wanted)
             wanted = list(map(_as_laid_out, wanted, self.source.read(params, found, wanted)))
             try:

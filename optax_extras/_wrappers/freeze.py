@@ -11,6 +11,7 @@ from optax_extras._base.types import Path, PerLeaf, PyTree
 from optax_extras._engine import Context, Leaves, Node, Step, Transformation, kinds, public
 from optax_extras._interop import lookahead
 from optax_extras._interop.opaque import node_of
+from optax_extras._matrices.doubts import require_weights
 from optax_extras._tree import paths
 from optax_extras._tree.options import Option, read_flag
 from optax_extras._tree.rules import LeafRule
@@ -54,6 +55,8 @@ class Freeze(Node):
         return (("frozen", entry, "yes") for entry in leaves.found if entry.path in frozen)
 
     def start(self, params: PyTree, context: Context) -> PyTree:
+        if not self.mask.source.goes_by_names:
+            require_weights(Leaves(params, context), self.mask)
         return self.inner.start(_hidden(params, self.frozen(params, context)), context)
 
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
@@ -89,7 +92,10 @@ class _Frozen(kinds.EachLeaf):
 
 @public
 def freeze(
-    tx: optax.GradientTransformation, mask: Annotated[PerLeaf, _Frozen(_read_frozen, default=False)]
+    tx: optax.GradientTransformation,
+    mask: Annotated[PerLeaf, _Frozen(_read_frozen, default=False)],
+    *,
+    layout: kinds.AnyLayout = None,
 ) -> Transformation:
     """Gives the leaves where `mask` is true zero updates, and hides them from `tx`.
 
@@ -99,6 +105,7 @@ def freeze(
     Args:
         tx: Any gradient transformation.
         mask: The leaves to freeze, in any per-leaf form. Those that a rule does not match train.
+        layout: What `weights_only` goes by in `mask`. An optimizer inside needs its own.
 
     Examples:
         >>> tx = ox.freeze(optax.sgd(1.0), ox.by_path({"embed": True}))

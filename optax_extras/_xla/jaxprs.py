@@ -77,6 +77,16 @@ def replay(jaxpr: Any, inputs: Sequence[Any], run: Callable[[Any, list[Any]], Se
     return read(jaxpr.outvars)
 
 
+def in_plain_primitives(function: Callable[..., Any], *args: Any) -> Any:
+    """Its program, without the newer primitives that hide theirs. Tracers that it closes over come first."""
+    return jax.jit(function).trace(*args).lojax.jaxpr
+
+
+def is_backward(equation: Any) -> bool:
+    """Whether reverse-mode differentiation has made it."""
+    return "transpose(" in str(equation.source_info.name_stack)
+
+
 def shape_of(operand: Any) -> tuple[int, ...]:
     return getattr(operand.aval, "shape", ())  # A token has none.
 
