@@ -273,13 +273,11 @@ def test_a_parameter_that_the_nnx_loss_sets_keeps_that_value():
 
 @pytest.mark.slow
 def test_partition_of_adahessian_and_adamw_learns_digits():
-    steps, tuned = settings.TASKS["digits"]
-    parts = {name: training.make_optimizer(name, tuned[name], steps) for name in ("adahessian", "adamw")}
+    (steps, tuned), task = settings.TASKS["digits"], tasks.load_task("digits")
+    layout = training.layout_of(task)
+    parts = {n: training.make_optimizer(n, tuned[n], steps, layout) for n in ("adahessian", "adamw")}
     tx = optax.partition(parts, ox.by_path({"*/Dense_0/*": "adamw"}, default="adahessian").resolve)
-    assert (
-        training.train(tasks.load_task("digits"), tx, curvature="hessian", steps=steps).curve[-1].accuracy
-        >= 0.96
-    )
+    assert training.train(task, tx, curvature="hessian", steps=steps).curve[-1].accuracy >= 0.96
 
 
 @pytest.mark.slow

@@ -37,7 +37,7 @@ class _Leaf:
         self.levels = tuple(map(str.lower, as_nested(entry).path)) or ("",)
         self.layer, self.name, self.purpose = self.levels[:-1], self.levels[-1], purpose_of(as_nested(entry))
         self.whole = np.shape(entry.value) if paths.is_numeric(entry.value) else ()
-        stacked = stacked_axes(entry, given or ())
+        self.stacked = stacked = stacked_axes(entry, given or ())
         self.shape = shape = lengths(self.whole, other_axes(stacked, len(self.whole)))
         self.inputs = input_axes_of(entry, axes, stacked) if shape[1:] and isinstance(axes, str) else ()
         self.outputs_last = (*shape[:0:-1], *shape[:1]) if self.order == "torch" else shape
@@ -124,8 +124,10 @@ class Evidence:
             for depth in range(len(leaf.levels)):
                 modules[leaf.levels[:depth]].append(leaf)
         for module, below in modules.items():
-            for axis, length in {(a, leaf.whole[a]) for leaf in odd.intersection(below) for a in (0, 1)}:
-                alike = [x for x in below if x.whole[1:] and x.whole[axis] == length < math.prod(x.whole)]
+            candidates = {(a, x.whole[a]) for x in odd.intersection(below) for a in x.stacked[:1] or (0, 1)}
+            for axis, length in candidates:
+                alike = [x for x in below if x.whole[axis : axis + 1] == (length,) and x.whole[1:]]
+                alike = [x for x in alike if length < math.prod(x.whole)]
                 if len(alike) < len(below):  # Experts may share their layer with other leaves.
                     alike = [x for x in alike if x.layer == module and (x.is_vector or x.whole[2:])]
                 if odd.intersection(alike) and any(x.whole[2:] and 1 not in x.whole[-2:] for x in alike):
@@ -146,12 +148,9 @@ class Evidence:
         # Equinox's own layers have their outputs first, and a user's may follow them.
         if any(each.__module__.startswith("equinox") for each in getattr(leaf.entry.holder, "__mro__", ())):
             return leaf.order == "flax" and bool(leaf.inputs) and 1 not in shape
-        if (leaf.name, leaf.order, other) in self.orders or (
-            leaf.name,
-            leaf.order,
-            leaf.order,
-        ) in self.orders:
-            return (leaf.name, leaf.order, other) in self.orders
+        namesakes = {order for order in ("flax", "torch") if (leaf.name, leaf.order, order) in self.orders}
+        if namesakes:
+            return other in namesakes
         has_window = len(shape) > 3 and shape[-1] == shape[-2] != shape[0] != shape[1]
         is_torch = leaf.says("(^|_)weight($|_)", -1) or "parametrizations" in leaf.layer
         return other == "torch" and is_torch and (has_window or (bool(leaf.layer) and not self.hides_biases))
@@ -171,9 +170,8 @@ class Evidence:
             return False
         is_dense = leaf.name == "kernel" or getattr(leaf.entry.holder, "__name__", "").startswith("Linear")
         is_dense |= leaf.number < last or leaf.says("^(dense|linear)", -2, -1)
-        is_dense |= () in (
-            self.named.get((*leaf.layer, name)) for name in ("bias", "b")
-        )  # Its bias is hidden.
+        hides_its_bias = () in (self.named.get((*leaf.layer, name)) for name in ("bias", "b"))
+        is_dense |= hides_its_bias
         ends = [outputs] if is_dense or self._order_by_bias(leaf) == leaf.order else leaf.shape
         unread = max((n for n in ends if self.sides[n] == 1), default=0)
         is_large, is_named = unread >= max(_VOCABULARY, 4 * min(leaf.shape)), unread and leaf.says(_OF_A_HEAD)

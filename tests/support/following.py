@@ -42,8 +42,8 @@ def _build(name, layers, shapes, generator):
     parts = accepted(name, splits=ox.by_path({"kernel": 3}), adam_learning_rate=RATE / 2)
     parts = (parts or accepted(name, stacked=ox.by_path({"kernel": (1,)}))) if len(layers) % 2 else {}
     given = dict(parts)
-    if parts and len(layers) == 3:  # A layout says the same.
-        del given["splits" if "splits" in parts else "stacked"]
+    if parts and len(layers) == 3:  # A layout finds the stack, but no splits into single outputs.
+        given.pop("stacked", None)
         given["layout"] = ox.trace_layout(_by_columns, shaped(shapes), "splits" in parts)
     tx = CATALOGUE[name].factory(**options, **given)
     defaults = {key: p.default for key, p in inspect.signature(CATALOGUE[name].factory).parameters.items()}
