@@ -146,6 +146,7 @@ DOUBTS = {
     "logits beside a table": {"embed/w": ((99, 16), None), "to_logits/w": ((16, 99), None)},
     "logits": {"action_logits/kernel": ((16, 2), None)} | BODY,
     "depthwise": {"depthwise_conv/kernel": ((4, 1, 64), None)},
+    "Mamba": {"m/in_proj/kernel": ((64, 128), FIRST), "m/conv1d/kernel": ((4, 1, 64), None)},
     "outputs first": {"c_fc/kernel": ((32, 8), ((), (1,))), "c_fc/bias": ((32,), None)},
 }
 

@@ -53,6 +53,12 @@ def cast_transposed_and_reshaped(x, w):
     return x @ w.astype(jnp.bfloat16).reshape(6, 8).T
 
 
+@case(flat=((1, 10, 8), NONE), grid=((3, 3, 8), NONE), w=((8, 6), ONE))
+def resized_positions(x, flat, grid, w):
+    grids = flat[:, 1:].reshape(3, 3, 8), grid
+    return (x + sum(jax.image.resize(each, (2, 2, 8), "bicubic").reshape(4, 8) for each in grids)) @ w
+
+
 @case(v=((8, 6), ONE), g=((1, 6), NONE))
 def weight_norm(x, v, g):
     return x @ (g * v / jnp.linalg.norm(v, axis=0, keepdims=True))

@@ -75,6 +75,8 @@ class Evidence:
         self.dense = collections.defaultdict[Any, dict[int, int]](dict)
         for leaf in (x for x in weights if len(x.shape) == 2):
             self.dense[leaf.series][leaf.number] = leaf.outputs_last[1]
+        # In Mamba and its kin, the convolution that lies beside `in_proj` is depthwise.
+        self.mixers = {x.layer[: -x.is_layer or None] for x in self.leaves if x.says("^in_proj", -2)}
         self.orders = {(x.name, x.order, self._order_by_bias(x)) for x in weights}
 
     def _bias(self, leaf: _Leaf) -> tuple[int, ...]:
@@ -183,7 +185,9 @@ class Evidence:
         shape, bias = leaf.shape, self._bias(leaf)
         is_named = leaf.says(_NO_MATRIX, -1) and not leaf.says(r"(^|_)(w\d*|weights?|kernel|proj)($|_)", -1)
         is_array = not leaf.is_layer and (is_named or (len(shape) > 2 and math.prod(shape) == max(shape) > 1))
-        is_depthwise = leaf.says("depthwise|(^|_)dw($|_|conv)", -2) and 1 in leaf.outputs_last[:-1]
+        is_mixer = leaf.says("conv", -2) and leaf.layer[: -leaf.is_layer or None] in self.mixers
+        is_depthwise = is_mixer or leaf.says("depthwise|(^|_)dw($|_|conv)", -2)
+        is_depthwise &= 1 in leaf.outputs_last[:-1]
         if is_array or is_depthwise or (leaf.name != "kernel" and leaf.says("bias(_table)?$", -2, -1)):
             return "it may be no matrix"
         if len(leaf.whole) == 2 and not leaf.is_in_attention and self._is_outer(leaf):

@@ -38,7 +38,7 @@ class Walk(Flow):
         shapes = list(map(jaxprs.shape_of, equation.outvars))
         if rule := getattr(self, f"_{name}", None):
             return [rule(values, shapes[0], **params)]
-        if programs := jaxprs.called(equation):
+        if not jaxprs.is_resize(equation) and (programs := jaxprs.called(equation)):
             each = [self.call(program, values, shapes, name in ("scan", "while")) for program in programs]
             return list(map(self.combined, zip(*each, strict=True))) if each[1:] else each[0]
         if name in ("split", "unstack"):

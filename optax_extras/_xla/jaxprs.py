@@ -87,6 +87,11 @@ def is_backward(equation: Any) -> bool:
     return "transpose(" in str(equation.source_info.name_stack)
 
 
+def is_resize(equation: Any) -> bool:
+    """Whether it is `jax.image.resize`, whose products with interpolation weights would look like layers."""
+    return equation.params.get("name") == "_resize"
+
+
 def shape_of(operand: Any) -> tuple[int, ...]:
     return getattr(operand.aval, "shape", ())  # A token has none.
 
