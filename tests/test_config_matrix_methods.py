@@ -7,7 +7,7 @@ import yaml
 
 import optax_extras as ox
 from optax_extras._config.muon_keys import QUINTIC
-from optax_extras._matrices.reading import Matrices
+from optax_extras._tree.matrices import Matrices
 from support import assert_close, random_tree, train
 
 pytestmark = [pytest.mark.cheap, pytest.mark.filterwarnings("error::UserWarning")]

@@ -19,9 +19,10 @@ from optax_extras._algorithms.rule_calls import RuleCall, Statistics, View, decl
 from optax_extras._engine import Leaves, Step
 from optax_extras._engine.spreading import Arrays, Stack
 from optax_extras._engine.whole_layers import LayerPlan, results_of
-from optax_extras._matrices.reading import Found, Run
+from optax_extras._matrices.reading import Found
 from optax_extras._matrices.stage import MatricesOrAdam, States
 from optax_extras._sharding.placement import manual_axes
+from optax_extras._tree.matrices import Run
 from optax_extras._xla.fusion import written_out
 from optax_extras._xla.interception import is_light, standing_in
 from optax_extras._xla.tracing import kernel

@@ -15,11 +15,12 @@ from optax_extras._algorithms.orthogonalize import Orthogonalize
 from optax_extras._engine import Leaves, Step, Transformation, kinds, layer_state, pipeline, public
 from optax_extras._engine.elementwise import Elementwise
 from optax_extras._engine.whole_layers import step_layers
-from optax_extras._matrices.reading import Found, InputAxes, Matrices, Reading, Splits
+from optax_extras._matrices.reading import Found, InputAxes, Reading, Splits
 from optax_extras._matrices.stage import MatricesOrAdam, States
 from optax_extras._numerics.dtypes import dtype_of, real_dtype
 from optax_extras._sharding.splits import Shard
 from optax_extras._state import Role, state_type
+from optax_extras._tree.matrices import Matrices
 from optax_extras._xla.fusion import written_out
 
 

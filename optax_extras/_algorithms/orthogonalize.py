@@ -17,12 +17,12 @@ from optax_extras._engine import kinds
 from optax_extras._engine.batches import LayerRule
 from optax_extras._engine.spreading import Arrays, Stack, spread
 from optax_extras._engine.whole_layers import LayerPlan, results_of
-from optax_extras._matrices.reading import Matrices, Run
 from optax_extras._numerics.averages import average, root, safe_sqrt
 from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, is_inexact
 from optax_extras._sharding.dealing import cutting_axes
 from optax_extras._sharding.slices import UNCUT, Cut
 from optax_extras._sharding.splits import WHOLE, Shard, ShardSpec
+from optax_extras._tree.matrices import Matrices, Run
 from optax_extras._tree.stacks import lengths
 from optax_extras._xla.interception import stand_in
 from optax_extras._xla.tracing import self_contained, with_derivative_of

@@ -17,9 +17,9 @@ from optax_extras._engine import spreading
 from optax_extras._engine.batches import LayerRule
 from optax_extras._engine.elementwise import in_precision_of
 from optax_extras._engine.spreading import Arrays, Stack
-from optax_extras._matrices.reading import Run
 from optax_extras._numerics.dtypes import cast, dtype_of, is_inexact, real_dtype, wider
 from optax_extras._sharding.placement import manual_axes
+from optax_extras._tree.matrices import Run
 from optax_extras._tree.paths import is_numeric
 from optax_extras._xla.tracing import traced_apart
 

@@ -25,10 +25,8 @@ _UNKNOWN = (
 )
 
 
-def require_sure(leaves: Leaves, source: Source, concern: Concern, where: Sequence[bool] = ()) -> None:
-    """`concern` is what a stage needs to know, of all leaves or of some."""
-    if source.layout == "names" or (source.layout is None and where and not any(where)):
-        return
+def _signs(leaves: Leaves, source: Source) -> list[dict[str, str]]:
+    """For each leaf, what is in doubt, and why."""
     entries, is_whole = list(leaves.entries), [not manual_axes()] * len(leaves)
     given = {name: leaves.option(option) for name, option in source.options.items()}
     for index, spec in enumerate(given.get("shard_axes", ()) if manual_axes() else ()):
@@ -38,19 +36,25 @@ def require_sure(leaves: Leaves, source: Source, concern: Concern, where: Sequen
             is_whole[index] = True
     stacks = given.get("stacked", [None] * len(leaves))
     axes = given.get("input_axes") or given.get("average_axes") or ["flax"] * len(leaves)
-    layouts = source.read(leaves.tree, leaves.found, entries, is_whole)
-    signs = []
     if source.layout is None:
         model = leaves.found if leaves.context.whole is None else paths.entries(leaves.context.whole)
-        signs = Evidence(entries, stacks, axes, model).signs()
-    for leaf, stacked, wanted in () if signs else zip(layouts, stacks, axes, strict=True):
+        return Evidence(entries, stacks, axes, model).signs()
+    layouts, signs = source.read(leaves.tree, leaves.found, entries, is_whole), []
+    for leaf, stacked, wanted in zip(layouts, stacks, axes, strict=True):
         is_open = leaf is not None and leaf.is_unknown(stacked) and wanted == "flax"
         about = CONCERNS if stacked is None else ("matrix", "average")
         signs.append(dict.fromkeys(about, leaf.reason) if leaf and is_open else {})
+    return signs
+
+
+def require_sure(leaves: Leaves, source: Source, concern: Concern, where: Sequence[bool] = ()) -> None:
+    """`concern` is what a stage needs to know, of all leaves or of some."""
+    if source.layout == "names" or (source.layout is None and where and not any(where)):
+        return
     found = collections.defaultdict(list)
-    for index, sign in enumerate(signs):
+    for index, sign in enumerate(_signs(leaves, source)):
         if concern in sign and (not where or where[index]):
-            found[sign[concern]].append(entries[index])
+            found[sign[concern]].append(leaves.entries[index])
     if found:
         lines = (f"- {paths.list_names(each, _MOST_NAMES)}: {reason}." for reason, each in found.items())
         option = {"stack": "`stacked`", "weight": "`by_path` in the mask"}.get(concern)

@@ -1,8 +1,5 @@
 """Reads each leaf as matrices, by its layout and by `input_axes`, `stacked` and `splits`."""
 
-import collections
-import itertools
-import math
 from collections.abc import Iterator
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
@@ -14,9 +11,10 @@ from optax_extras._engine import Leaves, kinds
 from optax_extras._engine.rates import Instead
 from optax_extras._matrices.names import input_axes_of
 from optax_extras._sharding.splits import Shard, ShardSpec
+from optax_extras._tree.matrices import Matrices
 from optax_extras._tree.options import Option, StackedOption, is_integers, read_axes
 from optax_extras._tree.paths import Entry
-from optax_extras._tree.stacks import lengths, other_axes
+from optax_extras._tree.stacks import other_axes
 
 
 def read_splits(label: str, value: Any) -> int | tuple[int, ...] | None:
@@ -33,47 +31,6 @@ def read_splits(label: str, value: Any) -> int | tuple[int, ...] | None:
 
 InputAxes: TypeAlias = Annotated[PerLeaf, kinds.EachLeaf(read_axes, default="flax")]
 Splits: TypeAlias = Annotated[PerLeaf, kinds.EachLeaf(read_splits)]
-
-
-class Run(NamedTuple):
-    """Parts of a layer that lie side by side, and have equally many outputs."""
-
-    parts: int
-    outputs: int
-
-
-class Matrices(NamedTuple):
-    """The matrices in one leaf. `shape` is that of the whole leaf, on all devices."""
-
-    shape: tuple[int, ...]
-    stacked: Axes
-    input_axes: Axes
-    splits: int | tuple[int, ...] = 1
-
-    @property
-    def output_axes(self) -> Axes:
-        return other_axes((*self.stacked, *self.input_axes), len(self.shape))
-
-    def size(self, axes: Axes) -> int:
-        return math.prod(lengths(self.shape, axes))
-
-    @property
-    def runs(self) -> tuple[Run, ...]:
-        """How each layer's outputs are cut. Empty if the proportions do not divide them."""
-        outputs = self.size(self.output_axes)
-        if isinstance(self.splits, int):
-            return () if outputs % self.splits else (Run(self.splits, outputs // self.splits),)
-        total = sum(self.splits)
-        sizes = [outputs * share // total for share in self.splits]
-        runs = tuple(Run(len(list(equal)), size) for size, equal in itertools.groupby(sizes))
-        return runs if sum(sizes) == outputs else ()
-
-    def __str__(self) -> str:
-        counts = collections.Counter[int]()
-        for parts, outputs in self.runs:
-            counts[outputs] += parts * self.size(self.stacked)
-        inputs = self.size(self.input_axes)
-        return " + ".join(f"{count} × ({inputs}→{outputs})" for outputs, count in counts.items())
 
 
 class Found(NamedTuple):
@@ -99,18 +56,13 @@ class Reading(Frozen):
         for entry, wanted, stacked, leaf in zip(leaves.entries, *options, strict=True):
             if wanted != "flax" or source.goes_by_names:
                 inputs = input_axes_of(entry, wanted, stacked)
+            elif leaf and leaf.kind == "matrix" and 0 not in np.shape(entry.value):
+                has_outputs = other_axes((*stacked, *leaf.inputs), np.ndim(entry.value))
+                inputs = tuple(axis for axis in leaf.inputs if axis not in stacked) if has_outputs else ()
             else:
-                inputs = (
-                    tuple(a for a in leaf.inputs if a not in stacked)
-                    if leaf and leaf.kind == "matrix"
-                    else ()
-                )
-                inputs *= len(stacked) + len(inputs) < np.ndim(entry.value) and 0 not in np.shape(entry.value)
-            yield (
-                stacked,
-                inputs,
-                leaf.splits if leaf and (leaf.stacked, leaf.inputs) == (stacked, inputs) else 1,
-            )
+                inputs = ()
+            splits = leaf.splits if leaf and (leaf.stacked, leaf.inputs) == (stacked, inputs) else 1
+            yield stacked, inputs, splits
 
     def others(self, leaves: Leaves) -> list[int]:
         """The places of the leaves that hold no matrix."""

@@ -1,7 +1,6 @@
 """`Layout`: what each leaf of a model is, and which of its axes do what."""
 
 import collections
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +10,9 @@ import optax
 from optax_extras._base import tables
 from optax_extras._base.checks import brief
 from optax_extras._base.types import Axes, Path
+from optax_extras._tree.matrices import Matrices
 from optax_extras._tree.paths import Entry
-from optax_extras._tree.stacks import lengths, other_axes
+from optax_extras._tree.stacks import other_axes
 
 WEIGHTS = ("matrix", "head", "table")
 KINDS = (*WEIGHTS, "no matrix", "unknown")
@@ -41,12 +41,7 @@ class LeafLayout(NamedTuple):
 
     @property
     def sizes(self) -> str:
-        outputs = other_axes((*self.stacked, *self.inputs), len(self.shape))
-        layers, inputs, width = (
-            math.prod(lengths(self.shape, a)) for a in (self.stacked, self.inputs, outputs)
-        )
-        parts = collections.Counter(width * share // sum(self.splits) for share in self.splits)
-        return " + ".join(f"{count * layers} × ({inputs}→{size})" for size, count in parts.items())
+        return str(Matrices(self.shape, self.stacked, self.inputs, self.splits))
 
 
 class Layout:

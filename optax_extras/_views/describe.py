@@ -198,6 +198,7 @@ def describe(tx: optax.GradientTransformation, params: PyTree) -> Description:
     shapes = jax.eval_shape(lambda params: jax.tree.map(readable, params), params)
     doubts: list[str] = []
     with HELD(Held(note=lambda doubt: doubts.append(f"`init` refuses this, since {doubt}"))):
+        # A new function is traced anew, and so gives its doubts again.
         state, survey = jax.eval_shape(lambda params: tx.init(params), shapes), _Survey(node, shapes)
     sizes = _bytes_by_leaf(state, shapes)
     rows = [survey.row(entry, sizes[entry.path]) for entry in paths.leaves(shapes)]
