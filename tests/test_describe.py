@@ -76,10 +76,10 @@ def test_schedules_are_named():
 def test_it_says_where_a_stage_is_opaque():
     parts = {"a": optax.chain(ox.adamw(0.1)), "b": ox.chain(ox.adan(0.1), optax.scale(2)), "c": ox.adan(0.1)}
     tx, params = ox.partition(parts, {key: key for key in parts}), dict.fromkeys(parts, 1.0)
-    assert column(tx, params, "algorithm") == {"a": "opaque", "b": "adan + opaque", "c": "adan"}
-    assert column(tx, params, "learning rate") == {"a": "?", "b": "0.1", "c": "0.1"}
+    assert column(tx, params, "algorithm") == {"a": "adamw", "b": "adan + opaque", "c": "adan"}
+    assert column(tx, params, "learning rate") == {"a": "0.1", "b": "0.1", "c": "0.1"}
     assert column(tx, params, "state") == {"a": "8 B", "b": "16 B", "c": "16 B"}
-    assert "An opaque stage" in str(ox.describe(tx, params)) and "opaque" not in str(
+    assert "is not ours" in str(ox.describe(tx, params)) and "opaque" not in str(
         ox.describe(parts["c"], params)
     )
 
@@ -170,3 +170,37 @@ def test_half_precision_weights_that_nothing_rounds_get_a_note(tx, at_risk):
     params = {"a": jnp.ones(2, jnp.bfloat16), "b": jnp.ones(2, jnp.float16), "c": jnp.ones(2)}
     text = repr(ox.describe(tx, params))
     assert f"lost in the half-precision weights of {at_risk}:" in text if at_risk else "lost" not in text
+
+
+BEHIND_OPTAX = {
+    "chain": lambda tx: optax.chain(optax.clip_by_global_norm(1.0), tx),
+    "masked": lambda tx: optax.masked(tx, True),
+    "partition": lambda tx: optax.partition({"all": tx}, "all"),
+    "MultiSteps": lambda tx: optax.MultiSteps(tx, 2),
+    "twice": lambda tx: optax.chain(ox.chain(optax.apply_if_finite(tx, 3))),
+}
+
+
+@pytest.mark.parametrize("hide", BEHIND_OPTAX.values(), ids=BEHIND_OPTAX)
+@pytest.mark.parametrize("wrap", [lambda tx: tx, seven_bytes], ids=["bare", "wrapped"])
+def test_our_stages_are_shown_behind_optaxs_combinators(hide, wrap):
+    rate = ox.schedule("linear", init_value=0.1, end_value=0.0, transition_steps=9)
+    tx, params = ox.muon(rate, adam_learning_rate=0.5, weight_decay=0.25), model(2)
+    for name in ("algorithm", "matrices", "learning rate", "weight decay"):
+        assert column(wrap(hide(tx)), params, name) == column(tx, params, name)
+    text = str(ox.describe(wrap(hide(ox.skip_nonfinite(tx))), params))
+    assert re.findall("Wrappers, from the outside in: .*?(skip_nonfinite)", text) == ["skip_nonfinite"]
+    assert "s1 is linear_schedule(" in text and "may change any column" in text
+
+
+def test_only_the_leaves_that_reach_a_hidden_stage_are_shown_as_its():
+    parts = {"a": ox.adan(0.1), "b": optax.adam(0.1), "c": optax.chain(ox.scale_by_adam(), optax.scale(-1))}
+    tx, params = optax.partition(parts, {key: key for key in parts}), dict.fromkeys(parts, 1.0)
+    assert column(tx, params, "algorithm") == {"a": "adan", "b": "opaque", "c": "opaque + scale_by_adam"}
+    assert column(tx, params, "learning rate") == {"a": "0.1", "b": "?", "c": "?"}
+
+
+def test_an_injected_rate_is_named_as_such():
+    tx, params = optax.inject_hyperparams(ox.muon)(0.1), jnp.ones((4, 8))
+    (row,) = table(tx, {"kernel": params}).values()
+    assert (row["algorithm"], row["learning rate"], row["matrices"]) == ("muon", "injected", "1 × (4→8)")

@@ -171,3 +171,18 @@ def test_a_schedule_outside_a_window_is_not_the_step():
     injected = optax.inject_hyperparams(lambda rate: ox.accumulate(optax.adam(rate), 2))(RAMP)
     for tx in (injected, optax.chain(ox.accumulate(ox.adamw(0.1), 2), optax.scale_by_schedule(RAMP))):
         assert ox.diagnostics(train(tx, PARAMS, [GRADS] * 4)[1], tx)["step"] == 2
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.chain(ox.adamw(1e-3, loss_scale=1024)),
+        optax.masked(optax.chain(ox.skip_spikes(optax.chain(ox.adamw(1e-3, loss_scale=1024)))), True),
+        optax.inject_hyperparams(ox.adamw)(1e-3, loss_scale=1024),
+    ],
+)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_guard_finds_a_fixed_loss_scale_behind_optaxs_combinators(tx, dtype):
+    tx, grads = ox.skip_nonfinite(tx), 1024 * jnp.array([3.0, 4.0], dtype)
+    state = jax.jit(tx.update)(grads, tx.init(grads), grads)[1]
+    assert state.grad_norm == ox.diagnostics(state)["grad_norm"] == 5

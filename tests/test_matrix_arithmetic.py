@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import optax_extras as ox
-from optax_extras._numerics import bases
+from optax_extras._algorithms import bases
 from optax_extras._xla import products
 from support import assert_close, distance, first_update, formulas, pairwise, random_tree, stepper, train
 

@@ -144,7 +144,8 @@ def count(tx: Any, cards: int, dtype: str = "float32", curvature: bool = False) 
 
 def misses(case: Case, counts: Counts, cards: int) -> Iterator[str]:
     scratch, roofline = min(case.most_scratch, case.most_scratch_on_one), case.most_milliseconds[cards > 1]
-    limits = Counts(case.most_state, case.most_bytes, scratch, case.most_kernels, 0, 0, math.inf, roofline)
+    kernels = 1.2 * case.most_kernels  # Each release of the compiler groups the work a little differently.
+    limits = Counts(case.most_state, case.most_bytes, scratch, kernels, 0, 0, math.inf, roofline)
     if cards > 1:
         limits = limits._replace(
             moved=case.most_bytes_on_eight,

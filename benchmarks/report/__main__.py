@@ -1,4 +1,4 @@
-"""Checks and times the library on the first device that JAX finds, and writes a Markdown page."""
+"""Checks and times the library on the devices that JAX finds, and writes a Markdown page."""
 
 import argparse
 import faulthandler
@@ -8,6 +8,8 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+
+import jax
 
 from benchmarks import reporting
 from benchmarks.report import checks, memory, timings
@@ -76,6 +78,12 @@ def main() -> None:
         "Records of the original optimizers",
         "Each figure is the largest error in float32, as a share of the whole distance moved.",
         checks.replays(options.short),
+    )
+    page.add_checks(
+        "Sharded steps",
+        f"Each figure is the relative distance of a step on all {jax.device_count()} of this machine's"
+        " devices from the same step on one.",
+        checks.on_all_devices(options.short),
     )
     model = memory.SHORT if options.short else memory.FULL
     page.start_table(

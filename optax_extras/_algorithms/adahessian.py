@@ -12,6 +12,7 @@ from optax_extras._algorithms.momentum import Momentum
 from optax_extras._algorithms.spatial_average import AverageAxes, SpatialAverage
 from optax_extras._base import checks
 from optax_extras._base.types import PyTree, Scalar
+from optax_extras._curvature.value_fn import estimate
 from optax_extras._engine import Leaves, Step, Transformation, kinds, pipeline, public
 from optax_extras._engine.elementwise import Elementwise, MomentRule
 from optax_extras._numerics.averages import average, bias_correction, capped, divide, root
@@ -21,7 +22,7 @@ from optax_extras._state import Moment, Role, state_type
 Power: TypeAlias = Annotated[Scalar, checks.Range(0, 1, "[]")]
 
 
-@state_type(Role.MOMENTS, "AdaHessian", moments={"nu": Moment(squares=True)}, curvature=True)
+@state_type(Role.MOMENTS, "AdaHessian", moments={"nu": Moment(squares=True)}, curvature=estimate)
 class HutchinsonState(NamedTuple):
     """The number of curvature estimates so far, and the exponential moving average of their square."""
 
@@ -96,7 +97,7 @@ def hutchinson_precondition(
     """Divides updates by the running curvature: `u / ((√ŝ)^hessian_power + eps)`.
 
     `ŝ` is the bias-corrected exponential moving average of `h²`, and `h` the spatial mean of
-    `abs(hessian_diag)`. `update` needs the argument `hessian_diag`; `None` reuses `ŝ`,
+    `abs(hessian_diag)`. `update` needs the loss as `value_fn`, or `hessian_diag`, where `None` reuses `ŝ`
     and gives zero updates before the first estimate. Where `ŝ` is 0, the result is the sign of `u`.
 
     Args:
@@ -143,8 +144,9 @@ def adahessian(
 ) -> Transformation:
     """A second-order optimizer that divides momentum by curvature: `w ← w - η(m̂/((√ŝ)^k + eps) + λw)`.
 
-    `update` needs `hessian_diag`, from `value_grad_and_hessian_diag`. `None` reuses the running
-    estimate, and gives zero updates before the first. `hutchinson_precondition` defines `ŝ`.
+    `update` needs the loss as `value_fn`, or `hessian_diag` from `value_grad_and_hessian_diag`. There `None`
+    reuses the running estimate, and gives zero updates before the first.
+    `hutchinson_precondition` defines `ŝ`.
     See Yao et al., [AdaHessian](https://arxiv.org/abs/2006.00719).
 
     Args:

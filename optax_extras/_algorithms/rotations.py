@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_extras._numerics.bases import eigenvectors, orthonormalized
+from optax_extras._algorithms.bases import eigenvectors, orthonormalized
 from optax_extras._sharding.slices import Cut
 from optax_extras._sharding.splits import sum_over_devices
 from optax_extras._xla.products import contract

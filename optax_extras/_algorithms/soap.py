@@ -129,9 +129,11 @@ class RotatedAdam(LayerRule):
         def moments_and_bases(leaves: Iterable[Arrays]) -> list[Any]:
             return [(*leaf.like_leaf, leaf.beside[1]) for leaf in leaves]
 
+        # Unchecked, since a TPU's quickest `eigh` does not say which of its arrays differ between devices.
+        refresh = partial(spread, _with_new_bases, (t,), kept, most_sliced=_MOST_SLICED, checked=False)
         news = same_unless(
             t % self.period == 0,
-            lambda: moments_and_bases(spread(_with_new_bases, (t,), kept, most_sliced=_MOST_SLICED)),
+            lambda: moments_and_bases(refresh()),
             moments_and_bases(stack.arrays for stack in kept),
         )
         return [

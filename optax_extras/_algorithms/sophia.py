@@ -11,6 +11,7 @@ from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend
 from optax_extras._algorithms.momentum import PlainMomentum
 from optax_extras._base.types import PyTree, Scalar
+from optax_extras._curvature.value_fn import estimate
 from optax_extras._engine import Step, Transformation, kinds, pipeline, public
 from optax_extras._engine.elementwise import Elementwise, MomentRule
 from optax_extras._numerics.averages import average
@@ -18,7 +19,7 @@ from optax_extras._numerics.dtypes import cast, real_dtype
 from optax_extras._state import Moment, Role, state_type
 
 
-@state_type(Role.MOMENTS, "Sophia", moments={"hessian": Moment(real=True)}, curvature=True)
+@state_type(Role.MOMENTS, "Sophia", moments={"hessian": Moment(real=True)}, curvature=estimate)
 class SophiaState(NamedTuple):
     """The number of curvature estimates so far, and their exponential moving average."""
 
@@ -66,7 +67,7 @@ def scale_by_sophia(
     """Rescales updates to `clip(m / (rho·max(h, 0) + eps), -1, 1)`.
 
     `m` and `h` are the exponential moving averages of the gradient and of `hessian_diag`, without bias
-    correction. `update` needs the argument `hessian_diag`; `None` keeps `h` as it is.
+    correction. `update` needs the loss as `value_fn`, or `hessian_diag`, where `None` keeps `h` as it is.
 
     Args:
         b1: Decay rate of `m`, in [0, 1).
@@ -100,7 +101,8 @@ def sophia(
     """A clipped second-order optimizer: `w ← w - η(clip(m/(rho·max(h, 0) + eps), -1, 1) + λw)`.
 
     `update` needs `hessian_diag`, from `value_grad_and_gauss_newton_diag`. `None` keeps the running
-    estimate `h`. Before the first estimate, the step is the sign of `m`.
+    estimate `h`. Before the first estimate, the step is the sign of `m`. Given the loss as `value_fn`
+    instead, it makes Hutchinson's estimate itself.
     See Liu et al., [Sophia](https://github.com/Liuhong99/Sophia).
 
     Args:

@@ -27,8 +27,8 @@ class Held(NamedTuple):
     rounded_later: bool = False
     # Whether a weighted cycle anywhere in this call has a use for its `weight`.
     weight_is_used: bool = False
-    # Set while `init` is traced to find our nodes behind an opaque one, which report themselves to it.
-    report: Callable[[Iterable[tuple[Any, PyTree]]], None] | None = None
+    # Set while an opaque stage's `init` is traced. Our outermost nodes in it call this with their parameters.
+    report: Callable[[Any, PyTree], None] | None = None
     # Set while `init` is traced only to look at it. It takes the doubts that `init` would refuse.
     note: Callable[[str], None] | None = None
 

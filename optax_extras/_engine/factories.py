@@ -31,7 +31,7 @@ def _stage_states(state: PyTree) -> Iterator[Any]:
 def steps_taken(state: PyTree) -> jax.Array:
     """The count that the learning rate follows, or else that of the moments; one of estimates comes last."""
     found = sorted(
-        _stage_states(state), key=lambda s: (spec_of(s).role is not Role.SCHEDULE, spec_of(s).curvature)
+        _stage_states(state), key=lambda s: (spec_of(s).role is not Role.SCHEDULE, bool(spec_of(s).curvature))
     )
     return jnp.asarray(unboxed(found[0].count) if found else np.int32(0))
 

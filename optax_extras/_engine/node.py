@@ -14,6 +14,7 @@ import optax
 from optax_extras._base.checks import errors_from
 from optax_extras._base.types import Frozen, PyTree
 from optax_extras._engine.context import HELD, Context
+from optax_extras._engine.estimates import with_estimate
 from optax_extras._engine.flush import holds_weights
 from optax_extras._engine.half_weights import rounded
 from optax_extras._engine.kinds import AnyLayout
@@ -22,6 +23,8 @@ from optax_extras._sharding.placement import readable, with_scalars_beside
 from optax_extras._tree.paths import Entry, without_empty_refs
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
+# Takes a node, the parameters that it sees, and the nodes around it from the outside in.
+Look: TypeAlias = Callable[["Node", PyTree, tuple["Node", ...]], None]
 # Everything that a config can name, and those of the names that users have registered.
 FACTORIES: dict[str, Callable[..., Transformation]] = {}
 REGISTERED: set[str] = set()
@@ -59,17 +62,26 @@ class Node(Frozen):
         for child, seen in self.children(params, context):
             yield from child.descendants(seen, context)
 
+    def visit(self, look: Look, params: PyTree, context: Context, around: tuple["Node", ...] = ()) -> None:
+        """Calls `look` for its descendants, and for those behind opaque stages, which costs a trace."""
+        look(self, params, around)
+        for child, seen in self.children(params, context):
+            child.visit(look, seen, context, (*around, self))
+
     def init(self, params: PyTree) -> PyTree:
         params, context = jax.tree.map(readable, params), Context({}, HELD.value)
-        if context.held.report is not None:
-            context.held.report(self.descendants(params, context))
+        if (report := context.held.report) is not None:
+            with HELD(context.held._replace(report=None)):
+                report(self, params)
+                return self.init(params)
         state = self.start(params, context._replace(whole=params))
         return with_scalars_beside(params, without_empty_refs(state))
 
     def update(
         self, /, updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, PyTree]:
-        params, context = jax.tree.map(readable, params), Context(extra, HELD.value)
+        params = jax.tree.map(readable, params)
+        context = Context(with_estimate(extra, updates, state, params), HELD.value)
         if "weight" in extra and holds_weights(state):
             context = context._replace(held=context.held._replace(weight_is_used=True))
         nodes = functools.partial(self.descendants, updates if params is None else params, context)

@@ -207,7 +207,7 @@ class Step(Leaves):
             raise TypeError(
                 "`update` needs the argument `hessian_diag`: the third result of"
                 " `value_grad_and_hessian_diag` or `value_grad_and_gauss_newton_diag`, or None to reuse the"
-                " running estimate. Flax's TrainState does not forward it;"
+                " running estimate. Or pass the loss as `value_fn`. Flax's TrainState forwards neither;"
                 " `optax_extras.flax.TrainState` does."
             )
         if self.context.extra["hessian_diag"] is None:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import difflib
+import functools
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import jax
@@ -13,12 +14,13 @@ import optax
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
+from optax_extras._curvature.value_fn import argument_names
 from optax_extras._engine import Context, Leaves, Node
 from optax_extras._engine.step import apply_updates
 from optax_extras._interop.opaque import node_of
 from optax_extras._state import Role, find, spec_of
 
-_OUR_ARGUMENTS = ("hessian_diag", "weight", "value", "flush")
+_OUR_ARGUMENTS = ("hessian_diag", "weight", "value", "value_fn", "flush")
 
 
 class TrainState(train_state.TrainState):
@@ -46,7 +48,7 @@ class TrainState(train_state.TrainState):
         Args:
             grads: Gradients, which may hold `SparseRows`.
             **kwargs: One that names a field, such as a subclass's `batch_stats`, replaces it.
-                The others, such as `hessian_diag`, go to the optimizer's `update`. One that it cannot
+                The others, such as `value_fn`, go to the optimizer's `update`. One that it cannot
                 use is an error, unless it holds a transformation that is not ours.
         """
         names = {field.name for field in dataclasses.fields(self)}
@@ -56,6 +58,8 @@ class TrainState(train_state.TrainState):
         _check_names(extra, names - {field.name for field in dataclasses.fields(TrainState)}, nodes)
         if "hessian_diag" in extra:
             extra["hessian_diag"] = _trained(extra["hessian_diag"])
+        if _has_fp8_state(self.params) and extra.get("value_fn") is not None:
+            extra["value_fn"] = _of_trained(extra["value_fn"], self.params)
         updates, opt_state = self.tx.update(_trained(grads), self.opt_state, _trained(self.params), **extra)
         params = apply_updates(_trained(self.params), updates)
         if _has_fp8_state(grads):
@@ -67,9 +71,10 @@ class TrainState(train_state.TrainState):
         return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **fields)
 
 
-def _check_names(extra: Iterable[str], fields: Iterable[str], nodes: Iterable[tuple[Node, Any]]) -> None:
+def _check_names(extra: Mapping[str, Any], fields: Iterable[str], nodes: Iterable[tuple[Node, Any]]) -> None:
     """`update` ignores what it does not know, so a missing or misspelt field would be dropped in silence."""
-    unknown = [name for name in extra if name not in _OUR_ARGUMENTS]
+    for_the_loss = () if extra.get("value_fn") is None else argument_names(extra["value_fn"])
+    unknown = [name for name in extra if name not in (*_OUR_ARGUMENTS, *for_the_loss)]
     is_all_ours = unknown and not any(node.is_opaque for node, _ in nodes)
     for name in unknown:
         meant = "".join(f" Did you mean `{f}`?" for f in difflib.get_close_matches(name, fields, 1, 0.8))
@@ -98,6 +103,11 @@ def _unless_skipped(new: Any, old: Any, state: Any, state_before: Any) -> Any:
 def _has_fp8_state(tree: Any) -> bool:
     """Flax's float8 layers keep scales beside the parameters, which their "gradients" replace."""
     return isinstance(tree, Mapping) and OVERWRITE_WITH_GRADIENT in tree
+
+
+def _of_trained(value_fn: Callable[..., Any], params: Any) -> Callable[..., Any]:
+    """`value_fn` as a function of what the optimizer sees, without the float8 scales."""
+    return functools.wraps(value_fn)(lambda seen, **extra: value_fn({**params, "params": seen}, **extra))
 
 
 def _trained(tree: Any) -> Any:

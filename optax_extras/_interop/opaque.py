@@ -12,8 +12,9 @@ import optax
 from optax_extras._base.types import NEEDS_VALUES, PyTree, is_traced
 from optax_extras._engine import Context, Leaves, Node, Stage, Transformation, flush, successor
 from optax_extras._engine.context import HELD
+from optax_extras._engine.estimates import as_passed
 from optax_extras._engine.half_weights import round_later, rounded
-from optax_extras._engine.node import seen_node
+from optax_extras._engine.node import Look, seen_node
 from optax_extras._engine.slots import is_slot
 from optax_extras._interop import hidden_scales, lookahead
 from optax_extras._numerics.dtypes import dtype_of, firmly_typed, is_half, widened, wider
@@ -47,11 +48,30 @@ class Opaque(Node):
     def facts(self, leaves: Leaves) -> Iterator[tuple[str, paths.Entry, Any]]:
         return (("algorithm", entry, OPAQUE) for entry in leaves.entries)
 
+    def visit(self, look: Look, params: PyTree, context: Context, around: tuple[Node, ...] = ()) -> None:
+        look(self, params, around)
+        self.reveal(look, params, context, around)
+
+    def reveal(self, look: Look, params: PyTree, context: Context, around: tuple[Node, ...] = ()) -> bool:
+        """Visits our nodes in `tx` while its `init` is traced, since their arrays may not outlive that.
+
+        An `init` that reads the weights' values cannot be traced, and then the result is false.
+        """
+
+        def report(node: Node, seen: PyTree) -> None:
+            node.visit(look, seen, context, (*around, self))
+
+        reporting = context.held._replace(report=report, note=lambda _: None)
+        with HELD(reporting), contextlib.suppress(*NEEDS_VALUES):
+            jax.eval_shape(lambda: self.tx.init(_as_started(params, context)))
+            return True
+        return False
+
     def start(self, params: PyTree, context: Context) -> PyTree:
         if not context.wrapped:
             return self.tx.init(params)
         with HELD(_interned(context.held)):
-            params = widened(allocated(params))  # It takes its moments' dtypes from them.
+            params = _as_started(params, context)
             state = firmly_typed(self.tx.init(params))
             if context.held.dtypes and find(state, optax.MaskedState):
                 self._refuse_labels_by_dtype(context.held.narrowed(params), state)
@@ -111,7 +131,7 @@ class Opaque(Node):
         updates = lookahead.as_taken(in_float32(updates, not is_narrow), state)
         with HELD(_interned(context.held)):
             updates, state = optax.with_extra_args_support(self.tx).update(
-                updates, state, params, **context.extra
+                updates, state, params, **as_passed(context.extra)
             )
         return in_float32(updates, is_narrow), state
 
@@ -122,12 +142,9 @@ class Opaque(Node):
             return context
         # A state does not tell a learning rate's count from a weight decay's, but the nodes do.
         hidden: list[tuple[Node, PyTree]] = []
-        reporting = context.held._replace(report=lambda nodes: hidden.extend(nodes), note=lambda _: None)
-        # An `init` that reads the weights' values cannot be traced. Then the state is all that we know.
-        with HELD(reporting), contextlib.suppress(*NEEDS_VALUES):
-            jax.eval_shape(lambda: self.tx.init(widened(params) if context.wrapped else params))
-            if not any(isinstance(node, Stage) and node.applies_learning_rate for node, _ in hidden):
-                return context
+        is_traceable = self.reveal(lambda node, seen, _: hidden.append((node, seen)), params, context)
+        if is_traceable and not any(isinstance(n, Stage) and n.applies_learning_rate for n, _ in hidden):
+            return context
         round_later(context, entries, counts, hidden)
         return context._replace(held=context.held._replace(rounded_later=True))
 
@@ -141,7 +158,9 @@ class Opaque(Node):
 
         def step() -> tuple[PyTree, PyTree]:
             with HELD(_interned(context.held)):
-                return optax.with_extra_args_support(self.tx).update(updates, loaded, params, **extra)
+                return optax.with_extra_args_support(self.tx).update(
+                    updates, loaded, params, **as_passed(extra)
+                )
 
         staged = is_traced(gate) and all(map(is_traced, jax.tree.leaves(state)))
         if staged and find(state, lambda spec: spec.ours) and not hidden_scales.holds_one(state):
@@ -158,6 +177,11 @@ class Opaque(Node):
             return old.store(new, next(gates)) if is_slot(old) else successor(new, old, next(gates))
 
         return changes, jax.tree.map(keep, new, _arranged_like(new, state))
+
+
+def _as_started(params: PyTree, context: Context) -> PyTree:
+    """An opaque stage takes its moments' dtypes from the parameters."""
+    return widened(allocated(params)) if context.wrapped else allocated(params)
 
 
 def _step_counts(state: PyTree) -> list[Any]:

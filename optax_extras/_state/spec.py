@@ -96,8 +96,8 @@ class StateSpec(NamedTuple):
     inner: str = "inner_state"
     # Fields that can be empty. NNX leaves those out of a checkpoint, where only its fields tell a state.
     optional: tuple[str, ...] = ()
-    # Its stage reads `hessian_diag`, and its `count` is of estimates, not of steps.
-    curvature: bool = False
+    # If its stage reads `hessian_diag`: what makes that from `value_fn`. Its `count` is then of estimates.
+    curvature: Callable[..., Any] | None = None
     # If it can hold a call back: from the state before and after a call, whether that call took a step.
     stepped: Callable[[Any, Any], Any] | None = None
     # What `diagnostics` shows, from the state and from what it shows of the inner state.

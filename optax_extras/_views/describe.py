@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import optax
 
 from optax_extras._algorithms.descent import ScheduleState
 from optax_extras._base.checks import errors_from
-from optax_extras._base.types import Path, PyTree
+from optax_extras._base.types import Path, PyTree, is_traced
 from optax_extras._config.schedules import NamedSchedule
 from optax_extras._engine import Context, Leaves, Node
 from optax_extras._engine.context import HELD, Held
@@ -29,13 +29,13 @@ from optax_extras._wrappers.freeze import Freeze
 from optax_extras._wrappers.wrapper import Wrapper
 
 
-def _nests(node: Node, params: PyTree) -> list[tuple[str, ...]]:
-    """The names of the wrappers on each way in."""
-    own = (node.name,) if isinstance(node, Described) and isinstance(node.node, Wrapper | Freeze) else ()
-    inside = [nest for child in node.children(params, Context({})) for nest in _nests(*child)]
-    if isinstance(node, Chain):  # A link without wrappers is no other part of the tree.
-        inside = [nest for nest in inside if nest]
-    return [(*own, *nest) for nest in inside or [()]]
+def _nest(nodes: Iterable[Node]) -> tuple[str, ...]:
+    """The names of the wrappers among these."""
+    return tuple(n.name for n in nodes if isinstance(n, Described) and isinstance(n.node, Wrapper | Freeze))
+
+
+def _extends(nest: tuple[str, ...], other: tuple[str, ...]) -> bool:
+    return nest != other and nest[: len(other)] == other
 
 
 def _facts(node: Node, leaves: Leaves) -> Iterator[tuple[str, paths.Entry, Any]]:
@@ -51,18 +51,28 @@ class _Survey:
         self.facts: dict[Path, dict[str, list[Any]]] = collections.defaultdict(
             lambda: collections.defaultdict(list)
         )
-        self.nests = dict.fromkeys(_nests(tx, params))
         self.schedules: list[Any] = []
         self.scheduled: list[Scheduled] = []
-        for node, seen in tx.descendants(params, Context({})):
-            self.scheduled += [node] if isinstance(node, Scheduled) else []
-            for column, entry, fact in _facts(node, Leaves(seen)):
-                facts = self.facts[entry.path]
-                facts[column].append(fact)
-                if column == "instead":  # The algorithm that was just named gives this leaf to another.
-                    facts["algorithm"][-1] = fact
-                if column == "algorithm" and (fact == OPAQUE or facts["frozen"]):
-                    facts["frozen"].append("?")  # It may stop the leaf, or move it after `freeze`.
+        # For each way in through wrappers, the leaves that take it.
+        self.nests: dict[tuple[str, ...], set[Path]] = {}
+        tx.visit(self._look, params, Context({}))
+
+    def _look(self, node: Node, params: PyTree, around: tuple[Node, ...]) -> None:
+        leaves, hiding = Leaves(params), [each for each in around if each.is_opaque]
+        self.scheduled += [node] if isinstance(node, Scheduled) else []
+        if not node.children(params, Context({})):
+            self.nests.setdefault(_nest(around), set()).update(leaves.paths)
+        for column, entry, fact in _facts(node, leaves):
+            facts = self.facts[entry.path]
+            facts[column].append(fact)
+            if column == "instead":  # The algorithm that was just named gives this leaf to another.
+                facts["algorithm"][-1] = fact
+            if column == "algorithm" and (fact == OPAQUE or facts["frozen"]):
+                facts["frozen"].append("?")  # It may stop the leaf, or move it after `freeze`.
+            if hiding and column == "frozen":
+                facts["frozen"].append("?")
+            if column == "learning_rate":  # A stage that hides a whole optimizer goes by that one's name.
+                facts["revealed"] += hiding
 
     def _amount(self, rates: list[Any], otherwise: str) -> Amount:
         amounts = list(map(self._one_amount, rates)) or [Amount(otherwise, (otherwise,))]
@@ -73,7 +83,9 @@ class _Survey:
 
     def _one_amount(self, rate: Any) -> Amount:
         base, factors = (rate.rate, np.ravel(rate.factor)) if isinstance(rate, Scaled) else (rate, [1.0])
-        if callable(base):
+        if is_traced(base):  # `optax.inject_hyperparams` keeps it in the state, where it may be changed.
+            name, texts = "injected", ["injected" if f == 1 else f"{f:.3g}*injected" for f in factors]
+        elif callable(base):
             if base not in self.schedules:
                 self.schedules.append(base)
             name = f"s{self.schedules.index(base) + 1}"
@@ -84,8 +96,10 @@ class _Survey:
 
     def row(self, entry: paths.Entry, state_bytes: int) -> Row:
         facts = self.facts[entry.path]
-        names = facts["algorithm"]
+        names = list(facts["algorithm"])
         unknown = "?" if OPAQUE in names else None
+        for _ in set(map(id, facts["revealed"])):
+            names.remove(OPAQUE)
         return Row(
             entry.name,
             np.shape(entry.value),
@@ -99,10 +113,15 @@ class _Survey:
         )
 
     def notes(self) -> Iterator[str]:
-        whose = " of one part" if len(self.nests) > 1 else ""
-        yield from (
-            f"Wrappers{whose}, from the outside in: {', '.join(nest)}." for nest in self.nests if nest
-        )
+        # A link of a chain that has fewer wrappers than its neighbour is no other part of the tree.
+        whole_ways = [
+            nest
+            for nest, leaves in self.nests.items()
+            if not leaves
+            or leaves.difference(*(those for other, those in self.nests.items() if _extends(other, nest)))
+        ]
+        whose = " of one part" if len(whole_ways) > 1 else ""
+        yield from (f"Wrappers{whose}, from the outside in: {', '.join(n)}." for n in whole_ways if n)
         for node in self.scheduled:
             for name, (schedule, _) in node.schedules.items():
                 yield f"{name} of {node.name} follows {self._one_amount(schedule).by_layer[0]}."
@@ -120,14 +139,14 @@ class _Survey:
                 yield f"s{number} is a schedule that starts at {float(schedule(np.int32(0))):.3g}."
         if any(OPAQUE in facts["algorithm"] for facts in self.facts.values()):
             yield (
-                "An opaque stage is a transformation that is not ours, or that hides ours, as optax.chain"
-                " does. It may change any column."
+                "This holds a transformation that is not ours, such as optax.chain. Our stages inside it are"
+                " shown, but its own may change any column."
             )
 
 
 def _lost_steps(survey: _Survey, params: PyTree, state: PyTree) -> Iterator[str]:
     """What an opaque stage hides shows only in the state, which does not say for which leaves."""
-    seen = any(facts["learning_rate"] for facts in survey.facts.values())
+    seen = any(facts["learning_rate"] and not facts["revealed"] for facts in survey.facts.values())
     hides_ours = not seen and find(state, lambda spec: spec.weights) + find(state, ScheduleState)
 
     def is_at_risk(entry: paths.Entry) -> bool:
@@ -177,7 +196,8 @@ def describe(tx: optax.GradientTransformation, params: PyTree) -> Description:
     leaves as doubtful, a note under the table names them.
 
     Args:
-        tx: Any gradient transformation. One that is not ours is shown as opaque.
+        tx: Any gradient transformation. One that is not ours is shown as opaque, unless one of our optimizers
+            is inside it, as in `optax.chain`.
         params: The parameters, or only their shapes, as `jax.eval_shape` gives them. With `nnx.Optimizer`,
             pass `nnx.state(model, nnx.Param)`, since a whole model has other variables too.
 

@@ -1,5 +1,6 @@
 """Skipping steps whose gradient or curvature is not finite."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from optax_extras._algorithms.adamw import ScaleByAdamState
 from optax_extras._algorithms.descent import Unscale
-from optax_extras._base.types import AxisNames, PyTree
+from optax_extras._base.types import AxisNames, PyTree, Scalar, is_traced
 from optax_extras._engine import Context, Leaves, Node, Step, Transformation, both, flush, public, successor
 from optax_extras._engine.norms import global_squares
 from optax_extras._engine.shard_specs import shard_specs_of
@@ -125,13 +127,28 @@ class Guard(Wrapper):
         if (void := flush.void_in(step.context)) is not None:
             counts &= ~void
         own = _norm(step.updates, axes, step)
-        scales = (node.loss_scale for node, _ in inside if isinstance(node, Unscale))
-        own /= like(next((scale for scale in scales if not is_zero(scale - 1)), 1.0), own)
+        own /= like(self._fixed_loss_scale(step, state), own)
         finite = (norm := max_over_devices(own, devices)) < _LARGEST_NORM
         if step.context.extra.get("hessian_diag") is not None:
             curvature = _norm(step.curvature(optional=step.paths) or [], axes, step)
             finite &= max_over_devices(curvature, devices) < _LARGEST_NORM
         return Measures(devices, own, norm, finite, weight, counts, refused)
+
+    def _fixed_loss_scale(self, step: Step, state: GuardState) -> Scalar:
+        """AdamW's `loss_scale`, wherever it lies inside. One that is injected is read from the state."""
+        injected = [each.hyperparams for each in find(state, Role.INJECTION)]
+        scales = [each["loss_scale"] for each in injected if "loss_scale" in each]
+
+        def look(node: Node, *_: Any) -> None:
+            if not isinstance(node, Unscale) or (injected and is_traced(node.loss_scale)):
+                return
+            if not is_zero(node.loss_scale - 1):
+                scales.append(node.loss_scale)
+
+        if find(state, ScaleByAdamState):  # Otherwise an opaque stage need not be traced.
+            with contextlib.suppress(TypeError, ValueError):  # Its `init` may refuse gradients for `params`.
+                self.visit(look, step.tree, step.context)
+        return scales[0] if scales else 1.0
 
     def admit(self, step: Step, state: GuardState, seen: Measures) -> GuardState:
         """Steps the inner transformation, unless something is not finite or the call is refused."""

@@ -9,6 +9,7 @@ import numpy as np
 from optax_extras._base.types import Path, PyTree
 from optax_extras._engine import Context, Leaves, Node, Stage, Step
 from optax_extras._engine.context import Repeats
+from optax_extras._engine.node import Look
 from optax_extras._engine.shard_specs import shard_specs_of, specs_by_path
 from optax_extras._interop import lookahead
 from optax_extras._numerics.dtypes import at_least_float32, is_half
@@ -26,6 +27,9 @@ class Wrapper(Stage):
 
     def children(self, params: PyTree, context: Context) -> list[tuple[Node, PyTree]]:
         return [(self.inner, params)]
+
+    def visit(self, look: Look, params: PyTree, context: Context, around: tuple[Node, ...] = ()) -> None:
+        super().visit(look, params, context._replace(wrapped=True), around)
 
     def states_inside(self, state: PyTree) -> list[tuple[str, Node, PyTree]]:
         return [("inner", self.inner, state.inner_state)]

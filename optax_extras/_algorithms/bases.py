@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from optax_extras._xla.decompositions import ascending_eigenvectors, q_factor
+
 
 def _distinct(sizes: jax.Array) -> jax.Array:
     return jnp.abs(sizes) > 16 * jnp.finfo(sizes.dtype).eps * jnp.max(jnp.abs(sizes))
@@ -21,16 +23,20 @@ def _basis(decompose: Callable[[jax.Array], jax.Array], matrix: jax.Array) -> ja
     """Decomposes `matrix` over its largest element, which changes no basis and keeps the squares in range.
 
     A matrix that is not finite gives NaN, without a decomposition: on a TPU, `eigh` would never return.
+    A solver that fails on a finite one gives NaN, or columns that are not of unit length. The identity then
+    takes their place, and later refreshes find the basis.
     """
     is_finite, largest = jnp.isfinite(matrix).all(), jnp.max(jnp.abs(matrix))
     basis = decompose(jnp.where(is_finite, matrix / jnp.where(largest > 0, largest, 1), 0))
+    is_solved = jnp.all(jnp.abs(jnp.linalg.norm(basis, axis=0) - 1) < 1e-3)
+    basis = jnp.where(is_solved, basis, jnp.eye(len(matrix), dtype=basis.dtype))
     return jnp.where(is_finite, basis, jnp.nan)
 
 
 @jax.custom_jvp
 def eigenvectors(gram: jax.Array) -> jax.Array:
     """As columns, the largest eigenvalue's first."""
-    return _basis(lambda matrix: jnp.linalg.eigh(matrix)[1][:, ::-1], gram)
+    return _basis(lambda matrix: ascending_eigenvectors(matrix)[:, ::-1], gram)
 
 
 @eigenvectors.defjvp
@@ -45,7 +51,7 @@ def _eigenvectors_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array
 @jax.custom_jvp
 def orthonormalized(columns: jax.Array) -> jax.Array:
     """The Q of a square matrix's QR decomposition."""
-    return _basis(lambda matrix: jnp.linalg.qr(matrix)[0], columns)
+    return _basis(q_factor, columns)
 
 
 @orthonormalized.defjvp

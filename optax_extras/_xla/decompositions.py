@@ -1,0 +1,46 @@
+"""Decompositions of a square matrix, in the forms that each platform's own routines need."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optax_extras._sharding.placement import varying_axes
+
+# Above this many rows a TPU changes its method for `eigh`, and a GPU's batched QR is the slower one.
+_SMALL = 256
+# Far above float32's least number, with room for a sum of squares below its greatest.
+_LIFT = 2.0**50
+
+
+def _usual_eigenvectors(matrix: jax.Array) -> jax.Array:
+    return lax.linalg.eigh(matrix)[0]
+
+
+def _by_jacobi(matrix: jax.Array) -> jax.Array:
+    return lax.linalg.eigh(matrix, implementation=lax.linalg.EighImplementation.JACOBI)[0]
+
+
+def ascending_eigenvectors(matrix: jax.Array) -> jax.Array:
+    """A TPU's method for large matrices has loops that fail the checks of a user's `shard_map`."""
+    if len(matrix) <= _SMALL or not varying_axes(matrix):
+        return _usual_eigenvectors(matrix)
+    return lax.platform_dependent(matrix, tpu=_by_jacobi, default=_usual_eigenvectors)
+
+
+def _q(matrix: jax.Array) -> jax.Array:
+    return jnp.linalg.qr(matrix * _LIFT)[0]
+
+
+def _q_with_a_floor(matrix: jax.Array) -> jax.Array:
+    """XLA's own QR does not rescale what is left of a column, and fails where the squares of that underflow.
+
+    The rare rows of a table decay through every size, so lifting them is not enough. What this adds is 2²⁶
+    times smaller than float32's rounding of the largest element.
+    """
+    return _q(matrix + jnp.eye(len(matrix), dtype=matrix.dtype) / _LIFT)
+
+
+def q_factor(matrix: jax.Array) -> jax.Array:
+    """For elements of at most 1. Given enough layers, JAX would take a GPU's kernel for small matrices."""
+    on_gpu = _q if len(matrix) <= _SMALL else jax.custom_batching.sequential_vmap(_q)
+    return lax.platform_dependent(matrix, cpu=_q, cuda=on_gpu, rocm=on_gpu, default=_q_with_a_floor)
