@@ -189,10 +189,9 @@ def test_blocks_and_wrappers_on_a_mesh_without_a_retrace(kind, spec):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_training_step_lowers(name, platform):
+def test_training_step_lowers(name):
     run = training(mixed_precision(plain(name)))
-    text = jax.export.export(jax.jit(run), platforms=[platform])(MODEL, BATCH).mlir_module()
+    text = jax.export.export(jax.jit(run), platforms=["tpu", "cuda", "rocm"])(MODEL, BATCH).mlir_module()
     assert "f64" not in text and "callback" not in text
 
 

@@ -4,10 +4,8 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import linen
 
 import optax_extras as ox
-from optax_extras.flax import value_and_sparse_grad
 from support import assert_close, random_tree, seven_bytes, six_bytes, train
 
 pytestmark = [
@@ -114,6 +112,9 @@ def test_adahessian_averages_its_curvature_in_place(wrap):
     ],
 )
 def test_a_sparse_step_copies_no_table(wrap):
+    linen = pytest.importorskip("flax.linen")  # The other tests run on the newest JAX too, without Flax.
+    from optax_extras.flax import value_and_sparse_grad
+
     model, params = linen.Embed(500_000, 64), {"params": {"embedding": shaped(500_000, 64)}}
     derivatives = value_and_sparse_grad(lambda params, ids: jnp.sum(model.apply(params, ids) ** 2))
     tx, ids = wrap(ox.sparse_adan(**DECAY)), shaped(2048, dtype=jnp.int32)

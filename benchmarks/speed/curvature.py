@@ -97,14 +97,39 @@ def _training(name: str, model: nn.Module, inputs: jax.Array, repeats: int) -> I
     yield from (against(label, "adamw", times) for label in contestants)
 
 
+def _from_value_fn(name: str, model: nn.Module, inputs: jax.Array, repeats: int) -> Row:
+    """A trainer that passes `value_fn` has computed the gradient already, and `update` traces it again."""
+    key, tx = jax.random.key(KEY_SEED), ox.adahessian(1e-4)
+    labels = jax.random.randint(key, jax.eval_shape(model.init_with_output, key, inputs)[0].shape[:-1], 0, 10)
+
+    def loss(params: Any, inputs: jax.Array) -> jax.Array:
+        return optax.softmax_cross_entropy_with_integer_labels(model.apply(params, inputs), labels).mean()
+
+    def timed(passes_the_loss: bool) -> Timed:
+        def step(carry: Any, inputs: jax.Array, key: jax.Array) -> Any:
+            params, state, _ = carry
+            if passes_the_loss:
+                value, grads = jax.value_and_grad(loss)(params, inputs)
+                updates, state = tx.update(grads, state, params, value_fn=loss, inputs=inputs)
+            else:
+                value, grads, diag = ox.value_grad_and_hessian_diag(loss)(params, inputs, key=key)
+                updates, state = tx.update(grads, state, params, hessian_diag=diag)
+            return optax.apply_updates(params, updates), state, value
+
+        params = jax.jit(model.init)(key, inputs)
+        return compile_step(step, (params, tx.init(params), jnp.zeros(())), inputs, key)
+
+    contestants = {f"{name}, a step with value_fn": timed(True), "hessian_diag": timed(False)}
+    return against(*contestants, interleave(contestants, repeats))
+
+
 def measure(repeats: int) -> Iterator[Row]:
     key = jax.random.key(KEY_SEED)
     yield from _estimate(repeats)
     yield _gauss_newton(repeats)
-    yield from _training("CNN", ConvNet(), jax.random.normal(key, (100, 40)), repeats)
-    yield from _training(
-        "transformer",
-        Transformer(100),
-        jax.random.randint(key, (SMALL.batch, SMALL.context), 0, 100),
-        repeats,
-    )
+    for name, model, inputs in [
+        ("CNN", ConvNet(), jax.random.normal(key, (100, 40))),
+        ("transformer", Transformer(100), jax.random.randint(key, (SMALL.batch, SMALL.context), 0, 100)),
+    ]:
+        yield from _training(name, model, inputs, repeats)
+        yield _from_value_fn(name, model, inputs, repeats)

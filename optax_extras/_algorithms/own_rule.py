@@ -99,7 +99,7 @@ def first_rule_state(rule: Rule, leaves: Leaves, plans: Callable[[], Sequence[La
         return state
     table = {
         name: jax.tree.map(
-            functools.partial(layer_state.for_each_layer, entry.value, plan.shard, plan.stacked),
+            functools.partial(layer_state.for_each_layer, entry, plan.shard, plan.stacked),
             plan.option.first_values(rule),
         )
         for name, entry, plan in zip(leaves.names, leaves.entries, plans(), strict=True)

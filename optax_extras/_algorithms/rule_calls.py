@@ -21,7 +21,8 @@ from optax_extras._numerics.dtypes import cast, dtype_of, is_inexact, real_dtype
 from optax_extras._sharding.placement import manual_axes
 from optax_extras._tree.matrices import Run
 from optax_extras._tree.paths import is_numeric
-from optax_extras._xla.tracing import traced_apart
+from optax_extras._xla.fence import placed_like
+from optax_extras._xla.tracing import traced_apart, unless_transformed
 
 Shape: TypeAlias = tuple[int, ...]
 # Unlike a plain dict, it keeps its order through JAX's transformations.
@@ -175,7 +176,12 @@ class RuleCall(LayerRule):
         def work(traced: Any, leaves: list[Arrays]) -> list[Arrays]:
             return [bound(traced, stack._replace(arrays=leaves[0]))]
 
-        return spreading.left_to_the_compiler(work, traced, [stack.arrays])[0]
+        (results,) = spreading.left_to_the_compiler(work, traced, [stack.arrays])
+        if stack.devices == 1 or manual_axes():
+            return results
+        # On an Auto mesh the statistics would take the split of the gradient that they are computed from.
+        in_their_places = unless_transformed(functools.partial(jax.tree.map, placed_like), lambda new, _: new)
+        return results._replace(beside=in_their_places(results.beside, stack.arrays.beside))
 
 
 def _checked(

@@ -22,7 +22,7 @@ from optax_extras._engine.spreading import Arrays, Stack, spread
 from optax_extras._engine.whole_layers import LayerPlan, step_layers
 from optax_extras._matrices.doubts import require_sure
 from optax_extras._numerics.averages import average, bias_correction, capped, divide, root, unless_infinite
-from optax_extras._numerics.dtypes import abs_squared, at_least_float32, cast, dtype_of, like, real_dtype
+from optax_extras._numerics.dtypes import abs_squared, cast, like, real_dtype
 from optax_extras._sharding.slices import UNCUT, Cut
 from optax_extras._sharding.splits import WHOLE, mean_over_devices
 from optax_extras._state import Moment, Role, state_type
@@ -177,14 +177,11 @@ class Soap(Stage):
         grams: dict[str, ByAxis] = {}
         bases: dict[str, ByAxis] = {}
         for name, entry, plan in zip(leaves.names, leaves.entries, self._plans(leaves), strict=True):
-            dtype = at_least_float32(dtype_of(entry.value))
-            for axis, shape in plan.shapes.items():
-                zeros = layer_state.square_zeros(entry.value, plan.shard, plan.stacked, int(axis), dtype)
-                grams.setdefault(name, {})[axis] = zeros
+            for axis in plan.shapes:
+                squares = partial(layer_state.squares, entry, plan.shard, plan.stacked, int(axis))
+                grams.setdefault(name, {})[axis] = squares(diagonal=0)
                 # These serve a leaf whose first gradient is `None`, until they are refreshed.
-                bases.setdefault(name, {})[axis] = zeros + jnp.broadcast_to(
-                    jnp.eye(shape[-1], dtype=dtype), shape
-                )
+                bases.setdefault(name, {})[axis] = squares(diagonal=1)
         grams, bases = layer_state.filed(leaves, grams), layer_state.filed(leaves, bases)
         return ScaleBySoapState(leaves.counter(), leaves.zeros(), leaves.zeros(real_dtype), grams, bases)
 

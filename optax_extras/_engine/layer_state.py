@@ -10,9 +10,10 @@ from jax import lax
 
 from optax_extras._base.types import Axes, PyTree
 from optax_extras._engine.leaves import Leaves
-from optax_extras._numerics.dtypes import cast, dtype_of, is_inexact, real_dtype
-from optax_extras._sharding import dealing, placement
+from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, is_inexact, real_dtype
+from optax_extras._sharding import boxes, dealing, placement
 from optax_extras._sharding.splits import Shard
+from optax_extras._tree.paths import Entry
 from optax_extras._tree.stacks import lengths, other_axes
 from optax_extras._xla.tracing import kernel
 
@@ -30,41 +31,72 @@ def whole_zeros(leaf: Any, shard: Shard, shape: tuple[int, ...], dtype: np.dtype
     )
 
 
-def for_each_layer(leaf: Any, shard: Shard, stacked: Axes, value: jax.Array) -> jax.Array:
+def for_each_layer(entry: Entry, shard: Shard, stacked: Axes, value: jax.Array) -> Any:
     """`value`, with floats as precise as the leaf. Outside `shard_map`, it splits as the layers do."""
-    dtype = real_dtype(dtype_of(leaf))
+    leaf, dtype = entry.value, real_dtype(dtype_of(entry.value))
     if placement.manual_axes() or shard.by_dimension or not stacked:
         zeros = whole_zeros(leaf, shard, lengths(shard.whole_shape(np.shape(leaf)), stacked), dtype)
     else:
         zeros = placement.zeros_like(leaf, dtype).sum(other_axes(stacked, np.ndim(leaf)))
     dtype = np.promote_types(dtype, np.complex64) if jnp.iscomplexobj(value) else dtype
     zeros, value = (cast(array, dtype if is_inexact(value) else value.dtype) for array in (zeros, value))
-    return jnp.expand_dims(zeros, range(-value.ndim, 0)) + lax.broadcast(value, zeros.shape)
+    array = jnp.expand_dims(zeros, range(-value.ndim, 0)) + lax.broadcast(value, zeros.shape)
+    sources = (*stacked, *[None] * value.ndim)
+    return boxes.boxed_like(entry.box, np.ndim(leaf), sources, array) if stacked else array
 
 
-def square_zeros(leaf: Any, shard: Shard, stacked: Axes, axis: int, dtype: np.dtype) -> jax.Array:
+def squares(entry: Entry, shard: Shard, stacked: Axes, axis: int, diagonal: float) -> Any:
     """For each layer, a square as long as one axis of it. Outside `shard_map` it is split if the leaf is."""
-    order, axis = (*stacked, *other_axes(stacked, np.ndim(leaf))), len(stacked) + axis
-    shape = lengths(shard.whole_shape(np.shape(leaf)), (*stacked, order[axis], order[axis]))
+    leaf, within = entry.value, other_axes(stacked, np.ndim(entry.value))
+    shape = lengths(shard.whole_shape(np.shape(leaf)), (*stacked, within[axis], within[axis]))
+    named, dtype = _named_axes(entry, within[axis], within), dtype_of(leaf)
     if placement.manual_axes() or shard.by_dimension:
-        return whole_zeros(leaf, shard, shape, dtype)
-    return _split_squares(placement.zeros_like(leaf, dtype).transpose(order), len(stacked), axis, shape)
+        zeros = whole_zeros(leaf, shard, shape, real_dtype(dtype))
+    else:  # They are real until the end, since XLA aborts on a complex sum over devices.
+        zeros = _split_squares(
+            placement.zeros_like(leaf, real_dtype(dtype)), stacked, within[axis], named, shape
+        )
+    array = (
+        zeros + jnp.broadcast_to(diagonal * jnp.eye(shape[-1], dtype=zeros.dtype), shape)
+        if diagonal
+        else zeros
+    )
+    array = cast(array, at_least_float32(dtype))
+    return array if named is None else boxes.boxed_like(entry.box, np.ndim(leaf), (*stacked, *named), array)
+
+
+def _named_axes(entry: Entry, axis: int, within: Axes) -> tuple[int | None, ...] | None:
+    """For a leaf in a box, the axes whose names split a square's rows and columns. Each can take only one."""
+    shape = np.shape(entry.value)
+    if (names := boxes.names_of(entry.box, len(shape))) is None:
+        return None
+    fitting = [a for a in within if names[a] is not None and boxes.surely_fits(shape[axis], shape[a])]
+    return (*sorted(fitting, key=lambda a: (a != axis, -shape[a])), None, None)[:2]
 
 
 @kernel
-def _split_squares(zeros: jax.Array, layer_axes: int, axis: int, shape: tuple[int, ...]) -> jax.Array:
+def _split_squares(
+    zeros: jax.Array, stacked: Axes, axis: int, named: Any, shape: tuple[int, ...]
+) -> jax.Array:
+    within = other_axes(stacked, zeros.ndim)
     if (sharding := placement.explicit_sharding(zeros)) is not None:
-        mesh = sharding.mesh
-        shard = dealing.shard_beside(Shard(tuple(dealing.named_axes(sharding.spec))), layer_axes, shape, mesh)
+        mesh, shard = sharding.mesh, Shard(tuple(dealing.named_axes(sharding.spec)))
+        if named is None:
+            shard = dealing.shard_beside(shard.transposed((*stacked, *within)), len(stacked), shape, mesh)
+        else:
+            shard = Shard(tuple(() if a is None else shard.axes_of(a) for a in (*stacked, *named)))
         origin = jax.sharding.reshard(zeros.sum(), sharding.update(spec=jax.P()))
         wanted = sharding.update(spec=dealing.partition_spec(shard, mesh.explicit_axes))
         return jnp.broadcast_to(origin, shape, out_sharding=wanted)
 
     # An Auto mesh hands a split on only to what is computed from the leaf.
-    def line(along: int) -> jax.Array:
-        values = zeros.sum([other for other in range(layer_axes, zeros.ndim) if other != along])
-        common = math.gcd(values.shape[-1], shape[-1])
+    def line(along: int | None) -> jax.Array:
+        kept = (*stacked, *([] if along is None else [along]))
+        values = zeros.transpose(*kept, *other_axes(kept, zeros.ndim)).sum(range(len(kept), zeros.ndim))
+        common = 1 if along is None else math.gcd(zeros.shape[along], shape[-1])
         return jnp.repeat(values.reshape(*shape[:-2], common, -1).sum(-1), shape[-1] // common, -1)
 
-    columns: Any = sum(line(other) for other in range(layer_axes, zeros.ndim) if other != axis)
-    return jnp.expand_dims(line(axis), -1) + jnp.expand_dims(columns, -2)
+    rows, *columns = named or (axis, *(other for other in within if other != axis))
+    return jnp.expand_dims(line(rows), -1) + jnp.expand_dims(
+        sum(map(line, columns[1:]), line(columns[0])), -2
+    )

@@ -20,7 +20,8 @@ from optax_extras._engine.half_weights import rounded
 from optax_extras._engine.kinds import AnyLayout
 from optax_extras._engine.leaves import Leaves
 from optax_extras._sharding.placement import readable, with_scalars_beside
-from optax_extras._tree.paths import Entry, without_empty_refs
+from optax_extras._tree import holes
+from optax_extras._tree.paths import Entry
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 # Takes a node, the parameters that it sees, and the nodes around it from the outside in.
@@ -75,7 +76,7 @@ class Node(Frozen):
                 report(self, params)
                 return self.init(params)
         state = self.start(params, context._replace(whole=params))
-        return with_scalars_beside(params, without_empty_refs(state))
+        return with_scalars_beside(params, holes.bare(state))
 
     def update(
         self, /, updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
@@ -86,8 +87,10 @@ class Node(Frozen):
             context = context._replace(held=context.held._replace(weight_is_used=True))
         nodes = functools.partial(self.descendants, updates if params is None else params, context)
         context = context._replace(nodes=nodes, unrounded=None if params is None else {})
-        updates, state = self.run(updates, state, params, context)
-        return rounded(updates, params, context, is_last=not context.held.rounded_later), state
+        boxed = holes.boxed(holes.boxed(state, updates), params)
+        updates, new = self.run(updates, boxed, params, context)
+        updates = rounded(updates, params, context, is_last=not context.held.rounded_later)
+        return updates, new if boxed is state else holes.bare(new)
 
     def transformation(self) -> Transformation:
         return Transformation(self.init, self.update)

@@ -1,5 +1,6 @@
 """The loop for rules that need a whole layer at once: Muon, SOAP and users' own."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -15,6 +16,7 @@ from optax_extras._engine.slots import slot_of, unslotted
 from optax_extras._engine.spreading import Arrays, Stack
 from optax_extras._engine.step import Step
 from optax_extras._numerics.dtypes import cast
+from optax_extras._sharding.boxes import unboxed_leaves
 from optax_extras._sharding.dealing import likely_shard
 from optax_extras._sharding.placement import split_like
 from optax_extras._sharding.splits import Shard, ShardSpec
@@ -105,9 +107,12 @@ def step_layers(
         pairs = zip(old, new, strict=True)
         return step.put(tree, [unslotted(slot_of(was).store(value, gate), was) for was, value in pairs])
 
+    def committed(new: jax.Array, old: Any) -> Any:
+        return jax.tree.map(functools.partial(step.commit, new), old)  # It may be in a box.
+
     def refiled(number: int, table: Any) -> Any:
         new = {step.names[i]: results[i].beside[number] for i, plan in enumerate(plans) if plan.shapes}
-        kept = {name: jax.tree.map(step.commit, arrays, table[name]) for name, arrays in new.items()}
+        kept = {name: jax.tree.map(committed, arrays, table[name]) for name, arrays in new.items()}
         return {**table, **kept} if kept else table
 
     trees = [tree for tree, _ in moments]
@@ -116,7 +121,7 @@ def step_layers(
 
 def _looked_up(table: Any, name: str, shapes: PyTree, what: str) -> PyTree:
     """The arrays that `filed` holds for one leaf, which must have `shapes`."""
-    found = table.get(name) if isinstance(table, Mapping) else None
+    found = unboxed_leaves(table.get(name)) if isinstance(table, Mapping) else None
     if (held := jax.tree.map(np.shape, found)) != shapes:
         raise ValueError(
             f"the state has {what} of shape {held} for '{name}', not {shapes}. It was made for other"

@@ -54,7 +54,7 @@ class Labels(Frozen):
             raise ValueError(f"`labels` has no label, and no `default`, for: {paths.list_names(unset)}.")
         leaves = {entry.path: value for entry, value in zip(wanted, values, strict=True)}
         listed = [] if isinstance(given, LeafRule) or not wanted else paths.entries(given, self._is_label)
-        whole = {e.path: e.value for e in listed if not e.boxed and not paths.is_absent(e.value)}
+        whole = {e.path: e.value for e in listed if e.box is None and not paths.is_absent(e.value)}
 
         def label(path: Path, node: PyTree) -> PyTree:
             if path in whole and node is not None:

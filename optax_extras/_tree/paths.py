@@ -19,7 +19,7 @@ class Entry(NamedTuple):
     value: Any
     holder: type | None
     siblings: Path = ()
-    boxed: bool = False
+    box: Any = None
     # The entry of the node that holds it.
     parent: Any = None
     # What a layout says, where `weights_only` would go by its name.
@@ -67,16 +67,6 @@ def is_box(node: Any) -> bool:
     return bool((nnx and isinstance(node, nnx.Variable)) or (meta and isinstance(node, meta.AxisMetadata)))
 
 
-def without_empty_refs(state: PyTree) -> PyTree:
-    """`state` without those variables of NNX that have `ref=True` but hold a hole, which no `Ref` can."""
-
-    def opened(node: Any) -> Any:
-        is_empty_ref = is_box(node) and getattr(node, "ref", False) and not jax.tree.leaves(node)
-        return node.get_raw_value() if is_empty_ref else node
-
-    return jax.tree.map(opened, state, is_leaf=is_box)
-
-
 def entries(tree: PyTree, is_leaf: Any = is_entry) -> list[Entry]:
     """The entries of `tree`, in the order of `jax.tree.leaves(tree, is_leaf)`."""
 
@@ -85,7 +75,7 @@ def entries(tree: PyTree, is_leaf: Any = is_entry) -> list[Entry]:
         if named is None:
             yield entry
         elif len(named) == 1 and is_box(entry.value):
-            yield from walk(entry._replace(value=named[0][1], boxed=True))
+            yield from walk(entry._replace(value=named[0][1], box=entry.value))
         else:
             keys = tuple(key for key, _ in named)
             for key, child in named:

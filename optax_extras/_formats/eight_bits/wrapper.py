@@ -15,12 +15,12 @@ from optax_extras._engine import Context, Leaves, Step, Transformation, kinds, p
 from optax_extras._engine.noise import Noise, seeds_at, stream_of
 from optax_extras._engine.slots import is_slot
 from optax_extras._formats.eight_bits.blocks import Blocks, blocks_of
-from optax_extras._formats.eight_bits.boxes import with_fitting_names
 from optax_extras._formats.eight_bits.codes import Code, code_for
 from optax_extras._formats.eight_bits.slot import PACKING, Coded, nearest_codes
 from optax_extras._formats.find_moments import declared_moment, map_moments
 from optax_extras._interop.opaque import Opaque, node_of
 from optax_extras._numerics.dtypes import widened
+from optax_extras._sharding import boxes
 from optax_extras._sharding.placement import allocated, zeros_like
 from optax_extras._sharding.splits import Shard, ShardSpec, split_of
 from optax_extras._state import Moment, Place, Role, find, rewrite, state_type
@@ -83,7 +83,16 @@ def _first_moment(
         else:
             pairs.append(nearest_codes(value, code, blocks))
     codes, scales = (jax.tree.unflatten(jax.tree.structure(tree), [p[i] for p in pairs]) for i in (0, 1))
-    return EightBitMoment(codes, with_fitting_names(scales))
+    return EightBitMoment(codes, jax.tree.map(_with_fitting_names, scales, codes, is_leaf=paths.is_box))
+
+
+def _with_fitting_names(scales: Any, codes: Any) -> Any:
+    """Of the mesh axes that one of Flax's boxes names, the scales keep those that divide them."""
+    arrays = jax.tree.leaves((scales, codes))
+    if not arrays or boxes.names_of(scales, rank := arrays[0].ndim) is None:
+        return scales
+    axes = boxes.fitting_axes(scales, arrays[1].shape, arrays[0].shape)
+    return boxes.boxed_like(scales, rank, axes, arrays[0]) if None in axes else scales
 
 
 class EightBitMoments(Wrapper):
