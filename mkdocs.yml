@@ -18,6 +18,7 @@ nav:
       - mixed-precision.md
       - accumulation.md
       - devices.md
+      - trainers.md
       - sparse-rows.md
       - diagnostics.md
       - configs-and-checkpoints.md

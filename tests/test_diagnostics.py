@@ -8,6 +8,7 @@ from flax import nnx, serialization
 import optax_extras as ox
 from support import assert_close, cpu_mesh, first_update, seven_bytes, train
 from support.catalogue import CATALOGUE, OPTIMIZERS, own_rule
+from support.devices import over_x
 
 PARAMS = {"a": {"w": jnp.array([3.0, 4.0])}, "b": jnp.array([[6.0, 8.0], [0.0, 0.0]])}
 GRADS = {"a": {"w": jnp.array([0.0, 3.0])}, "b": jnp.array([[0.0, 4.0], [0.0, 0.0]])}
@@ -186,3 +187,9 @@ def test_a_guard_finds_a_fixed_loss_scale_behind_optaxs_combinators(tx, dtype):
     tx, grads = ox.skip_nonfinite(tx), 1024 * jnp.array([3.0, 4.0], dtype)
     state = jax.jit(tx.update)(grads, tx.init(grads), grads)[1]
     assert state.grad_norm == ox.diagnostics(state)["grad_norm"] == 5
+
+
+def test_a_guard_finds_shard_axes_behind_optaxs_combinators():
+    tx = ox.skip_nonfinite(optax.chain(ox.lamb(0.1, shard_axes=jax.P("x"))))
+    norms = over_x(lambda w: tx.update(w, tx.init(w), w)[1].grad_norm[None], jnp.ones(4), check_vma=False)
+    assert norms.tolist() == [2] * 4

@@ -128,6 +128,14 @@ def test_logical_names_split_soaps_matrices_with_no_mesh_at_hand(library):
         assert specs == [P(None, "x", None), P(None, None, None), P(None, None, "x")]
 
 
+def test_logical_names_are_the_same_inside_and_outside_the_mesh():
+    names = {"out_sharding": (None, "mlp"), "sharding_rules": (("mlp", "y"),), "eager_sharding": False}
+    tx, params = ox.with_8bit_state(SOAP(max_dim=16)), [nnx.Param(jnp.ones((10, 128)), **names)]
+    outside = jax.eval_shape(lambda: tx.init(params))
+    with jax.set_mesh(cpu_mesh((2, 2), ("x", "y"))):
+        assert jax.tree.structure(jax.eval_shape(lambda: tx.init(params))) == jax.tree.structure(outside)
+
+
 def test_a_mask_in_boxes_still_fits_inside_freeze():
     params = linen_params()
     tx = ox.freeze(optax.adamw(0.1, mask=jax.tree.map(lambda w: w.ndim > 1, params)), FROZEN)

@@ -66,12 +66,17 @@ def boxed_like(box: Any, rank: int, sources: Sources, array: Any) -> Any:
 
 
 def _devices_by_axis(box: Any, rank: int) -> list[int | None]:
-    """How many devices split each axis, where the mesh is known and has an axis of that name."""
-    names = names_of(box, rank) or ()
-    if _is_variable(box):
+    """How many devices split each axis, where the mesh is known and has an axis of that name.
+
+    A trainer that applies logical rules itself may trace `init` both inside and outside its mesh. It must get
+    the same names, so its rules are not read.
+    """
+    names, (array,) = names_of(box, rank) or (), jax.tree.leaves(box)
+    if _is_variable(box) and box.eager_sharding:
         (spec,) = jax.tree.leaves(sys.modules["flax.nnx"].get_partition_spec(box.copy(out_sharding=names)))
         names = _padded(spec, rank)
     mesh = getattr(box, "mesh", None) or jax.sharding.get_abstract_mesh()
+    mesh = jax.typeof(array).sharding.mesh if mesh.empty else mesh
     axes = [() if name is None else name if isinstance(name, tuple | list) else (name,) for name in names]
     return [math.prod(map(mesh.shape.get, each)) if set(each) <= set(mesh.shape) else None for each in axes]
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_extras._algorithms.adamw import ScaleByAdamState
 from optax_extras._algorithms.descent import Unscale
 from optax_extras._base.types import AxisNames, PyTree, Scalar, is_traced
 from optax_extras._engine import Context, Leaves, Node, Step, Transformation, both, flush, public, successor
@@ -78,6 +77,18 @@ def _split_axes(step: Step, inside: Sequence[tuple[Node, PyTree]]) -> list[AxisN
     return found
 
 
+def _fixed_loss_scale(inside: Sequence[tuple[Node, PyTree]], state: GuardState) -> Scalar:
+    """AdamW's `loss_scale`. One that is injected is read from the state, since the node's is out of date."""
+    injected = [each.hyperparams for each in find(state, Role.INJECTION)]
+    scales = [each["loss_scale"] for each in injected if "loss_scale" in each]
+    scales += [
+        node.loss_scale
+        for node, _ in inside
+        if isinstance(node, Unscale) and not (injected and is_traced(node.loss_scale))
+    ]
+    return next((scale for scale in scales if not is_zero(scale - 1)), 1.0)
+
+
 def _drop_derivatives(step: Step, condition: jax.Array) -> None:
     step.map(lambda _, gradient: flush.zeros_where(condition, gradient))
     if (diag := step.context.extra.get("hessian_diag")) is not None:
@@ -112,7 +123,8 @@ class Guard(Wrapper):
 
     def measure(self, step: Step, state: GuardState) -> Measures:
         inside = list(self.inner.descendants(step.tree, step.context))
-        axes, devices = _split_axes(step, inside), _skipping_together(inside)
+        known = [*inside, *self._with_hidden(step, state)] if any(n.is_opaque for n, _ in inside) else inside
+        axes, devices = _split_axes(step, known), _skipping_together(inside)
         weight, counts, refused = None, jnp.asarray(True), None
         if flush.holds_weights(state):
             weight, allowed = weight_of(step)
@@ -127,28 +139,20 @@ class Guard(Wrapper):
         if (void := flush.void_in(step.context)) is not None:
             counts &= ~void
         own = _norm(step.updates, axes, step)
-        own /= like(self._fixed_loss_scale(step, state), own)
+        own /= like(_fixed_loss_scale(known, state), own)
         finite = (norm := max_over_devices(own, devices)) < _LARGEST_NORM
         if step.context.extra.get("hessian_diag") is not None:
             curvature = _norm(step.curvature(optional=step.paths) or [], axes, step)
             finite &= max_over_devices(curvature, devices) < _LARGEST_NORM
         return Measures(devices, own, norm, finite, weight, counts, refused)
 
-    def _fixed_loss_scale(self, step: Step, state: GuardState) -> Scalar:
-        """AdamW's `loss_scale`, wherever it lies inside. One that is injected is read from the state."""
-        injected = [each.hyperparams for each in find(state, Role.INJECTION)]
-        scales = [each["loss_scale"] for each in injected if "loss_scale" in each]
-
-        def look(node: Node, *_: Any) -> None:
-            if not isinstance(node, Unscale) or (injected and is_traced(node.loss_scale)):
-                return
-            if not is_zero(node.loss_scale - 1):
-                scales.append(node.loss_scale)
-
-        if find(state, ScaleByAdamState):  # Otherwise an opaque stage need not be traced.
-            with contextlib.suppress(TypeError, ValueError):  # Its `init` may refuse gradients for `params`.
-                self.visit(look, step.tree, step.context)
-        return scales[0] if scales else 1.0
+    def _with_hidden(self, step: Step, state: GuardState) -> list[tuple[Node, PyTree]]:
+        """The nodes inside, behind opaque stages too. Unless some are ours, those need not be traced."""
+        found: list[tuple[Node, PyTree]] = []
+        if find(state.inner_state, lambda spec: spec.ours):
+            with contextlib.suppress(TypeError, ValueError):  # An `init` may refuse gradients for `params`.
+                self.visit(lambda node, seen, _: found.append((node, seen)), step.tree, step.context)
+        return found
 
     def admit(self, step: Step, state: GuardState, seen: Measures) -> GuardState:
         """Steps the inner transformation, unless something is not finite or the call is refused."""
