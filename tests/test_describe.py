@@ -200,7 +200,21 @@ def test_only_the_leaves_that_reach_a_hidden_stage_are_shown_as_its():
     assert column(tx, params, "learning rate") == {"a": "0.1", "b": "?", "c": "?"}
 
 
-def test_an_injected_rate_is_named_as_such():
-    tx, params = optax.inject_hyperparams(ox.muon)(0.1), jnp.ones((4, 8))
-    (row,) = table(tx, {"kernel": params}).values()
+@pytest.mark.parametrize(
+    "rate",
+    [
+        lambda given: given,
+        lambda given: optax.linear_schedule(given / 2, 0, 10),
+        lambda given: ox.layerwise_decay(0.1, given, layers="h/{}"),
+    ],
+)
+def test_an_injected_rate_is_named_as_such(rate):
+    tx = optax.inject_hyperparams(lambda given: ox.muon(rate(given), layout="names"))(0.5)
+    with jax.checking_leaks():
+        row = table(tx, {"h": [jnp.ones((4, 8))] * 2})["h/0"]
     assert (row["algorithm"], row["learning rate"], row["matrices"]) == ("muon", "injected", "1 × (4→8)")
+
+
+def test_our_learning_rate_does_not_stand_for_optaxs_algorithm():
+    tx = optax.chain(optax.scale_by_adam(), ox.scale_by_learning_rate(0.1))
+    assert column(tx, {"w": 1.0}, "algorithm") == {"w": "opaque + scale_by_learning_rate"}

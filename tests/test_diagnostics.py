@@ -193,3 +193,12 @@ def test_a_guard_finds_shard_axes_behind_optaxs_combinators():
     tx = ox.skip_nonfinite(optax.chain(ox.lamb(0.1, shard_axes=jax.P("x"))))
     norms = over_x(lambda w: tx.update(w, tx.init(w), w)[1].grad_norm[None], jnp.ones(4), check_vma=False)
     assert norms.tolist() == [2] * 4
+
+
+def test_looking_behind_them_breaks_no_step():
+    placed = optax.GradientTransformation(lambda w: jnp.zeros(2, device=w.sharding), lambda u, s, w: (u, s))
+    for inner in (optax.chain(placed, ox.adamw(1.0)), optax.inject_hyperparams(ox.adamw)(1.0)):
+        tx, w = ox.skip_nonfinite(inner), jnp.array([3.0, 4.0])
+        state = tx.init(w)
+        with jax.checking_leaks():
+            assert jax.jit(tx.update)(w, state, w)[1].grad_norm == 5

@@ -236,6 +236,22 @@ def test_through_our_train_state(float8):
         state.apply_gradients(grads=grads, value_fn=loss, scael=1.0)
 
 
+def test_a_field_of_the_train_state_reaches_a_loss_that_names_it():
+    class WithScale(TrainState):
+        scale: float = 1.0
+
+    state = WithScale.create(apply_fn=None, params=1.0, tx=ox.scale_by_sophia(b2=0.0))
+    state = state.apply_gradients(grads=1.0, value_fn=lambda w, scale=1.0: scale * w**2, scale=5.0)
+    assert (state.scale, optax.tree.get(state.opt_state, "hessian")) == (5, 10)
+
+
+def test_an_argument_that_the_loss_may_want_is_not_dropped():
+    update = functools.partial(NEWTON.update, PARAMS, NEWTON.init(PARAMS), PARAMS, value=1.0)
+    assert_identical(update(value_fn=lambda w, **more: separable(w, **more)), update(value_fn=separable))
+    with pytest.raises(TypeError, match=r"name or bind \['scale'\]"):
+        update(value_fn=lambda w, **more: separable(w, **more), scale=5.0)
+
+
 def test_optimistix_runs_adahessian():
     def loss(y, centre):
         return jnp.sum(jnp.array([1.0, 30.0, 900.0]) * (y - centre) ** 2) + (jnp.sum(y - centre)) ** 2 / 4

@@ -19,12 +19,22 @@ from optax_extras._state import Role, find, spec_of, unboxed
 from optax_extras._tree import paths
 from optax_extras._tree.rows import SparseRows
 
+_FOR_OPTIMIZERS = {"value_fn", "value", "grad", "weight", "flush"}
+
 
 def argument_names(value_fn: Callable[..., Any]) -> list[str]:
     """The extra arguments that it gets. Its first is the parameters, whatever that is called."""
     if not callable(value_fn):
         raise TypeError(f"`value_fn` must be the loss, as a function of `params`, got {brief(value_fn)}.")
     return list(inspect.signature(value_fn).parameters)[1:]
+
+
+def _arguments(value_fn: Callable[..., Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    named = {name: extra[name] for name in argument_names(value_fn) if name in extra}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(value_fn).parameters.values())
+    if takes_any and (unnamed := sorted(extra.keys() - named.keys() - _FOR_OPTIMIZERS)):
+        raise TypeError(f"it gets only the arguments that its signature names, so name or bind {unnamed}.")
+    return named
 
 
 def _key(state: PyTree, readers: Sequence[Any]) -> jax.Array:
@@ -71,14 +81,20 @@ def _wanted(gradients: PyTree, params: PyTree, readers: Sequence[Any]) -> set[Pa
 def estimate(gradients: PyTree, state: PyTree, params: PyTree, extra: Mapping[str, Any]) -> PyTree:
     """Hutchinson's estimate for the stages in `state` that read one, as a tree like `params`."""
     value_fn, readers = extra["value_fn"], find(state, lambda spec: spec.curvature)
-    arguments = {name: extra[name] for name in argument_names(value_fn) if name in extra}
-    wanted = _wanted(gradients, params, readers)
+    arguments, wanted = _arguments(value_fn, extra), _wanted(gradients, params, readers)
     probed = {e.path: e.value for e in paths.entries(params) if e.path in wanted and is_inexact(e.value)}
     _require_agreement(jax.tree.leaves((list(probed.values()), gradients)))
 
     def loss(leaves: list[jax.Array]) -> jax.Array:
         moved = dict(zip(probed, leaves, strict=True))
-        value = value_fn(paths.map_entries(lambda e: moved.get(e.path, e.value), params), **arguments)
+        try:
+            value = value_fn(paths.map_entries(lambda e: moved.get(e.path, e.value), params), **arguments)
+        except Exception as error:
+            error.add_note(
+                f"`value_fn` got the {type(params).__name__} that `update` got as `params`. From"
+                " `nnx.Optimizer` that is a state and not the model, and from `optax.flatten` one vector."
+            )
+            raise
         if not paths.is_numeric(value):
             raise TypeError(f"it must give the loss alone, as one number, got {type(value).__name__}.")
         _require_agreement([value])
@@ -89,7 +105,7 @@ def estimate(gradients: PyTree, state: PyTree, params: PyTree, extra: Mapping[st
     tables = {entry.path for entry in paths.entries(gradients) if isinstance(entry.value, SparseRows)}
 
     def for_leaf(entry: paths.Entry) -> Any:
-        if entry.path in found or entry.path in tables or entry.value is None:
+        if entry.path in found or entry.path in tables or not paths.is_numeric(entry.value):
             return found.get(entry.path)
         return jnp.zeros_like(entry.value, np.float32)
 

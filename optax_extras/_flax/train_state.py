@@ -53,9 +53,11 @@ class TrainState(train_state.TrainState):
         """
         names = {field.name for field in dataclasses.fields(self)}
         fields = {name: value for name, value in kwargs.items() if name in names}
-        extra = {name: value for name, value in kwargs.items() if name not in names}
+        for_the_loss = () if kwargs.get("value_fn") is None else argument_names(kwargs["value_fn"])
+        extra = {name: value for name, value in kwargs.items() if name not in names or name in for_the_loss}
         nodes = node_of(self.tx).descendants(_trained(self.params), Context({}))
-        _check_names(extra, names - {field.name for field in dataclasses.fields(TrainState)}, nodes)
+        added = names - {field.name for field in dataclasses.fields(TrainState)}
+        _check_names([name for name in extra if name not in for_the_loss], added, nodes)
         if "hessian_diag" in extra:
             extra["hessian_diag"] = _trained(extra["hessian_diag"])
         if _has_fp8_state(self.params) and extra.get("value_fn") is not None:
@@ -71,10 +73,9 @@ class TrainState(train_state.TrainState):
         return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **fields)
 
 
-def _check_names(extra: Mapping[str, Any], fields: Iterable[str], nodes: Iterable[tuple[Node, Any]]) -> None:
+def _check_names(extra: Iterable[str], fields: Iterable[str], nodes: Iterable[tuple[Node, Any]]) -> None:
     """`update` ignores what it does not know, so a missing or misspelt field would be dropped in silence."""
-    for_the_loss = () if extra.get("value_fn") is None else argument_names(extra["value_fn"])
-    unknown = [name for name in extra if name not in (*_OUR_ARGUMENTS, *for_the_loss)]
+    unknown = [name for name in extra if name not in _OUR_ARGUMENTS]
     is_all_ours = unknown and not any(node.is_opaque for node, _ in nodes)
     for name in unknown:
         meant = "".join(f" Did you mean `{f}`?" for f in difflib.get_close_matches(name, fields, 1, 0.8))

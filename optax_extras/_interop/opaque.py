@@ -57,15 +57,16 @@ class Opaque(Node):
 
         An `init` that reads the weights' values cannot be traced, and then the result is false.
         """
-
-        def report(node: Node, seen: PyTree) -> None:
-            node.visit(look, seen, context, (*around, self))
-
-        reporting = context.held._replace(report=report, note=lambda _: None)
-        with HELD(reporting), contextlib.suppress(*NEEDS_VALUES):
-            jax.eval_shape(lambda: self.tx.init(_as_started(params, context)))
-            return True
-        return False
+        # `jit`'s caches will keep the context, so it holds `look` and its arrays only until the end.
+        visits = [lambda node, seen: node.visit(look, seen, context, (*around, self))]
+        try:
+            with HELD(context.held._replace(report=lambda *found: visits[0](*found), note=_ignore)):
+                jax.eval_shape(lambda: self.tx.init(_as_started(params, context)))
+        except NEEDS_VALUES:
+            return False
+        finally:
+            visits.clear()
+        return True
 
     def start(self, params: PyTree, context: Context) -> PyTree:
         if not context.wrapped:
@@ -177,6 +178,10 @@ class Opaque(Node):
             return old.store(new, next(gates)) if is_slot(old) else successor(new, old, next(gates))
 
         return changes, jax.tree.map(keep, new, _arranged_like(new, state))
+
+
+def _ignore(doubt: str) -> None:
+    """The real `init` has refused it already, or will."""
 
 
 def _as_started(params: PyTree, context: Context) -> PyTree:

@@ -1,6 +1,7 @@
 """What an optimizer will do with each leaf."""
 
 import collections
+import contextlib
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,7 +12,7 @@ import optax
 
 from optax_extras._algorithms.descent import ScheduleState
 from optax_extras._base.checks import errors_from
-from optax_extras._base.types import Path, PyTree, is_traced
+from optax_extras._base.types import NEEDS_VALUES, Path, PyTree
 from optax_extras._config.schedules import NamedSchedule
 from optax_extras._engine import Context, Leaves, Node
 from optax_extras._engine.context import HELD, Held
@@ -27,6 +28,17 @@ from optax_extras._views.description import Amount, Description, Row
 from optax_extras._wrappers.composition import Chain, Partition
 from optax_extras._wrappers.freeze import Freeze
 from optax_extras._wrappers.wrapper import Wrapper
+
+_RATES, _INJECTED = ("learning_rate", "weight_decay"), "injected"
+
+
+def _known(rate: Any) -> Any:
+    """`rate`, unless it depends on what `optax.inject_hyperparams` keeps in the state, which may change."""
+    base, factor = (rate.rate, rate.factor) if isinstance(rate, Scaled) else (rate, 1.0)
+    with contextlib.suppress(*NEEDS_VALUES), jax.ensure_compile_time_eval():
+        np.asarray(factor), float(base(np.int32(0)) if callable(base) else base)
+        return rate
+    return _INJECTED
 
 
 def _nest(nodes: Iterable[Node]) -> tuple[str, ...]:
@@ -52,26 +64,28 @@ class _Survey:
             lambda: collections.defaultdict(list)
         )
         self.schedules: list[Any] = []
-        self.scheduled: list[Scheduled] = []
+        self.scheduled: list[tuple[str, Any]] = []
         # For each way in through wrappers, the leaves that take it.
         self.nests: dict[tuple[str, ...], set[Path]] = {}
         tx.visit(self._look, params, Context({}))
 
     def _look(self, node: Node, params: PyTree, around: tuple[Node, ...]) -> None:
-        leaves, hiding = Leaves(params), [each for each in around if each.is_opaque]
-        self.scheduled += [node] if isinstance(node, Scheduled) else []
+        leaves, hiding = Leaves(params), [id(each) for each in around if each.is_opaque]
+        if isinstance(node, Scheduled):
+            self.scheduled += [(f"{key} of {node.name}", _known(s)) for key, (s, _) in node.schedules.items()]
         if not node.children(params, Context({})):
             self.nests.setdefault(_nest(around), set()).update(leaves.paths)
         for column, entry, fact in _facts(node, leaves):
             facts = self.facts[entry.path]
-            facts[column].append(fact)
+            facts[column].append(_known(fact) if hiding and column in _RATES else fact)
             if column == "instead":  # The algorithm that was just named gives this leaf to another.
                 facts["algorithm"][-1] = fact
             if column == "algorithm" and (fact == OPAQUE or facts["frozen"]):
                 facts["frozen"].append("?")  # It may stop the leaf, or move it after `freeze`.
             if hiding and column == "frozen":
                 facts["frozen"].append("?")
-            if column == "learning_rate":  # A stage that hides a whole optimizer goes by that one's name.
+            # A stage that hides a whole optimizer goes by that one's name.
+            if column == "learning_rate" and not facts["algorithm"][-1].startswith("scale_by"):
                 facts["revealed"] += hiding
 
     def _amount(self, rates: list[Any], otherwise: str) -> Amount:
@@ -82,10 +96,10 @@ class _Survey:
         return Amount(repr(ends), ends)
 
     def _one_amount(self, rate: Any) -> Amount:
+        if rate is _INJECTED:
+            return Amount(rate, (rate,))
         base, factors = (rate.rate, np.ravel(rate.factor)) if isinstance(rate, Scaled) else (rate, [1.0])
-        if is_traced(base):  # `optax.inject_hyperparams` keeps it in the state, where it may be changed.
-            name, texts = "injected", ["injected" if f == 1 else f"{f:.3g}*injected" for f in factors]
-        elif callable(base):
+        if callable(base):
             if base not in self.schedules:
                 self.schedules.append(base)
             name = f"s{self.schedules.index(base) + 1}"
@@ -98,7 +112,7 @@ class _Survey:
         facts = self.facts[entry.path]
         names = list(facts["algorithm"])
         unknown = "?" if OPAQUE in names else None
-        for _ in set(map(id, facts["revealed"])):
+        for _ in set(facts["revealed"]):
             names.remove(OPAQUE)
         return Row(
             entry.name,
@@ -122,9 +136,8 @@ class _Survey:
         ]
         whose = " of one part" if len(whole_ways) > 1 else ""
         yield from (f"Wrappers{whose}, from the outside in: {', '.join(n)}." for n in whole_ways if n)
-        for node in self.scheduled:
-            for name, (schedule, _) in node.schedules.items():
-                yield f"{name} of {node.name} follows {self._one_amount(schedule).by_layer[0]}."
+        for name, schedule in self.scheduled:
+            yield f"{name} follows {self._one_amount(schedule).by_layer[0]}."
         decaying = [facts["cautious"] for facts in self.facts.values() if facts["weight_decay"]]
         if any(decaying):
             yield f"Weight decay is cautious{'' if all(decaying) else ' in a part of the model'}."

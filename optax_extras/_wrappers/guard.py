@@ -10,7 +10,7 @@ import optax
 from jax import lax
 
 from optax_extras._algorithms.descent import Unscale
-from optax_extras._base.types import AxisNames, PyTree, Scalar, is_traced
+from optax_extras._base.types import AxisNames, Path, PyTree, Scalar, is_traced
 from optax_extras._engine import Context, Leaves, Node, Step, Transformation, both, flush, public, successor
 from optax_extras._engine.norms import global_squares
 from optax_extras._engine.shard_specs import shard_specs_of
@@ -67,26 +67,13 @@ def _guarded_over(context: Context, axes: AxisNames) -> Context:
     return context._replace(held=context.held._replace(guarded_over=agreed))
 
 
-def _split_axes(step: Step, inside: Sequence[tuple[Node, PyTree]]) -> list[AxisNames]:
+def _split_axes(step: Step, specs: Mapping[Path, jax.P]) -> list[AxisNames]:
     """For each leaf, the axes over which it differs, or which a spec given further in says split it."""
     devices, found = manual_axes(), []
-    specs = {path: spec for path, spec in shard_specs_of(inside) if isinstance(spec, jax.P)}
     for index, entry in enumerate(step.entries):
         named = step.split(index, specs[entry.path]).axes if entry.path in specs else ()
         found.append(tuple(axis for axis in devices if axis in (*named, *varying_axes(entry.value))))
     return found
-
-
-def _fixed_loss_scale(inside: Sequence[tuple[Node, PyTree]], state: GuardState) -> Scalar:
-    """AdamW's `loss_scale`. One that is injected is read from the state, since the node's is out of date."""
-    injected = [each.hyperparams for each in find(state, Role.INJECTION)]
-    scales = [each["loss_scale"] for each in injected if "loss_scale" in each]
-    scales += [
-        node.loss_scale
-        for node, _ in inside
-        if isinstance(node, Unscale) and not (injected and is_traced(node.loss_scale))
-    ]
-    return next((scale for scale in scales if not is_zero(scale - 1)), 1.0)
 
 
 def _drop_derivatives(step: Step, condition: jax.Array) -> None:
@@ -123,8 +110,8 @@ class Guard(Wrapper):
 
     def measure(self, step: Step, state: GuardState) -> Measures:
         inside = list(self.inner.descendants(step.tree, step.context))
-        known = [*inside, *self._with_hidden(step, state)] if any(n.is_opaque for n, _ in inside) else inside
-        axes, devices = _split_axes(step, known), _skipping_together(inside)
+        loss_scale, specs = self._settings(step, state, inside)
+        axes, devices = _split_axes(step, specs), _skipping_together(inside)
         weight, counts, refused = None, jnp.asarray(True), None
         if flush.holds_weights(state):
             weight, allowed = weight_of(step)
@@ -139,20 +126,34 @@ class Guard(Wrapper):
         if (void := flush.void_in(step.context)) is not None:
             counts &= ~void
         own = _norm(step.updates, axes, step)
-        own /= like(_fixed_loss_scale(known, state), own)
+        own /= like(loss_scale, own)
         finite = (norm := max_over_devices(own, devices)) < _LARGEST_NORM
         if step.context.extra.get("hessian_diag") is not None:
             curvature = _norm(step.curvature(optional=step.paths) or [], axes, step)
             finite &= max_over_devices(curvature, devices) < _LARGEST_NORM
         return Measures(devices, own, norm, finite, weight, counts, refused)
 
-    def _with_hidden(self, step: Step, state: GuardState) -> list[tuple[Node, PyTree]]:
-        """The nodes inside, behind opaque stages too. Unless some are ours, those need not be traced."""
-        found: list[tuple[Node, PyTree]] = []
-        if find(state.inner_state, lambda spec: spec.ours):
-            with contextlib.suppress(TypeError, ValueError):  # An `init` may refuse gradients for `params`.
-                self.visit(lambda node, seen, _: found.append((node, seen)), step.tree, step.context)
-        return found
+    def _settings(
+        self, step: Step, state: GuardState, inside: Sequence[tuple[Node, PyTree]]
+    ) -> tuple[Scalar, dict[Path, jax.P]]:
+        """AdamW's `loss_scale` and the specs of `shard_axes`, wherever they lie inside."""
+        injected = [each.hyperparams for each in find(state, Role.INJECTION)]
+        scales = [each["loss_scale"] for each in injected if "loss_scale" in each]
+        specs: dict[Path, jax.P] = {}
+
+        def look(node: Node, seen: PyTree, *_: Any) -> None:
+            specs.update(
+                (path, spec) for path, spec in shard_specs_of([(node, seen)]) if isinstance(spec, jax.P)
+            )
+            if isinstance(node, Unscale) and not (injected and is_traced(node.loss_scale)):
+                scales.append(node.loss_scale)
+
+        for node, seen in inside:
+            look(node, seen)
+        if any(node.is_opaque for node, _ in inside) and find(state.inner_state, lambda spec: spec.ours):
+            with contextlib.suppress(Exception):  # Not every `init` can be traced, but its step may be.
+                self.visit(look, step.tree, step.context)
+        return next((scale for scale in scales if not is_zero(scale - 1)), 1.0), specs
 
     def admit(self, step: Step, state: GuardState, seen: Measures) -> GuardState:
         """Steps the inner transformation, unless something is not finite or the call is refused."""
