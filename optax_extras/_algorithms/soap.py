@@ -179,9 +179,9 @@ class Soap(Stage):
         for name, entry, plan in zip(leaves.names, leaves.entries, self._plans(leaves), strict=True):
             for axis in plan.shapes:
                 squares = partial(layer_state.squares, entry, plan.shard, plan.stacked, int(axis))
-                grams.setdefault(name, {})[axis] = squares(diagonal=0)
+                grams.setdefault(name, {})[axis] = squares(identity=False)
                 # These serve a leaf whose first gradient is `None`, until they are refreshed.
-                bases.setdefault(name, {})[axis] = squares(diagonal=1)
+                bases.setdefault(name, {})[axis] = squares(identity=True)
         grams, bases = layer_state.filed(leaves, grams), layer_state.filed(leaves, bases)
         return ScaleBySoapState(leaves.counter(), leaves.zeros(), leaves.zeros(real_dtype), grams, bases)
 

@@ -12,6 +12,7 @@ from optax_extras._engine.norms import Layers
 from optax_extras._engine.stage import Pipeline
 from optax_extras._matrices.doubts import require_sure, require_weights
 from optax_extras._numerics.dtypes import like
+from optax_extras._sharding.boxes import boxed_by_layer
 from optax_extras._state import Role, state_type, unboxed
 from optax_extras._tree.options import Option, StackedOption
 from optax_extras._tree.paths import Entry
@@ -58,7 +59,7 @@ class TrustRatio(Stage):
             leaf = leaves.entries[index].value
             if axes:
                 layers = Layers(index, name, axes, np.ndim(leaf), leaves.split(index, shard_spec))
-                ratios[name] = layers.ones(leaf)
+                ratios[name] = boxed_by_layer(leaves.entries[index], axes, layers.ones(leaf))
             else:
                 ratios[name] = leaves.scalar(1)
         return TrustRatioState(ratios)
@@ -88,8 +89,8 @@ class TrustRatio(Stage):
                     f"the state has no trust ratio for '{name}': it was made for other parameters."
                 )
             factors[layers.position] = layers.spread(ratio)
-            recorded = ratio if ratio.shape == np.shape(stored[name]) else layers.gathered(ratio)
-            stored[name] = step.commit(recorded, stored[name])
+            recorded = ratio if ratio.shape == unboxed(stored[name]).shape else layers.gathered(ratio)
+            stored[name] = step.commit_in_box(recorded, stored[name])
         step.map(lambda i, update: update * like(factors[i], update) if i in factors else update)
         return TrustRatioState(stored)
 

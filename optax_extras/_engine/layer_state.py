@@ -41,27 +41,21 @@ def for_each_layer(entry: Entry, shard: Shard, stacked: Axes, value: jax.Array) 
     dtype = np.promote_types(dtype, np.complex64) if jnp.iscomplexobj(value) else dtype
     zeros, value = (cast(array, dtype if is_inexact(value) else value.dtype) for array in (zeros, value))
     array = jnp.expand_dims(zeros, range(-value.ndim, 0)) + lax.broadcast(value, zeros.shape)
-    sources = (*stacked, *[None] * value.ndim)
-    return boxes.boxed_like(entry.box, np.ndim(leaf), sources, array) if stacked else array
+    return boxes.boxed_by_layer(entry, stacked, array)
 
 
-def squares(entry: Entry, shard: Shard, stacked: Axes, axis: int, diagonal: float) -> Any:
-    """For each layer, a square as long as one axis of it. Outside `shard_map` it is split if the leaf is."""
+def squares(entry: Entry, shard: Shard, stacked: Axes, axis: int, *, identity: bool) -> Any:
+    """For each layer, zeros or the identity for one axis. Outside `shard_map` it is split if the leaf is."""
     leaf, within = entry.value, other_axes(stacked, np.ndim(entry.value))
     shape = lengths(shard.whole_shape(np.shape(leaf)), (*stacked, within[axis], within[axis]))
-    named, dtype = _named_axes(entry, within[axis], within), dtype_of(leaf)
+    # They are real until the end, since XLA aborts on a complex sum over devices.
+    named, real = _named_axes(entry, within[axis], within), real_dtype(dtype_of(leaf))
     if placement.manual_axes() or shard.by_dimension:
-        zeros = whole_zeros(leaf, shard, shape, real_dtype(dtype))
-    else:  # They are real until the end, since XLA aborts on a complex sum over devices.
-        zeros = _split_squares(
-            placement.zeros_like(leaf, real_dtype(dtype)), stacked, within[axis], named, shape
-        )
-    array = (
-        zeros + jnp.broadcast_to(diagonal * jnp.eye(shape[-1], dtype=zeros.dtype), shape)
-        if diagonal
-        else zeros
-    )
-    array = cast(array, at_least_float32(dtype))
+        zeros = whole_zeros(leaf, shard, shape, real)
+    else:
+        zeros = _split_squares(placement.zeros_like(leaf, real), stacked, within[axis], named, shape)
+    array = zeros + jnp.broadcast_to(jnp.eye(shape[-1], dtype=real), shape) if identity else zeros
+    array = cast(array, at_least_float32(dtype_of(leaf)))
     return array if named is None else boxes.boxed_like(entry.box, np.ndim(leaf), (*stacked, *named), array)
 
 
@@ -70,7 +64,7 @@ def _named_axes(entry: Entry, axis: int, within: Axes) -> tuple[int | None, ...]
     shape = np.shape(entry.value)
     if (names := boxes.names_of(entry.box, len(shape))) is None:
         return None
-    fitting = [a for a in within if names[a] is not None and boxes.surely_fits(shape[axis], shape[a])]
+    fitting = [a for a in within if names[a] and boxes.surely_fits(entry.box, shape[axis], shape[a])]
     return (*sorted(fitting, key=lambda a: (a != axis, -shape[a])), None, None)[:2]
 
 
@@ -96,7 +90,5 @@ def _split_squares(
         common = 1 if along is None else math.gcd(zeros.shape[along], shape[-1])
         return jnp.repeat(values.reshape(*shape[:-2], common, -1).sum(-1), shape[-1] // common, -1)
 
-    rows, *columns = named or (axis, *(other for other in within if other != axis))
-    return jnp.expand_dims(line(rows), -1) + jnp.expand_dims(
-        sum(map(line, columns[1:]), line(columns[0])), -2
-    )
+    rows, *columns = map(line, named or (axis, *(other for other in within if other != axis)))
+    return jnp.expand_dims(rows, -1) + jnp.expand_dims(sum(columns[1:], columns[0]), -2)

@@ -207,7 +207,7 @@ def _on_mesh(
 
 
 def _placed_like(results: Arrays, inputs: Arrays) -> Arrays:
-    like_leaf = tuple(placed_like(array, inputs.like_leaf[0]) for array in results.like_leaf)
+    like_leaf = tuple(map(placed_like, results.like_leaf, inputs.like_leaf))
     return Arrays(like_leaf, jax.tree.map(placed_like, results.beside, inputs.beside))
 
 

@@ -247,6 +247,10 @@ class Step(Leaves):
         """What to store in place of `old`. All that a stage stores goes through this, or a slot."""
         return successor(new, old, self.context.gate)
 
+    def commit_in_box(self, new: jax.Array, old: Any) -> Any:
+        """The same where `old` may be in one of Flax's boxes, and lies in no tree like the parameters."""
+        return jax.tree.map(functools.partial(self.commit, new), old)
+
     def counted(self, count: jax.Array) -> jax.Array:
         """What to store in place of a count of the steps."""
         return self.commit(optax.safe_increment(count), count)

@@ -1,6 +1,5 @@
 """The loop for rules that need a whole layer at once: Muon, SOAP and users' own."""
 
-import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -107,12 +106,9 @@ def step_layers(
         pairs = zip(old, new, strict=True)
         return step.put(tree, [unslotted(slot_of(was).store(value, gate), was) for was, value in pairs])
 
-    def committed(new: jax.Array, old: Any) -> Any:
-        return jax.tree.map(functools.partial(step.commit, new), old)  # It may be in a box.
-
     def refiled(number: int, table: Any) -> Any:
         new = {step.names[i]: results[i].beside[number] for i, plan in enumerate(plans) if plan.shapes}
-        kept = {name: jax.tree.map(committed, arrays, table[name]) for name, arrays in new.items()}
+        kept = {name: jax.tree.map(step.commit_in_box, arrays, table[name]) for name, arrays in new.items()}
         return {**table, **kept} if kept else table
 
     trees = [tree for tree, _ in moments]

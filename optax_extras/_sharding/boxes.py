@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding
 
 from optax_extras._base.types import PyTree
@@ -34,15 +35,22 @@ def names_of(box: Any, rank: int) -> tuple[Any, ...] | None:
     """A name or `None` for each axis of the leaf in `box`, if that has names."""
     given = map(box.get_metadata().get, _NAMES) if _is_variable(box) else [getattr(box, "names", None)]
     names = next((names for names in given if isinstance(names, tuple | jax.P | NamedSharding)), None)
-    return None if names is None else _padded(names, rank)
+    return None if names is None or not any(_padded(names, rank)) else _padded(names, rank)
 
 
-def surely_fits(size: int, split_as: int) -> bool:
-    """Whether the devices that split an axis of `split_as` divide `size`, whichever mesh is made of them.
+def _mesh_of(box: Any) -> Any:
+    """The mesh that its names are for, which is empty if that is not known yet."""
+    mesh = getattr(box, "mesh", None) or jax.sharding.get_abstract_mesh()
+    return jax.typeof(jax.tree.leaves(box)[0]).sharding.mesh if mesh.empty else mesh
+
+
+def surely_fits(box: Any, size: int, split_as: int) -> bool:
+    """Whether the devices that split an axis of `split_as` divide `size`, however they are arranged.
 
     With only one device, this may be a program for a mesh of any size.
     """
-    return size % math.gcd(split_as, jax.device_count() * (jax.device_count() > 1)) == 0
+    devices = math.lcm(jax.device_count(), max(1, _mesh_of(box).size))
+    return size % math.gcd(split_as, devices if devices > 1 else split_as) == 0
 
 
 def boxed_like(box: Any, rank: int, sources: Sources, array: Any) -> Any:
@@ -65,18 +73,26 @@ def boxed_like(box: Any, rank: int, sources: Sources, array: Any) -> Any:
     )
 
 
+def boxed_by_layer(entry: paths.Entry, stacked: Sequence[int], array: jax.Array) -> Any:
+    """For an array that starts with the leaf's stacked axes, and is split along no others."""
+    names = names_of(entry.box, rank := np.ndim(entry.value))
+    if names is None or not any(names[axis] for axis in stacked):
+        return array
+    return boxed_like(entry.box, rank, (*stacked, *[None] * (array.ndim - len(stacked))), array)
+
+
 def _devices_by_axis(box: Any, rank: int) -> list[int | None]:
     """How many devices split each axis, where the mesh is known and has an axis of that name.
 
     A trainer that applies logical rules itself may trace `init` both inside and outside its mesh. It must get
     the same names, so its rules are not read.
     """
-    names, (array,) = names_of(box, rank) or (), jax.tree.leaves(box)
+    names, mesh = names_of(box, rank) or (), _mesh_of(box)
     if _is_variable(box) and box.eager_sharding:
-        (spec,) = jax.tree.leaves(sys.modules["flax.nnx"].get_partition_spec(box.copy(out_sharding=names)))
+        (spec,) = jax.tree.leaves(
+            sys.modules["flax.nnx"].get_partition_spec(box.copy(out_sharding=names, ref=False))
+        )
         names = _padded(spec, rank)
-    mesh = getattr(box, "mesh", None) or jax.sharding.get_abstract_mesh()
-    mesh = jax.typeof(array).sharding.mesh if mesh.empty else mesh
     axes = [() if name is None else name if isinstance(name, tuple | list) else (name,) for name in names]
     return [math.prod(map(mesh.shape.get, each)) if set(each) <= set(mesh.shape) else None for each in axes]
 
@@ -85,7 +101,7 @@ def fitting_axes(box: Any, leaf: Sequence[int], shape: Sequence[int]) -> Sources
     """For an array with the leaf's axes but shorter ones: those that can be split as the leaf's are."""
     axes = enumerate(zip(shape, leaf, _devices_by_axis(box, len(leaf)), strict=True))
     return [
-        axis if (surely_fits(size, whole) if devices is None else size % devices == 0) else None
+        axis if (surely_fits(box, size, whole) if devices is None else size % devices == 0) else None
         for axis, (size, whole, devices) in axes
     ]
 
