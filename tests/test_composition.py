@@ -80,12 +80,12 @@ def test_a_tuple_of_labels_is_a_tree():
 
 
 @pytest.mark.parametrize("inside", [True, False])
-def test_partition_keeps_optaxs_state_around_boxes(inside):
+def test_partition_takes_optaxs_state_around_boxes_but_leaves_no_box_empty(inside):
     params = {"w": linen.Partitioned(jnp.ones(2), (None,)), "v": jnp.ones(2)}
     labels = {"w": params["w"].replace_boxed("a") if inside else "a", "v": "b"}
-    assert types(ox.partition(PARTS, labels).init(params)) == types(
-        optax.partition(PARTS, labels).init(params)
-    )
+    ours, theirs = ox.partition(PARTS, labels), optax.partition(PARTS, labels)
+    assert types(ours.init(params)) == types(optax.partition(PARTS, {"w": "a", "v": "b"}).init(params))
+    assert_identical(train(ours, params, [params], theirs.init(params)), train(theirs, params, [params]))
 
 
 def test_partition_in_nnx_and_equinox():
@@ -209,9 +209,11 @@ def test_a_clip_survives_squares_that_overflow_after_the_guard(chain, wrapper):
     assert_close(run(tx, jnp.zeros(2), [jnp.array([3e16, 4e16])])[0], np.array([0.6, 0.8]))
 
 
-def test_a_clip_survives_squares_that_overflow_after_a_fixed_scale():
-    tx = ox.skip_nonfinite(optax.chain(ox.adamw(1.0, loss_scale=1e-4, max_grad_norm=1.0)))
-    assert_close(first_update(tx, jnp.zeros(2), jnp.array([3e16, 4e16])), -np.ones(2))
+@pytest.mark.parametrize("chain", [ox.chain, optax.chain])
+def test_a_guard_judges_the_gradient_without_its_fixed_scale(chain):
+    tx = ox.skip_nonfinite(chain(ox.adamw(1.0, loss_scale=1e-4, max_grad_norm=1.0)))
+    assert_close(first_update(tx, jnp.zeros(2), jnp.array([3e13, 4e13])), -np.ones(2))
+    assert_close(first_update(tx, jnp.zeros(2), jnp.array([3e16, 4e16])), np.zeros(2))
 
 
 @pytest.mark.parametrize("between", ["jit", "optax.apply_if_finite", "optax.chain", "chain"])

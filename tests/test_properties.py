@@ -68,7 +68,7 @@ def test_optimizer_follows_its_formula(name, data, leaves, seed, imaginary):
     params = [draw(shape, size) for shape, size, _ in leaves]
     gradients = [[draw(shape, size) for shape, _, size in leaves] for _ in range(7)]
     with jax.enable_x64():
-        actual, _ = train(CATALOGUE[name].factory(**options), params, gradients)
+        actual, _ = train(CATALOGUE[name].factory(**options, layout="names"), params, gradients)
     assert_close(actual, formulas.run(formula, params, gradients, **options), 1e-8, 1e-10)
 
 

@@ -13,7 +13,7 @@ _LIFT = 2.0**50
 
 
 def _usual_eigenvectors(matrix: jax.Array) -> jax.Array:
-    return lax.linalg.eigh(matrix)[0]
+    return jnp.linalg.eigh(matrix)[1]
 
 
 def _by_jacobi(matrix: jax.Array) -> jax.Array:
