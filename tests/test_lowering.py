@@ -61,7 +61,8 @@ def test_a_matrix_step_lowers_inside_a_users_shard_map(name, check_vma):
     tx, mesh = wide(name, shard_axes=P("x")), cpu_mesh()
     arguments, specs = inputs(tx, mesh)
     step = jax.shard_map(stepper(tx), mesh=mesh, in_specs=specs, out_specs=specs[:2], check_vma=check_vma)
-    assert lowered(step, *arguments).nr_devices == 4
+    for platform in PLATFORMS:  # Given several, JAX 0.10 lowers each platform's branch for them all.
+        assert lowered(step, *arguments, platforms=[platform]).nr_devices == 4
 
 
 def as_on_a_tpu(function):

@@ -59,6 +59,9 @@ def test_optimizer_follows_its_formula(name, data, leaves, seed, imaginary):
         drawn.pop("convention", None)
     options = data.draw(st.fixed_dictionaries(drawn))
     assume("b3" not in options or not all(0 < options[beta] <= 0.2 for beta in ("b1", "b2", "b3")))
+    if "max_dim" in options:  # The basis of a singular Gram matrix is arbitrary, so such an axis is left out.
+        singular = [n for shape, *_ in leaves for n in shape if shape[1:] and n * n > np.prod(shape) > 0]
+        options["max_dim"] = min([options["max_dim"], *(n - 1 for n in singular)])
     generator = np.random.default_rng(seed)
 
     def draw(shape, size):

@@ -151,12 +151,49 @@ def test_a_mesh_of_some_of_the_devices(kind):
         assert [square[...].sharding.shard_shape(square.shape) for square in squares] == [(8, 8), (64, 192)]
 
 
-def test_a_mask_in_boxes_still_fits_inside_freeze():
-    params = linen_params()
-    tx = ox.freeze(optax.adamw(0.1, mask=jax.tree.map(lambda w: w.ndim > 1, params)), FROZEN)
-    bare = ox.freeze(optax.adamw(0.1, mask=jax.tree.map(lambda w: w.ndim > 1, linen.unbox(params))), FROZEN)
-    expected = train(bare, linen.unbox(params), [linen.unbox(params)] * 2)[0]
-    assert_identical(linen.unbox(train(tx, params, [params] * 2)[0]), expected)
+def by_rank(params):
+    """Its values are inside the boxes."""
+    return jax.tree.map(lambda w: w.ndim > 1, params)
+
+
+MUON, ADAM = ox.muon(0.1, **STACKED), optax.adam(0.1)
+# These are outside the boxes, and one stands for a whole layer.
+LABELS = {"bias": True, "embedding": False, "kernel": True, "proj": False}
+HIDING = {
+    "labels": ox.partition({True: ox.muon(0.1, layout="names"), False: ADAM}, LABELS),
+    "a function": ox.partition({True: MUON, False: ADAM}, by_rank),
+    "optax's labels": optax.partition({True: ox.muon(0.1, layout="names"), False: ADAM}, LABELS),
+    "optax's function": optax.partition({True: MUON, False: ADAM}, by_rank),
+    "a mask in freeze": ox.freeze(optax.adamw(0.1, mask=by_rank), FROZEN),
+    "a cycle in freeze": ox.freeze(ox.accumulate(ox.with_weight_average(ADAM, 0.5), 2), FROZEN),
+}
+WRAPPERS = {
+    "bare": lambda tx: tx,
+    "guard": ox.skip_nonfinite,
+    "cycle": lambda tx: ox.accumulate(seven_bytes(tx), 2),
+}
+
+
+@pairwise(hiding=HIDING, wrapper=WRAPPERS, library=["nnx", "linen"])
+def test_gradients_in_boxes_step_as_bare_ones_however_leaves_are_hidden(hiding, wrapper, library):
+    tx, mesh = WRAPPERS[wrapper](HIDING[hiding]), cpu_mesh((1, 1), ("x", "y"))
+    params, *gradients = (random_tree(seed, SHAPES) for seed in range(3))
+    in_boxes = [boxed(library, mesh, tree) for tree in (params, *gradients)]
+    found = train(tx, in_boxes[0], in_boxes[1:])
+    assert jax.tree.structure(found[1]) == jax.tree.structure(tx.init(in_boxes[0]))
+    assert_close(jax.tree.leaves(found[0]), jax.tree.leaves(train(tx, params, gradients)[0]))
+
+
+@pytest.mark.parametrize("name", ["a function", "a cycle in freeze"])
+def test_a_state_with_its_holes_in_boxes_goes_on_as_it_is(name, monkeypatch):
+    """Earlier releases made those, and pickles keep them."""
+    tx, params = HIDING[name], boxed("linen", cpu_mesh((1, 1), ("x", "y")), random_tree(0, SHAPES))
+    with monkeypatch.context() as patch:
+        patch.setattr("optax_extras._tree.holes.bare", lambda state: state)
+        earlier = tx.init(params)
+    found = train(tx, params, [params] * 2, earlier)
+    assert jax.tree.structure(found[1]) == jax.tree.structure(earlier) != jax.tree.structure(tx.init(params))
+    assert_identical(found[0], train(tx, params, [params] * 2)[0])
 
 
 @pytest.mark.parametrize("name", SAVED)

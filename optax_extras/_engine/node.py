@@ -87,10 +87,8 @@ class Node(Frozen):
             context = context._replace(held=context.held._replace(weight_is_used=True))
         nodes = functools.partial(self.descendants, updates if params is None else params, context)
         context = context._replace(nodes=nodes, unrounded=None if params is None else {})
-        boxed = holes.boxed(holes.boxed(state, updates), params)
-        updates, new = self.run(updates, boxed, params, context)
-        updates = rounded(updates, params, context, is_last=not context.held.rounded_later)
-        return updates, new if boxed is state else holes.bare(new)
+        updates, state = self.run(updates, state, params, context)
+        return rounded(updates, params, context, is_last=not context.held.rounded_later), state
 
     def transformation(self) -> Transformation:
         return Transformation(self.init, self.update)

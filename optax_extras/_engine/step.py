@@ -26,7 +26,7 @@ from optax_extras._numerics.dtypes import (
 )
 from optax_extras._sharding.placement import split_like, varying_axes
 from optax_extras._sharding.splits import ShardSpec, Split, split_of
-from optax_extras._tree import paths
+from optax_extras._tree import holes, paths
 from optax_extras._tree.paths import Entry
 from optax_extras._tree.rows import SparseRows, flatten_rows, sum_duplicates
 
@@ -50,6 +50,7 @@ class Step(Leaves):
         self._given, self._structure = jax.tree.flatten(updates, is_leaf=paths.is_entry)
         self.tree = paths.with_none_hidden(updates) if params is None else params
         places = paths.entries(updates)
+        self._has_boxes = any(place.box is not None for place in places)
         self.found = paths.entries(self.tree)
         self._weights = self._given if params is None else self._flatten(params, "parameters")
 
@@ -186,12 +187,16 @@ class Step(Leaves):
 
     def leaves_of(self, tree: PyTree, what: str) -> list[Any]:
         """`take`, for leaves of any shape."""
-        flat = self._flatten(tree, what)
+        flat = self._flatten(self._with_boxed_holes(tree), what)
         return [flat[position] for position in self._positions]
 
     def put(self, tree: PyTree, values: Sequence[Any]) -> PyTree:
         """`tree` with `values` in place of the leaves that `take` gives."""
-        return self._fill(self._flatten(tree, "state"), values)
+        filled = self._fill(self._flatten(boxed := self._with_boxed_holes(tree), "state"), values)
+        return filled if boxed is tree else holes.bare(filled)
+
+    def _with_boxed_holes(self, tree: PyTree) -> PyTree:
+        return holes.boxed_as(self._structure.unflatten(self._given), tree) if self._has_boxes else tree
 
     def _fill(self, flat: list[Any], values: Sequence[Any]) -> PyTree:
         for position, value in zip(self._positions, values, strict=True):

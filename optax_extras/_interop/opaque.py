@@ -20,7 +20,7 @@ from optax_extras._interop import hidden_scales, lookahead
 from optax_extras._numerics.dtypes import dtype_of, firmly_typed, is_half, widened, wider
 from optax_extras._sharding.placement import allocated, zeros_of
 from optax_extras._state import Role, find, unboxed, walk
-from optax_extras._tree import paths
+from optax_extras._tree import holes, paths
 from optax_extras._tree.rows import SparseRows, flatten_rows
 from optax_extras._xla.early_choice import choosing_early
 from optax_extras._xla.tracing import switch_or_idle
@@ -130,11 +130,21 @@ class Opaque(Node):
             return paths.map_entries(waiting, updates) if now and len(listed) > len(earlier) else updates
 
         updates = lookahead.as_taken(in_float32(updates, not is_narrow), state)
-        with HELD(_interned(context.held)):
-            updates, state = optax.with_extra_args_support(self.tx).update(
-                updates, state, params, **as_passed(context.extra)
-            )
+        updates, state = self._update(updates, state, params, context, context.extra)
         return in_float32(updates, is_narrow), state
+
+    def _update(
+        self, updates: PyTree, state: PyTree, params: PyTree, context: Context, extra: Any
+    ) -> tuple[PyTree, PyTree]:
+        boxed = state
+        if holes.may_need_boxes(state, updates):  # Only its `init` knows which holes it has put into boxes.
+            seen = updates if params is None else params
+            with HELD(context.held._replace(note=_ignore)):
+                boxed = holes.boxed_as(jax.eval_shape(lambda: self.tx.init(seen)), state)
+        with HELD(_interned(context.held)):
+            tx = optax.with_extra_args_support(self.tx)
+            updates, new = tx.update(updates, boxed, params, **as_passed(extra))
+        return updates, new if boxed is state else holes.bare(new)
 
     def _with_rounding_taken_over(self, state: PyTree, params: PyTree, context: Context) -> Context:
         """If one of our stages in `tx` applies the learning rate, our outermost node does the rounding."""
@@ -156,13 +166,7 @@ class Opaque(Node):
         updates = lookahead.as_taken(updates, state)
         loaded = jax.tree.map(lambda leaf: leaf.load() if is_slot(leaf) else leaf, state, is_leaf=is_slot)
         updates, loaded = hidden_scales.told(updates, loaded, context.skipped)
-
-        def step() -> tuple[PyTree, PyTree]:
-            with HELD(_interned(context.held)):
-                return optax.with_extra_args_support(self.tx).update(
-                    updates, loaded, params, **as_passed(extra)
-                )
-
+        step = functools.partial(self._update, updates, loaded, params, context, extra)
         staged = is_traced(gate) and all(map(is_traced, jax.tree.leaves(state)))
         if staged and find(state, lambda spec: spec.ours) and not hidden_scales.holds_one(state):
             (changes, new), chosen = choosing_early(step, jax.tree.leaves(state, is_slot), gate)

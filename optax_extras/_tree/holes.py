@@ -1,7 +1,7 @@
 """A state keeps its holes out of Flax's boxes, since a trainer takes every box for an array.
 
 A hole is an `optax.MaskedNode`, where a stage has no moment for a leaf. If the gradients come in boxes, as in
-Linen, the holes go back into theirs for one step, so that all the trees have the same structure.
+Linen, the holes go back into theirs while a stage reads them, so that its trees have one structure.
 """
 
 from typing import Any
@@ -28,25 +28,23 @@ def bare(state: PyTree) -> PyTree:
     return jax.tree.map(opened, state, is_leaf=paths.is_box)
 
 
-def boxed(state: PyTree, params: PyTree) -> PyTree:
-    """`state` with each bare hole in its parameter's box. If there is none, the result is `state` itself."""
-    has_boxes = any(map(paths.is_box, places := jax.tree.leaves(params, _is_place)))
-    if not (has_boxes and any(map(paths.is_hidden, jax.tree.leaves(state, _is_place)))):
-        return state
+def may_need_boxes(state: PyTree, gradients: PyTree) -> bool:
+    has_boxes = any(map(paths.is_box, jax.tree.leaves(gradients, _is_place)))
+    return has_boxes and any(map(paths.is_hidden, jax.tree.leaves(state, _is_place)))
+
+
+def boxed_as(model: PyTree, tree: PyTree) -> PyTree:
+    """`tree` with a box around each hole where `model` has one, or `tree` itself if none needs it."""
     changed = []
 
-    def is_like_params(node: Any) -> bool:
-        may_be = type(node) is type(params) or len(places) == 1  # Spares most nodes the comparison.
-        return may_be and paths.same_structure(node, params, _is_place)
-
-    def in_its_box(node: Any, param: Any) -> Any:
-        if not (paths.is_hidden(node) and paths.is_box(param)):
+    def in_its_box(place: Any, node: Any) -> Any:
+        if not (paths.is_hidden(node) and paths.is_box(place)):
             return node
         changed.append(node)
-        return jax.tree.map(lambda _: node, param, is_leaf=paths.is_entry)
+        return jax.tree.map(lambda _: node, place, is_leaf=paths.is_entry)
 
-    def like_params(node: Any) -> Any:
-        return jax.tree.map(in_its_box, node, params, is_leaf=_is_place) if is_like_params(node) else node
-
-    result = jax.tree.map(like_params, state, is_leaf=is_like_params)
-    return result if changed else state
+    try:
+        result = jax.tree.map(in_its_box, model, tree, is_leaf=_is_place)
+    except ValueError:  # The trees differ in more than that, which their reader will say.
+        return tree
+    return result if changed else tree

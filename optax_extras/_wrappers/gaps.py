@@ -15,7 +15,7 @@ from optax_extras._base.types import Path, PyTree, is_traced
 from optax_extras._numerics.dtypes import dtype_of, is_inexact
 from optax_extras._sharding.placement import zeros_of
 from optax_extras._sharding.splits import on_any_device
-from optax_extras._tree import paths
+from optax_extras._tree import holes, paths
 from optax_extras._xla.tracing import switch_or_idle
 
 # Takes the gradients, and for each gap that was filled whether that leaf moves. Gives updates and a state.
@@ -26,7 +26,7 @@ def _filled(gradients: PyTree, sums: PyTree, params: PyTree) -> tuple[PyTree, di
     """`gradients` with zeros for each `None` whose sum may hold something, and whether each does."""
     weights, pending = {entry.path: entry.value for entry in paths.entries(params)}, {}
     structure: Any = jax.tree.structure(gradients, paths.is_entry)
-    parts = iter(structure.flatten_up_to(sums))
+    parts = iter(structure.flatten_up_to(holes.boxed_as(gradients, sums)))
 
     def zeros(path: Path, total: Any) -> jax.Array | None:
         weight = weights.get(path, total)

@@ -1,5 +1,7 @@
 """Decompositions of a square matrix, in the forms that each platform's own routines need."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -40,7 +42,22 @@ def _q_with_a_floor(matrix: jax.Array) -> jax.Array:
     return _q(matrix + jnp.eye(len(matrix), dtype=matrix.dtype) / _LIFT)
 
 
+@jax.custom_batching.custom_vmap
+def _q_of_a_large_matrix(matrix: jax.Array) -> jax.Array:
+    return _q(matrix)
+
+
+@_q_of_a_large_matrix.def_vmap
+def _one_at_a_time(layers: int, _: Any, batch: jax.Array) -> tuple[jax.Array, bool]:
+    """jaxlib takes a GPU's kernel for small matrices if there are at most 128 rows for each layer.
+
+    Otherwise it goes through the layers itself, without the copies that a loop of ours makes.
+    """
+    is_taken_for_small = batch.shape[-1] // layers <= 128
+    return lax.map(_q_of_a_large_matrix, batch) if is_taken_for_small else jax.vmap(_q)(batch), True
+
+
 def q_factor(matrix: jax.Array) -> jax.Array:
-    """For elements of at most 1. Given enough layers, JAX would take a GPU's kernel for small matrices."""
-    on_gpu = _q if len(matrix) <= _SMALL else jax.custom_batching.sequential_vmap(_q)
+    """The Q of a QR decomposition, for elements of at most 1."""
+    on_gpu = _q if len(matrix) <= _SMALL else _q_of_a_large_matrix
     return lax.platform_dependent(matrix, cpu=_q, cuda=on_gpu, rocm=on_gpu, default=_q_with_a_floor)
