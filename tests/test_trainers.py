@@ -165,7 +165,7 @@ HIDING = {
     "optax's labels": optax.partition({True: ox.muon(0.1, layout="names"), False: ADAM}, LABELS),
     "optax's function": optax.partition({True: MUON, False: ADAM}, by_rank),
     "a mask in freeze": ox.freeze(optax.adamw(0.1, mask=by_rank), FROZEN),
-    "a cycle in freeze": ox.freeze(ox.accumulate(ox.with_weight_average(ADAM, 0.5), 2), FROZEN),
+    "a cycle in freeze": ox.freeze(ox.accumulate(ox.with_master_weights(ADAM), 2), FROZEN),
 }
 WRAPPERS = {
     "bare": lambda tx: tx,

@@ -187,15 +187,16 @@ class Step(Leaves):
 
     def leaves_of(self, tree: PyTree, what: str) -> list[Any]:
         """`take`, for leaves of any shape."""
-        flat = self._flatten(self._with_boxed_holes(tree), what)
+        flat = self._flatten(self.with_boxed_holes(tree), what)
         return [flat[position] for position in self._positions]
 
     def put(self, tree: PyTree, values: Sequence[Any]) -> PyTree:
         """`tree` with `values` in place of the leaves that `take` gives."""
-        filled = self._fill(self._flatten(boxed := self._with_boxed_holes(tree), "state"), values)
+        filled = self._fill(self._flatten(boxed := self.with_boxed_holes(tree), "state"), values)
         return filled if boxed is tree else holes.bare(filled)
 
-    def _with_boxed_holes(self, tree: PyTree) -> PyTree:
+    def with_boxed_holes(self, tree: PyTree) -> PyTree:
+        """A tree of the state, with its holes in the boxes that the gradients have there."""
         return holes.boxed_as(self._structure.unflatten(self._given), tree) if self._has_boxes else tree
 
     def _fill(self, flat: list[Any], values: Sequence[Any]) -> PyTree:

@@ -68,7 +68,8 @@ class MasterWeights(WeightKeeper):
         stored, dtypes = step.take(state.master), held_dtypes(step)
         current = list(map(current_master, stored, step.params, dtypes))
         context = with_weights_kept(step.context)
-        inner_state = self.run_inner(step, state.inner_state, context, step.put(state.master, current))
+        seen = step.put(step.with_boxed_holes(state.master), current)
+        inner_state = self.run_inner(step, state.inner_state, context, seen)
         moved = [
             step.commit(master + cast(change, master.dtype), old)
             for master, change, old in zip(current, step.updates, stored, strict=True)
