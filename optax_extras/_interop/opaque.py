@@ -139,7 +139,8 @@ class Opaque(Node):
         boxed = state
         if holes.may_need_boxes(state, updates):  # Only its `init` knows which holes it has put into boxes.
             seen = updates if params is None else params
-            with HELD(context.held._replace(note=_ignore)):
+            # If that cannot be traced, it has most likely put none there. Otherwise its `update` will fail.
+            with HELD(context.held._replace(note=_ignore)), contextlib.suppress(Exception):
                 boxed = holes.boxed_as(jax.eval_shape(lambda: self.tx.init(seen)), state)
         with HELD(_interned(context.held)):
             tx = optax.with_extra_args_support(self.tx)
