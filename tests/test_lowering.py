@@ -91,7 +91,14 @@ def test_a_tpus_eigenvectors_inside_a_checked_shard_map():
     assert_close(abs(np.sum(as_on_a_tpu(mapped)(gram) * q, 0)), np.ones(260), atol=1e-3)
 
 
-@pytest.mark.parametrize("solver", ["ascending_eigenvectors", "q_factor"])
+def test_eigenvectors_that_an_accelerator_leaves_askew_are_made_orthonormal(monkeypatch):
+    askew = jnp.array([[0.0, 0.6, 1.0], [0.0, 0.8, 0.0], [1.0, 0.0, 0.0]])
+    monkeypatch.setattr(jnp.linalg, "eigh", lambda matrix: (None, askew[jnp.array([2, 0, 1])] + 0 * matrix))
+    q = as_on_a_tpu(lambda gram: bases.eigenvectors(gram))(jnp.eye(3))
+    assert_close(abs(q), np.eye(3)[[2, 0, 1]])
+
+
+@pytest.mark.parametrize("solver", ["descending_eigenvectors", "q_factor"])
 def test_a_run_goes_on_after_a_solver_fails(solver, monkeypatch):
     tx, (params, *gradients) = ox.soap(0.1, refresh_every=2), (random_tree(i, (5, 3)) for i in range(5))
     monkeypatch.setattr(bases, solver, lambda matrix: matrix * np.nan)

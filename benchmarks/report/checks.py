@@ -74,6 +74,20 @@ def _rotation_error(size: int) -> float:
     return _distance(state.rotated_mu, left.T @ second @ right)
 
 
+def _departure(state: Any) -> float:
+    bases = [np.asarray(basis, float) for basis in jax.tree.leaves(state.bases)]
+    return float(np.max([np.abs(q.mT @ q - np.eye(q.shape[-1])).max() for q in bases]))
+
+
+def _departure_on_uneven_rows(size: int) -> float:
+    """Of the first bases and of refreshed ones, for four layers whose rows' sizes span 17 decades."""
+    tx = ox.scale_by_soap(refresh_every=1, stacked=1)
+    gradient = _normal(0, 4, size, 64) * np.logspace(0, -17, size, dtype=np.float32)[:, None]
+    update = jax.jit(tx.update)
+    first = update(gradient, tx.init(gradient))[1]
+    return float(np.max([_departure(first), _departure(update(gradient, first)[1])]))
+
+
 def departure_from_orthonormal(compiled: Callable[..., Any] = jax.jit) -> float:
     """The most that `QᵀQ` departs from the identity, for a table whose rare rows have tiny Gram entries."""
     tx, random, worst = ox.scale_by_soap(b2=0.5, refresh_every=5), np.random.default_rng(0), 0.0
@@ -82,8 +96,7 @@ def departure_from_orthonormal(compiled: Callable[..., Any] = jax.jit) -> float:
         gradient = np.zeros((256, 32), np.float32)
         np.add.at(gradient, np.minimum(random.zipf(1.5, 16), 256) - 1, random.standard_normal((16, 32)))
         state = update(gradient, state)[1]
-        for q in (np.asarray(basis, float) for basis in jax.tree.leaves(state.bases)):
-            worst = np.maximum(worst, np.abs(q.T @ q - np.eye(len(q))).max())
+        worst = np.maximum(worst, _departure(state))
     return float(worst)
 
 
@@ -152,6 +165,9 @@ def arithmetic(short: bool) -> Iterator[Check]:
     )
     yield Check("SOAP: the relative error of a rotation", lambda: _rotation_error(size), 1e-4)
     yield Check("SOAP: how far a sparse table's bases are from orthonormal", departure_from_orthonormal, 1e-4)
+    yield Check(
+        "SOAP: the same for rows of very different sizes", lambda: _departure_on_uneven_rows(size), 1e-4
+    )
     formats = {
         "24-bit weights and 8-bit moments": lambda tx: ox.with_master_weights(
             ox.with_8bit_state(tx), bits=24

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_extras._xla.decompositions import ascending_eigenvectors, q_factor
+from optax_extras._xla.decompositions import descending_eigenvectors, q_factor
 
 
 def _distinct(sizes: jax.Array) -> jax.Array:
@@ -36,7 +36,7 @@ def _basis(decompose: Callable[[jax.Array], jax.Array], matrix: jax.Array) -> ja
 @jax.custom_jvp
 def eigenvectors(gram: jax.Array) -> jax.Array:
     """As columns, the largest eigenvalue's first."""
-    return _basis(lambda matrix: ascending_eigenvectors(matrix)[:, ::-1], gram)
+    return _basis(descending_eigenvectors, gram)
 
 
 @eigenvectors.defjvp

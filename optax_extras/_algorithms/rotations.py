@@ -49,6 +49,6 @@ def refreshed(is_first: jax.Array, axis: int, cut: Cut, *arrays: jax.Array) -> t
     m = rotated_back(m, axis, q, cut)
     columns = cut.times(lambda left, right: contract(left, right, 1), gram, q)
     order = jnp.argsort(-sum_over_devices(jnp.sum(q.conj() * columns, 0).real, cut.mesh_axes))
-    ways = (partial(cut.on_whole, decompose) for decompose in (eigenvectors, orthonormalized))
-    q = lax.cond(is_first, *ways, jnp.where(is_first, gram, columns[:, order]))
+    first = partial(cut.on_whole, eigenvectors, columns)  # `q` starts as the identity, so these are `gram`.
+    q = lax.cond(is_first, first, lambda: cut.on_whole(orthonormalized, columns[:, order]))
     return q, rotated(m, axis, q, cut), jnp.take(cut.joined(v, axis), cut.own(order, 0), axis, mode="clip")

@@ -22,7 +22,7 @@ def _by_jacobi(matrix: jax.Array) -> jax.Array:
     return lax.linalg.eigh(matrix, implementation=lax.linalg.EighImplementation.JACOBI)[0]
 
 
-def ascending_eigenvectors(matrix: jax.Array) -> jax.Array:
+def _ascending_eigenvectors(matrix: jax.Array) -> jax.Array:
     """A TPU's method for large matrices has loops that fail the checks of a user's `shard_map`."""
     if len(matrix) <= _SMALL or not varying_axes(matrix):
         return _usual_eigenvectors(matrix)
@@ -34,7 +34,7 @@ def _q(matrix: jax.Array) -> jax.Array:
 
 
 def _q_with_a_floor(matrix: jax.Array) -> jax.Array:
-    """XLA's own QR does not rescale what is left of a column, and fails where the squares of that underflow.
+    """XLA's QR and cuBLAS's do not rescale what is left of a column, and fail where its squares underflow.
 
     The rare rows of a table decay through every size, so lifting them is not enough. What this adds is 2²⁶
     times smaller than float32's rounding of the largest element.
@@ -44,7 +44,7 @@ def _q_with_a_floor(matrix: jax.Array) -> jax.Array:
 
 @jax.custom_batching.custom_vmap
 def _q_of_a_large_matrix(matrix: jax.Array) -> jax.Array:
-    return _q(matrix)
+    return _q_with_a_floor(matrix)
 
 
 @_q_of_a_large_matrix.def_vmap
@@ -54,10 +54,21 @@ def _one_at_a_time(layers: int, _: Any, batch: jax.Array) -> tuple[jax.Array, bo
     Otherwise it goes through the layers itself, without the copies that a loop of ours makes.
     """
     is_taken_for_small = batch.shape[-1] // layers <= 128
-    return lax.map(_q_of_a_large_matrix, batch) if is_taken_for_small else jax.vmap(_q)(batch), True
+    return lax.map(_q_of_a_large_matrix, batch) if is_taken_for_small else jax.vmap(_q_with_a_floor)(
+        batch
+    ), True
 
 
 def q_factor(matrix: jax.Array) -> jax.Array:
     """The Q of a QR decomposition, for elements of at most 1."""
-    on_gpu = _q if len(matrix) <= _SMALL else _q_of_a_large_matrix
+    on_gpu = _q_with_a_floor if len(matrix) <= _SMALL else _q_of_a_large_matrix
     return lax.platform_dependent(matrix, cpu=_q, cuda=on_gpu, rocm=on_gpu, default=_q_with_a_floor)
+
+
+def descending_eigenvectors(matrix: jax.Array) -> jax.Array:
+    """Where rows differ greatly in size, cuSOLVER's eigenvectors can be far from orthogonal.
+
+    A QR decomposition mends that, and changes orthogonal ones only in sign. LAPACK's need none.
+    """
+    vectors = _ascending_eigenvectors(matrix)[:, ::-1]
+    return lax.platform_dependent(vectors, cpu=lambda vectors: vectors, default=q_factor)
