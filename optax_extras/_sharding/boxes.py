@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding
 
 from optax_extras._base.types import PyTree
 from optax_extras._tree import paths
+from optax_extras._tree.paths import is_nnx_variable
 
 # For each axis of an array, the axis of the leaf whose split it takes, if any.
 Sources: TypeAlias = Sequence[int | None]
@@ -23,17 +24,13 @@ _NAMES = ("optimizer_sharding", "out_sharding")
 _ABOUT_NO_AXIS = ("mesh", "sharding_rules", "eager_sharding", "hijax", "ref")
 
 
-def _is_variable(node: Any) -> bool:
-    return bool((nnx := sys.modules.get("flax.nnx")) and isinstance(node, nnx.Variable))  # Flax is optional.
-
-
 def _padded(names: Any, rank: int) -> tuple[Any, ...]:
     return (*(names.spec if isinstance(names, NamedSharding) else names), *[None] * rank)[:rank]
 
 
 def names_of(box: Any, rank: int) -> tuple[Any, ...] | None:
     """A name or `None` for each axis of the leaf in `box`, if that has names."""
-    given = map(box.get_metadata().get, _NAMES) if _is_variable(box) else [getattr(box, "names", None)]
+    given = map(box.get_metadata().get, _NAMES) if is_nnx_variable(box) else [getattr(box, "names", None)]
     names = next((names for names in given if isinstance(names, tuple | jax.P | NamedSharding)), None)
     return None if names is None or not any(_padded(names, rank)) else _padded(names, rank)
 
@@ -64,7 +61,7 @@ def boxed_like(box: Any, rank: int, sources: Sources, array: Any) -> Any:
 
     if names_of(box, rank) is None:
         return array
-    if not _is_variable(box):
+    if not is_nnx_variable(box):
         return box.replace(value=array, names=taken(box.names))
     metadata = box.get_metadata()
     kept = {key: metadata[key] for key in _ABOUT_NO_AXIS if key in metadata}
@@ -88,7 +85,7 @@ def _devices_by_axis(box: Any, rank: int) -> list[int | None]:
     the same names, so its rules are not read.
     """
     names, mesh = names_of(box, rank) or (), _mesh_of(box)
-    if _is_variable(box) and box.eager_sharding:
+    if is_nnx_variable(box) and box.eager_sharding:
         (spec,) = jax.tree.leaves(
             sys.modules["flax.nnx"].get_partition_spec(box.copy(out_sharding=names, ref=False))
         )

@@ -61,10 +61,14 @@ def children(node: Any) -> list[tuple[str, Any]] | None:
     return [(key_name(keys), child) for keys, child in flat]
 
 
+def is_nnx_variable(node: Any) -> bool:
+    return bool((nnx := sys.modules.get("flax.nnx")) and isinstance(node, nnx.Variable))  # Flax is optional.
+
+
 def is_box(node: Any) -> bool:
     """Whether `node` is one of Flax's boxes, which add nothing to a path: NNX has them at `init` only."""
-    nnx, meta = sys.modules.get("flax.nnx"), sys.modules.get("flax.core.meta")  # Flax is optional.
-    return bool((nnx and isinstance(node, nnx.Variable)) or (meta and isinstance(node, meta.AxisMetadata)))
+    meta = sys.modules.get("flax.core.meta")
+    return is_nnx_variable(node) or bool(meta and isinstance(node, meta.AxisMetadata))
 
 
 def entries(tree: PyTree, is_leaf: Any = is_entry) -> list[Entry]:

@@ -53,10 +53,9 @@ def _one_at_a_time(layers: int, _: Any, batch: jax.Array) -> tuple[jax.Array, bo
 
     Otherwise it goes through the layers itself, without the copies that a loop of ours makes.
     """
-    is_taken_for_small = batch.shape[-1] // layers <= 128
-    return lax.map(_q_of_a_large_matrix, batch) if is_taken_for_small else jax.vmap(_q_with_a_floor)(
-        batch
-    ), True
+    if batch.shape[-1] // layers <= 128:
+        return lax.map(_q_of_a_large_matrix, batch), True
+    return jax.vmap(_q_with_a_floor)(batch), True
 
 
 def q_factor(matrix: jax.Array) -> jax.Array:
