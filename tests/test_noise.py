@@ -1,6 +1,7 @@
 """The random bits behind stochastic rounding and the estimates of curvature."""
 
 import functools
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,10 @@ import optax
 import pytest
 
 import optax_extras as ox
-from optax_extras._engine import noise
-from optax_extras._xla import separation
-from support import assert_identical, random_tree, seven_bytes, train
+from optax_extras._curvature.probes import random_bits
+from optax_extras._engine.noise import Noise, seed_of
+from optax_extras._xla.jaxprs import equations, is_variable
+from support import assert_identical, seven_bytes, stepper, train
 
 pytestmark = pytest.mark.optimized
 
@@ -20,19 +22,56 @@ pytestmark = pytest.mark.optimized
 def test_noise_does_not_repeat_after_2_to_the_32_elements(shape):
     @jax.jit
     def corners(seeds):  # The compiler computes these alone.
-        bits = noise.random_bits(jnp.broadcast_to(0.0, shape), seeds)
+        bits = random_bits(jnp.broadcast_to(0.0, shape), seeds)
         return [bits[(row, *[0] * (len(shape) - 2))][:4096] for row in (0, shape[0] // 2, 1)]
 
     rows = np.array(corners(jnp.array([1, 2], np.uint32)))
     assert len(np.unique(rows)) > rows.size - 3 and np.abs(np.corrcoef(rows) - np.eye(3)).max() < 0.06
 
 
-def test_keeping_large_leaves_apart_changes_no_bit(monkeypatch):
-    params, *gradients = (random_tree(s, {"a": (4, 2, 128), "b": (8,)}, jnp.bfloat16) for s in range(3))
-    expected = train(tx := seven_bytes(ox.adamw(1e-3)), params, gradients)
-    monkeypatch.setattr(separation, "_APART", 1024)
-    jax.clear_caches()
-    assert_identical(train(tx, params, gradients), expected)
+def test_a_large_leafs_probe_has_the_bits_of_a_small_one():
+    seeds = jnp.array([1, 2], np.uint32)
+    large, small = (random_bits(jnp.zeros((rows, 1024)), seeds) for rows in (512, 4))
+    assert_identical(large[:4], small)
+
+
+def uniform(shape, count=0, path="a", draw=0):
+    return np.asarray(Noise.of(seed_of(count), (path,), draw=draw).uniform(jnp.zeros(shape), margin=0), float)
+
+
+@pytest.mark.parametrize("shape", [(2**16,), (256, 256), (16, 64, 64), (2**14, 4)])
+@pytest.mark.parametrize("count", range(3))
+def test_roundings_are_unrelated_between_neighbours_steps_leaves_and_draws(shape, count):
+    noise = uniform(shape, count)
+    others = [np.roll(noise, 1, axis) for axis in range(len(shape))]
+    others += [uniform(shape, count + 1), uniform(shape, count, "b")]
+    others += [uniform(shape, count, draw=draw) for draw in (-1, 1, 2, 3, 4)]
+    assert max(abs(np.corrcoef(noise.ravel(), other.ravel())[0, 1]) for other in others) < 0.06
+    # Muon would amplify errors of low rank. Independent ones give a norm of 2·√256 deviations.
+    assert np.linalg.norm(noise.reshape(256, 256) - 0.5, 2) < 1.1 * 32 / 12**0.5
+
+
+def test_one_elements_draws_are_fair_and_independent_over_the_steps():
+    def draws(count):
+        return [Noise.of(seed_of(count), ("a",), draw=n).uniform(jnp.zeros(()), margin=0) for n in range(5)]
+
+    halves = np.array(jax.vmap(draws)(jnp.arange(2**16))) < 0.5
+    shares = np.bincount(2 ** np.arange(5) @ halves) / 2**16
+    assert np.abs(32 * shares - 1).max() < 0.08
+
+
+def test_equal_leaves_compile_to_equal_kernels():
+    """Each leaf's stream is an operand. As a constant inside its kernel, it would make that one of a kind."""
+    params, tx = [jnp.ones((16, 128), jnp.bfloat16)] * 2, seven_bytes(ox.adamw(1e-3))
+    program = jax.make_jaxpr(stepper(tx))(params, tx.init(params), params)
+    streams = {zlib.crc32(repr((name,)).encode()) for name in "01"}
+    uses = [
+        (equation.primitive.name, int(operand.val))
+        for equation in equations(program)
+        for operand in equation.invars
+        if not is_variable(operand) and operand.aval.dtype == np.uint32 and int(operand.val) in streams
+    ]
+    assert set(uses) == {("optimization_barrier", stream) for stream in streams}
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def exported(tx, platform):
 
 @pytest.mark.parametrize(
     ("name", "trick"),
-    [("lamb", "optimization_barrier"), ("lamb", "reshape.*48x128x8"), ("adan", r"slice.*48x1024")],
+    [("lamb", "optimization_barrier"), ("lamb", "reshape.*48x128x8")],
 )
 def test_a_cpus_tricks_stay_out_of_other_targets(name, trick):
     found = {

@@ -86,40 +86,19 @@ def test_a_matrix_example_follows_its_formula(make, formula):
         assert_close(found, w - 0.1 * sum(formula(np.array(grads[:t])) for t in (1, 2, 3)), 1e-6, 1e-6)
 
 
-class Hidden(rules.Muon):
-    """Inside `jit`, the library cannot see the one call of `orthogonalize`."""
-
-    def step(self, t, g, mu):
-        return jax.jit(super().step)(t, g, mu)
-
-
-hidden_muon = ox.register("hidden_muon", Hidden)
 FUSED = {"experts": (2, 4, 2, 8), "fused": (4, 2, 2, 6), "scale": (4, 2)}
 READING = {"stacked": {"experts": (0, 2), "fused": (1,), "scale": (1,)}, "input_axes": (0,)}
 SPLITS = {"splits": {"experts": 1, "fused": (4, 1, 1), "scale": 1}}
 
 
-@pytest.mark.parametrize("make", [rules.own_muon, hidden_muon])
-def test_muon_as_a_rule_is_ours(make):
+def test_muon_as_a_rule_is_ours():
+    make = rules.own_muon
     params, *gradients = (random_tree(seed, FUSED) for seed in range(4))
     options = READING | SPLITS | {"weight_decay": 0.1, "adam_learning_rate": 0.01, "adam_weight_decay": 1.0}
     found, expected = (train(each(0.1, **options), params, gradients)[0] for each in (make, ox.muon))
     assert_close(found, expected, atol=1e-5)
     assert re.search(r"scale .* adamw +0.01 ", table := repr(ox.describe(make(0.1, **options), params)))
     assert "2 × (4→8) + 4 × (4→2)" in table
-
-
-def test_only_the_matrix_travels_for_a_rule_that_just_orthogonalises():
-    mesh = cpu_mesh()
-    w = place(random_tree(0, (4, 8, 16)), mesh, P(None, "x"))
-
-    def sent(make):
-        tx = make(0.1, stacked=1, shard_axes=P(None, "x"))
-        return re.findall(
-            r"all_to_all.*-> tensor<(\w+)>", jax.jit(stepper(tx)).lower(w, tx.init(w), w).as_text()
-        )
-
-    assert sent(rules.own_muon) == sent(ox.muon) != sent(hidden_muon)
 
 
 class Everything(ox.Rule):

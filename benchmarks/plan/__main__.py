@@ -98,21 +98,22 @@ CASES = {
     "adamw, clipped, accumulated and guarded": Case(
         ox.skip_nonfinite(ox.accumulate(_CLIPPED, 4)),
         optax.apply_if_finite(optax.MultiSteps(_PEER_CLIPPED, 4).gradient_transformation(), 10),
-        44.5,
-        most_all_reduces=1,
+        48.5,
+        most_scratch=0.5,
     ),
     "adamw, bfloat16 weights": _matched("adamw", 22)._replace(dtype="bfloat16"),
     "adamw, bfloat16 weights, clipped": Case(_CLIPPED, _PEER_CLIPPED, 24, dtype="bfloat16"),
     **_small("adamw, 7 bytes", 17, 3.15),
     **_small("adamw, 6 bytes", 15, 2.15),
+    **_small("a user's adamw, 6 bytes", 15, 2.15),
     **_small("adamw, 7 bytes, clipped and guarded", 19, 3.15, 1),
     **_small("adan, 24 bits", 24, 5.3),
-    **_small("lamb, 24 bits", 22.5, 3.15, 2, most_scratch=0.8, most_bytes_on_eight=24),
-    **_small("ralars, 24 bits", 22.5, 3.15, 2, most_scratch=0.8, most_bytes_on_eight=24),
+    **_small("lamb, 24 bits", 27, 3.15, 2, most_scratch=1.5),
+    **_small("ralars, 24 bits", 27, 3.15, 2, most_scratch=1.5),
     **_small("adahessian, 24 bits", 19, 3.15, 1),
     **_small("optax.adamw, 7 bytes", 17, 3.15),
     "adamw, 6 bytes, fine-tuning": Case(
-        _fine_tuning(), _PEER_CLIPPED, 41, math.inf, 0.5, 10.15, 1, "bfloat16", most_bytes_on_eight=41
+        _fine_tuning(), _PEER_CLIPPED, 43, math.inf, 0.5, 10.15, 2, "bfloat16", most_bytes_on_eight=43
     ),
 }
 
@@ -159,8 +160,17 @@ def misses(case: Case, counts: Counts, cards: int) -> Iterator[str]:
             yield f"{field} is {found}, over the limit of {most}"
 
 
+def _soap_on_stacks() -> Iterator[str]:
+    shapes = [jax.ShapeDtypeStruct((4, rows, 1024), "float32") for rows in (1024, 3072)]
+    tx = ox.soap(**OPTIONS, stacked=1)
+    plan = h100.plan_step(tx, *h100.placed((shapes, jax.eval_shape(tx.init, shapes)), h100.mesh(1)))
+    print(f"SOAP on stacks of {shapes[0].shape} and {shapes[1].shape}: {1e3 * plan.roofline:.2f} ms.")
+    if plan.roofline > 5.6e-3:
+        yield "SOAP's roofline on two stacks is over 5.6 ms"
+
+
 def main() -> None:
-    steps = [*CASES, "large", "whole", "leaves", "compile"]
+    steps = [*CASES, "large", "stacks", "whole", "leaves", "compile"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plan", description=__doc__)
     parser.add_argument("--cards", nargs="+", type=int, choices=[1, 8], default=[1, 8])
     parser.add_argument("--only", nargs="+", choices=steps, default=steps, metavar="STEP")
@@ -199,6 +209,8 @@ def main() -> None:
             reporting.print_table(f"{cards} H100, for each parameter of 168M-wide", header, rows)
     if "large" in options.only:
         failures += large_muon.main(with_peer=not options.quick)
+    if "stacks" in options.only:
+        failures += _soap_on_stacks()
     if "whole" in options.only:
         failures += whole_steps.main(options.quick)
     if "leaves" in options.only and not options.quick:

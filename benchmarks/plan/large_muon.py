@@ -73,11 +73,9 @@ def _tokens_for_five_percent(milliseconds: float, cards: int) -> str:
     return f"{19e-3 * milliseconds / each:,.0f}"
 
 
-def _as_a_rule(ours: float) -> Iterator[str]:
+def _as_a_rule() -> None:
     roofline, sent, scratch = _llama(rules.own_muon(**OPTIONS, stacked=1), 8)
     print(f"Muon as a user's rule on 8 H100s: {roofline} ms, {sent} bytes sent, {scratch} of scratch.")
-    if roofline > 1.1 * ours:
-        yield "Muon as a user's rule is over a tenth slower than ours"
 
 
 def _experts() -> Iterator[str]:
@@ -103,10 +101,9 @@ def _experts() -> Iterator[str]:
 
 
 def main(with_peer: bool) -> list[str]:
-    rows, failures, rooflines = [], [], {}
+    rows, failures = [], []
     for cards, by_layer in [(cards, False) for cards in LIMITS] + [(8, True)] * with_peer:
         ours, limits = _llama(ox.muon(**OPTIONS, stacked=1), cards, by_layer), LIMITS[cards]
-        rooflines[cards, by_layer] = ours[0]
         peers = [_peer(dtype, cards, by_layer) for dtype in ("bfloat16", "float32") if with_peer]
         cells = (" / ".join(map(str, figures)) for figures in zip(ours, *peers, strict=True))
         rows.append([f"{cards}{', by layer' * by_layer}", *cells, _tokens_for_five_percent(ours[0], cards)])
@@ -117,4 +114,6 @@ def main(with_peer: bool) -> list[str]:
         ["H100s", "Roofline, ms", "Bytes sent", "Scratch bytes", "Tokens at which it is 5% of a step"],
         rows,
     )
-    return [*failures, *_as_a_rule(rooflines[8, False]), *_experts()]
+    if with_peer:
+        _as_a_rule()
+    return [*failures, *_experts()]

@@ -75,9 +75,19 @@ def six_bytes(tx: optax.GradientTransformation) -> optax.GradientTransformation:
     return ox.with_stochastic_rounding(ox.with_8bit_state(tx))
 
 
+class _Adam(ox.Rule):
+    moments = ("mu", "nu")
+    elementwise = True
+
+    def step(self, t: jax.Array, g: jax.Array, mu: jax.Array, nu: jax.Array) -> tuple[jax.Array, ...]:
+        mu, nu = 0.9 * mu + 0.1 * g, 0.999 * nu + 0.001 * g**2
+        return mu / (1 - 0.9**t) / (jnp.sqrt(nu / (1 - 0.999**t)) + 1e-8), mu, nu
+
+
 SMALL = {
     "adamw, 7 bytes": Small(seven_bytes(MATCHES["adamw"].ours), "adamw"),
     "adamw, 6 bytes": Small(six_bytes(MATCHES["adamw"].ours), "adamw"),
+    "a user's adamw, 6 bytes": Small(six_bytes(ox.register("users_adamw", _Adam)(**OPTIONS)), "adamw"),
     "adamw, 7 bytes, clipped and guarded": Small(
         ox.skip_nonfinite(seven_bytes(ox.adamw(**OPTIONS, max_grad_norm=5.0))), "guarded adamw"
     ),

@@ -19,14 +19,14 @@ def _times(*matrices: jax.Array) -> jax.Array:
     return functools.reduce(functools.partial(jnp.matmul, precision="highest"), matrices)
 
 
-def _basis(decompose: Callable[[jax.Array], jax.Array], matrix: jax.Array) -> jax.Array:
-    """Decomposes `matrix` over its largest element, which changes no basis and keeps the squares in range.
+def _basis(decompose: Callable[[jax.Array], jax.Array], matrix: jax.Array, sample: jax.Array) -> jax.Array:
+    """Decomposes `matrix` over the largest of `sample`, which changes no basis and keeps squares in range.
 
     A matrix that is not finite gives NaN, without a decomposition: on a TPU, `eigh` would never return.
     A solver that fails on a finite one gives NaN, or columns that are not of unit length. The identity then
     takes their place, and later refreshes find the basis.
     """
-    is_finite, largest = jnp.isfinite(matrix).all(), jnp.max(jnp.abs(matrix))
+    is_finite, largest = jnp.isfinite(sample).all(), jnp.max(jnp.abs(sample))
     basis = decompose(jnp.where(is_finite, matrix / jnp.where(largest > 0, largest, 1), 0))
     is_solved = jnp.all(jnp.abs(jnp.linalg.norm(basis, axis=0) - 1) < 1e-3)
     basis = jnp.where(is_solved, basis, jnp.eye(len(matrix), dtype=basis.dtype))
@@ -36,7 +36,8 @@ def _basis(decompose: Callable[[jax.Array], jax.Array], matrix: jax.Array) -> ja
 @jax.custom_jvp
 def eigenvectors(gram: jax.Array) -> jax.Array:
     """As columns, the largest eigenvalue's first."""
-    return _basis(descending_eigenvectors, gram)
+    # A Gram matrix has its largest element on the diagonal, and is finite if that is.
+    return _basis(descending_eigenvectors, gram, jnp.diagonal(gram))
 
 
 @eigenvectors.defjvp
@@ -51,7 +52,7 @@ def _eigenvectors_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array
 @jax.custom_jvp
 def orthonormalized(columns: jax.Array) -> jax.Array:
     """The Q of a square matrix's QR decomposition."""
-    return _basis(q_factor, columns)
+    return _basis(q_factor, columns, columns)
 
 
 @orthonormalized.defjvp

@@ -42,7 +42,7 @@ class MindSporeLamb(Pipeline):
         now, moments = adam.advance_moments(step, state[0])
         set_direction(step, adam.rule, now)
         under_the_root = dataclasses.replace(adam.rule, eps=0.0, eps_root=adam.rule.eps + adam.rule.eps_root)
-        set_direction(measured, under_the_root, now)
+        set_direction(measured, under_the_root, now, for_a_norm=True)
         decay.advance(measured, state[1])
 
         def measure(layers: Layers) -> jax.Array:

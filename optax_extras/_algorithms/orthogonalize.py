@@ -24,7 +24,6 @@ from optax_extras._sharding.slices import UNCUT, Cut
 from optax_extras._sharding.splits import WHOLE, Shard, ShardSpec
 from optax_extras._tree.matrices import Matrices, Run
 from optax_extras._tree.stacks import lengths
-from optax_extras._xla.interception import stand_in
 from optax_extras._xla.tracing import self_contained, with_derivative_of
 
 # What float32 matrices are iterated in. A GPU takes float16, in which the cheaper Gram form is stable.
@@ -170,8 +169,6 @@ def orthogonalize(
     rule = Orthogonalize(table, checks.NON_NEGATIVE("eps", eps), kinds.product_dtype("dtype", dtype), None)
     if (x := jnp.asarray(x)).ndim < 2:
         raise ValueError(f"`x` must be a matrix or a batch of them, got shape {x.shape}.")
-    if (function := stand_in()) is not None:
-        return function(rule, x)
     wide = cast(x, at_least_float32(x.dtype))
     if x.size:
         plan = rule.plan(Matrices(x.shape, tuple(range(x.ndim - 2)), (x.ndim - 1,)), WHOLE, None)

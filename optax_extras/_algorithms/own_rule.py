@@ -9,15 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_extras._algorithms.rule_calls import RuleCall, View, declared
+from optax_extras._algorithms.rule_calls import RuleCall, Statistics, View, declared
 from optax_extras._base.types import Axes, Frozen, PyTree
 from optax_extras._engine import Leaves, Stage, Step, layer_state
-from optax_extras._engine.whole_layers import LayerPlan, Work, results_of, step_layers
+from optax_extras._engine.elementwise import MomentRule, advance_leaves, leaf_direction
+from optax_extras._engine.slots import slot_of
+from optax_extras._engine.whole_layers import LayerPlan, step_layers
 from optax_extras._matrices.doubts import require_sure
-from optax_extras._sharding.splits import WHOLE, ShardSpec
+from optax_extras._sharding.placement import split_like
+from optax_extras._sharding.splits import ShardSpec
 from optax_extras._state import Moment, Role, state_type
 from optax_extras._tree.options import Option, StackedOption
 from optax_extras._tree.stacks import lengths, other_axes
+from optax_extras._xla import fusion
 
 
 class Rule(Frozen):
@@ -108,16 +112,18 @@ def first_rule_state(rule: Rule, leaves: Leaves, plans: Callable[[], Sequence[La
     return RuleStatisticsState(*state, layer_state.filed(leaves, table))
 
 
-def advance_rule(
-    rule: Rule, step: Step, plans: Sequence[LayerPlan], state: Any, work: Work = results_of
-) -> Any:
+def _moments_in(state: Any, rule: Rule) -> list[PyTree]:
     if set(state.moments) != set(rule.moments):
         raise ValueError(f"the state has the moments {tuple(state.moments)}, not {rule.moments}.")
+    return [state.moments[name] for name in rule.moments]
+
+
+def advance_rule(rule: Rule, step: Step, plans: Sequence[LayerPlan], state: Any) -> Any:
     t = optax.safe_increment(jnp.asarray(state.count))
-    moments = [(state.moments[name], Moment()) for name in rule.moments]
+    moments = [(tree, Moment()) for tree in _moments_in(state, rule)]
     tables = [state.statistics] if declared(rule, "init_statistics") else []
     reads = [step.params] if declared(rule, "takes_weights") else []
-    trees, tables = step_layers(step, RuleCall.of(rule), plans, t, moments, tables, reads=reads, work=work)
+    trees, tables = step_layers(step, RuleCall.of(rule), plans, t, moments, tables, reads=reads)
     kind = RuleStatisticsState if tables else RuleState
     return kind(step.counted(state.count), dict(zip(rule.moments, trees, strict=True)), *tables)
 
@@ -131,8 +137,7 @@ class OwnRule(Stage):
         has_statistics, shapes = bool(declared(self.rule, "init_statistics")), []
 
         def plan(index: int, stacked: Axes, shard_spec: ShardSpec) -> LayerPlan:
-            is_local = self.rule.elementwise and not has_statistics
-            shard = WHOLE if is_local else leaves.shard(index, shard_spec, "this rule")
+            shard = leaves.shard(index, shard_spec, "this rule")
             shapes.append(shape := shard.whole_shape(np.shape(leaves.entries[index].value)))
             within = other_axes(stacked, len(shape))
             # Each device holds the statistics of all layers, and a batch finds those of its own.
@@ -144,9 +149,51 @@ class OwnRule(Stage):
 
     def first_state(self, leaves: Leaves) -> Any:
         leaves.stacked_axes(self.stacked)
-        if not self.rule.elementwise or declared(self.rule, "init_statistics"):
-            require_sure(leaves, self.stacked.source, "stack")
+        require_sure(leaves, self.stacked.source, "stack")
         return first_rule_state(self.rule, leaves, lambda: self._plans(leaves))
 
     def advance(self, step: Step, state: Any) -> Any:
         return advance_rule(self.rule, step, self._plans(step), state)
+
+
+class _OneStep(MomentRule):
+    """A user's elementwise rule at the step `t`, beside one leaf's `weights` if it takes them."""
+
+    call: RuleCall
+    t: jax.Array
+    weights: tuple[jax.Array, ...]
+
+    caps_input = False
+
+    def moments(self) -> dict[str, Moment]:
+        return dict.fromkeys(self.call.constants.rule.moments, Moment(by_name=True))
+
+    def _results(self, old: Any, g: jax.Array) -> list[jax.Array]:
+        arrays = g, *vars(old).values(), *(split_like(w, g) for w in self.weights)
+        return self.call.call(self.t, arrays, Statistics())
+
+    def advance(self, old: Any, g: jax.Array, started: jax.Array) -> list[jax.Array]:
+        return self._results(old, g)[1:]
+
+    def direction(self, old: Any, g: jax.Array, factors: Sequence[jax.Array]) -> jax.Array:
+        """Unlike our rules, it reads the moments as they were before this step."""
+        return self._results(old, g)[0]
+
+
+class ElementwiseRule(Stage):
+    rule: Rule
+    stacked: StackedOption
+    shard_axes: Option[Any]
+
+    def first_state(self, leaves: Leaves) -> RuleState:
+        leaves.stacked_axes(self.stacked), leaves.option(self.shard_axes)
+        return first_rule_state(self.rule, leaves, list)
+
+    def advance(self, step: Step, state: RuleState) -> RuleState:
+        call, t = RuleCall.of(self.rule), optax.safe_increment(jnp.asarray(state.count))
+        weights = zip(step.params) if declared(self.rule, "takes_weights") else [()] * len(step)
+        rules, trees = [_OneStep(call, t, w) for w in weights], _moments_in(state, self.rule)
+        olds = [list(map(slot_of, step.take(tree))) for tree in trees]
+        _, trees = advance_leaves(step, rules, trees, step.updates, None, step.context.gate)
+        step.map(lambda i, g: leaf_direction(rules[i], [fusion.decoded_anew(old[i]) for old in olds], g, ()))
+        return RuleState(step.counted(state.count), dict(zip(self.rule.moments, trees, strict=True)))

@@ -13,7 +13,7 @@ from optax_extras._algorithms.adamw import Adam
 from optax_extras._algorithms.clipping import clipping
 from optax_extras._algorithms.descent import Decay, Descend
 from optax_extras._algorithms.matrix_rule import MatrixRule
-from optax_extras._algorithms.own_rule import OwnRule, Rule
+from optax_extras._algorithms.own_rule import ElementwiseRule, OwnRule, Rule
 from optax_extras._algorithms.rule_calls import declared
 from optax_extras._base.checks import errors_from
 from optax_extras._engine import Stage, Transformation, kinds, pipeline, public
@@ -94,7 +94,8 @@ def _optimizer(rule: type[Rule], /, *args: Any, **kwargs: Any) -> Transformation
     for name, parameter in (_further(rule) | _further(maths)).items():
         given.setdefault(name, parameter.annotation.__metadata__[0](name, parameter.default))
     stacked, shard_axes = given["stacked"], given["shard_axes"]
-    direction: Stage = OwnRule(maths, stacked, shard_axes)
+    is_elementwise = maths.elementwise and not declared(maths, "init_statistics")
+    direction: Stage = (ElementwiseRule if is_elementwise else OwnRule)(maths, stacked, shard_axes)
     rate = decay = None
     if declared(maths, "takes_matrices"):
         reading = Reading(given["input_axes"], stacked, given["splits"], shard_axes)

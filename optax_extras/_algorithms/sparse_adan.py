@@ -48,22 +48,22 @@ class SparseAdan(Elementwise):
 
     def advance(self, step: Step, state: SparseAdanState) -> SparseAdanState:
         t, gate = jnp.asarray(optax.safe_increment(state.count)), step.context.gate
-        never, kept, read = fusion.Never.negative(t), [], []
+        kept, read = [], []
         for index, (entry, *tables) in enumerate(zip(step.entries, *map(step.take, state[1:]), strict=True)):
             g, rows = step.updates[index], step.rows[index]
             if rows is not None:  # Without `params`, only the state knows the table's shape.
                 rows, g = flatten_rows(SparseRows(rows, g), tables[0].shape, entry.name)
             *slots, seen = (slot_of(table, rows) for table in tables)
-            stored, current = advance_leaf(self.rule, slots, g, seen.load(), gate, never)
+            stored, current = advance_leaf(self.rule, slots, g, seen.load(), gate)
             readers = [slot.load() for slot in stored[1:3]]
-            seen = seen.store(fusion.after(jnp.ones_like(g, bool), readers, never.anywhere), gate)
+            seen = seen.store(fusion.after(jnp.ones_like(g, bool), readers), gate)
             kept.append(list(map(unslotted, (*stored, seen), tables)))
             step.rows[index] = rows if self.lazy else None
             if rows is not None and not self.lazy:  # Every row moves.
                 current = [Slot(slot.array) for slot in stored]
                 step.updates[index] = jnp.zeros_like(cast(stored[0].array, g.dtype))
             read.append(current)
-        set_direction(step, self.rule, Advanced(t, read, never))
+        set_direction(step, self.rule, Advanced(t, read))
         count = self.descent.advance(step, ScheduleState(state.count)).count
         step.moves = [
             None if rows is None else jnp.expand_dims(rows != PADDING, range(1, u.ndim))

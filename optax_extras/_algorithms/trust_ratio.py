@@ -1,5 +1,6 @@
 """The stage that scales each layer's update by a formula of two norms."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -107,12 +108,15 @@ class Layerwise(Pipeline):
         clip, direction, decay, trust_ratio, descend = self.stages
         clipped = clip.advance(step, state[0])
         now, moments = direction.advance_moments(step, state[1])
+        measured = copy.copy(step)
         set_direction(step, direction.rule, now)
-        undecayed, decayed = step.updates, decay.advance(step, state[2])
+        set_direction(measured, direction.rule, now, for_a_norm=True)
+        undecayed, _ = measured.updates, decay.advance(measured, state[2])
 
         def measure(layers: Layers) -> jax.Array:
-            is_decayed = step.updates[layers.position] is not undecayed[layers.position]
-            return layers.update_squares(step, now.slots[layers.position][0] if is_decayed else None)
+            is_decayed = measured.updates[layers.position] is not undecayed[layers.position]
+            return layers.update_squares(measured, now.slots[layers.position][0] if is_decayed else None)
 
+        decayed = decay.advance(step, state[2])
         ratios = trust_ratio.scale(step, state[3], measure)
         return clipped, moments, decayed, ratios, descend.advance(step, state[4])

@@ -1,5 +1,6 @@
 """Random probes of the curvature: signs for the parameters, and labels that are drawn from the model."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,10 @@ import numpy as np
 from jax import lax
 
 from optax_extras._base.types import AxisNames
-from optax_extras._engine.noise import random_bits, scramble
+from optax_extras._engine.noise import indices_of, scramble
 from optax_extras._sharding.placement import zeros_like
-from optax_extras._sharding.splits import Shard
+from optax_extras._sharding.splits import WHOLE, Shard
+from optax_extras._xla.fusion import flat_position
 
 
 def checked_key(key: Any) -> jax.Array:
@@ -27,6 +29,21 @@ def draw_seeds(key: jax.Array, samples: int, leaves: int, devices: AxisNames) ->
     """Two seeds for each sample and leaf, the same on all `devices` even if their keys differ."""
     seeds = jax.random.bits(key, (samples, leaves, 2), np.uint32)
     return lax.psum(jnp.where(lax.axis_index(devices) == 0, seeds, 0), devices) if devices else seeds
+
+
+def random_bits(model: jax.Array, seeds: jax.Array, shard: Shard = WHOLE) -> jax.Array:
+    """A uint32 for each element of `model`, from two random uint32 `seeds` and its place in the whole.
+
+    An estimate sums over elements, so unlike a rounding it needs them to be independent of each other.
+    """
+    shape, (first, second), indices = shard.whole_shape(model.shape), seeds, indices_of(model, shard)
+    # Positions would repeat after 2^32 elements, so the leading axes of a larger array choose new seeds.
+    leading = sum(math.prod(shape[axis:]) > 2**32 for axis in range(model.ndim - 1))
+    if leading:
+        first = scramble(flat_position(indices[:leading], shape[:leading]) ^ first)
+        second = scramble(first + second)
+    # With one seed, two streams would be the same numbers in another order.
+    return scramble(scramble(flat_position(indices[leading:], shape[leading:]) ^ first) + second)
 
 
 @jax.jit

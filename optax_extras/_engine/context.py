@@ -1,7 +1,7 @@
 """What the transformations around one of ours tell it."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -9,9 +9,6 @@ import numpy as np
 from optax_extras._base.types import Path, PyTree
 from optax_extras._numerics.dtypes import cast, is_half
 from optax_extras._tree import paths
-
-# For each path, a way to compute that update again from an equal copy of its parameter.
-Repeats: TypeAlias = dict[Path, Callable[[jax.Array], jax.Array]]
 
 
 class Held(NamedTuple):
@@ -57,17 +54,6 @@ class Held(NamedTuple):
 HELD = jax.make_user_context(Held())
 
 
-class Shortcuts(NamedTuple):
-    """Ways to save a pass over memory. No result depends on them, so any node may drop them."""
-
-    # The norm of these very gradients is known not to overflow, so a clip needs one sum and not two.
-    bounded: bool = False
-    # For each path, a way to compute that gradient again. XLA would write out one that is read twice.
-    again: Mapping[Path, Callable[[], jax.Array]] | None = None
-    # Set by a wrapper that reads the finished updates twice, for the last stage inside it to fill.
-    repeats: Repeats | None = None
-
-
 class Unrounded(NamedTuple):
     """A half-precision leaf whose update has had its learning rate, and waits in float32 to be rounded."""
 
@@ -104,14 +90,8 @@ class Context(NamedTuple):
     estimated: jax.Array | None = None
     # What the running optimizer was given as `shard_axes`, for a rate that differs between stacked layers.
     shard_axes: Any = None
-    shortcuts: Shortcuts = Shortcuts()
-
-    def offering(self, **shortcuts: Any) -> "Context":
-        return self._replace(shortcuts=self.shortcuts._replace(**shortcuts))
-
-    def after_a_change(self) -> "Context":
-        """The context once a stage has changed the gradients."""
-        return self.offering(bounded=False, again=None)
+    # The norm of these very gradients is known not to overflow, so a clip needs one sum and not two.
+    bounded: bool = False
 
     def with_extra(self, **extra: Any) -> "Context":
         return self._replace(extra={**self.extra, **extra})

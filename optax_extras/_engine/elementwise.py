@@ -1,27 +1,26 @@
 """The loop for elementwise rules: an algorithm as pure functions of one leaf, and the stage that runs it."""
 
+import dataclasses
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from optax_extras._base.types import FrozenTree
+from optax_extras._base.types import FrozenTree, PyTree
 from optax_extras._engine.context import both
 from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.slots import Slot, slot_of, unslotted
 from optax_extras._engine.stage import Stage
 from optax_extras._engine.step import Step
 from optax_extras._numerics.averages import capped, unless_infinite
-from optax_extras._numerics.dtypes import cast, dtype_of, real_dtype
+from optax_extras._numerics.dtypes import cast, dtype_of, is_inexact, real_dtype
 from optax_extras._sharding.placement import split_like
 from optax_extras._state import SPECS, Moment
 from optax_extras._xla import fusion
 from optax_extras._xla.tracing import kernel
-from optax_extras._xla.turns import Turns
 
 
 class MomentRule(FrozenTree):
@@ -38,7 +37,7 @@ class MomentRule(FrozenTree):
     def moments(self) -> dict[str, Moment]:
         return dict(SPECS[self.State].moments)
 
-    def advance(self, old: Any, g: jax.Array, started: jax.Array, /) -> tuple[jax.Array, ...]:
+    def advance(self, old: Any, g: jax.Array, started: jax.Array, /) -> Sequence[jax.Array]:
         """The next moments. `started` is false until `old` has been advanced once."""
         raise NotImplementedError
 
@@ -52,52 +51,72 @@ class MomentRule(FrozenTree):
 
 def in_precision_of(array: jax.Array, scalars: Any) -> Any:
     dtype = real_dtype(array.dtype)
-    return jax.tree.map(lambda value: cast(value, dtype) if isinstance(value, jax.Array) else value, scalars)
+    return jax.tree.map(
+        lambda x: cast(x, dtype) if isinstance(x, jax.Array) and not jnp.iscomplexobj(x) else x, scalars
+    )
 
 
-def _loaded(rule: MomentRule, slots: Sequence[Slot], dtype: np.dtype) -> SimpleNamespace:
+def _loaded(rule: MomentRule, slots: Sequence[Slot], g: jax.Array) -> tuple[SimpleNamespace, jax.Array]:
+    """The moments in the precision of `g`, and `g` split as they are."""
     pairs = zip(rule.moments().items(), slots, strict=True)
-    return SimpleNamespace(**{name: cast(slot.load(), m.working_dtype(dtype)) for (name, m), slot in pairs})
+    moments = {name: cast(slot.load(), moment.working_dtype(g.dtype)) for (name, moment), slot in pairs}
+    return SimpleNamespace(**moments), split_like(g, next(iter(moments.values()), None))
 
 
 @kernel
 def advance_leaf(
-    rule: MomentRule, slots: Sequence[Slot], g: jax.Array, started: jax.Array, gate: Any, never: fusion.Never
+    rule: MomentRule, slots: Sequence[Slot], g: jax.Array, started: Any, gate: Any
 ) -> tuple[list[Slot], list[Slot]]:
     """The slots to keep, and those that the direction reads: the same, so that XLA updates in place."""
-    moments, model = rule.moments(), slots[0].load()
-
-    def advanced(slots: Sequence[Slot]) -> tuple[jax.Array, ...]:
-        with jax.numpy_dtype_promotion("standard"):
-            old, placed = _loaded(rule, slots, g.dtype), split_like(g, model)
-            if not rule.caps_input:
-                return in_precision_of(g, rule).advance(old, placed, started)
-            first, *others = in_precision_of(g, rule).advance(old, capped(placed), started)
-            return unless_infinite(first, placed), *others
-
-    values = advanced(slots)
-    twins = advanced(fusion.disguised(slots)) if any(slot.reads_twice for slot in slots) else values
+    old, g = _loaded(rule, slots, g)
+    with jax.numpy_dtype_promotion("standard"):
+        values = list(in_precision_of(g, rule).advance(old, capped(g) if rule.caps_input else g, started))
+        values[:1] = [unless_infinite(values[0], g)] if rule.caps_input else values[:1]
     kept: dict[str, Slot] = {}
     read = []
-    for (name, moment), slot, value, twin in zip(moments.items(), slots, values, twins, strict=True):
-        value = fusion.after(value, [kept[other].load() for other in moment.read_by], never.anywhere)
-        if slot.reads_twice:
-            kept[name] = slot.store_twice_computed(value, twin, gate, never.on_cpu)
-        else:
-            kept[name] = slot.store(value, gate)
-            if g.shape != model.shape:
-                kept[name] = fusion.stored_once(kept[name], never.on_cpu)
+    for (name, moment), slot, value in zip(rule.moments().items(), slots, values, strict=True):
+        readers = [kept[other].load() for other in moment.read_by]
+        if is_inexact(slot.array):
+            new = slot.store(fusion.after(value, readers), gate)
+        else:  # Only its codes wait, so that the scales of all moments are found in one pass.
+            new = slot.store(value, gate)
+            new = dataclasses.replace(new, array=fusion.after(new.array, readers))
+        is_cheap = is_inexact(slot.array) and g.shape == value.shape
+        kept[name] = new if is_cheap else fusion.stored_once(new, slot)
         # As in optax, a narrow `mu_dtype` rounds what is stored but not this step's direction.
         read.append(kept[name] if kept[name].load().dtype == value.dtype else Slot(value))
     return list(kept.values()), read
 
 
+def advance_leaves(
+    step: Step,
+    rules: Sequence[MomentRule],
+    trees: Sequence[PyTree],
+    inputs: Sequence[jax.Array],
+    started: Any,
+    gate: jax.Array | None,
+) -> tuple[list[list[Slot]], list[PyTree]]:
+    """The slots that each leaf's direction reads, and the moments to store in place of `trees`."""
+    columns, read = list(map(step.take, trees)), []
+    for index, (entry, rule, g) in enumerate(zip(step.entries, rules, inputs, strict=True)):
+        slots = [slot_of(column[index]) for column in columns]
+        for (name, moment), slot in zip(rule.moments().items(), slots, strict=True):
+            is_real = not (moment.squares or moment.by_name) and dtype_of(slot.array).kind != "c"
+            if g.dtype.kind == "c" and is_real:
+                raise TypeError(f"a real `{name}_dtype` would drop the imaginary part of '{entry.name}'.")
+        kept, current = advance_leaf(rule, slots, g, started, gate)
+        for column, slot in zip(columns, kept, strict=True):
+            column[index] = unslotted(slot, column[index])
+        read.append(current)
+    return read, list(map(step.put, trees, columns))
+
+
 @kernel
 def leaf_direction(rule: MomentRule, slots: Sequence[Slot], g: jax.Array, factors: Any) -> jax.Array:
-    new = _loaded(rule, slots, g.dtype)
+    new, g = _loaded(rule, slots, g)
     rule, factors = in_precision_of(g, (rule, factors))
     with jax.numpy_dtype_promotion("standard"):
-        return rule.direction(new, split_like(g, slots[0].load()), factors)
+        return rule.direction(new, g, factors)
 
 
 class Advanced(NamedTuple):
@@ -105,7 +124,6 @@ class Advanced(NamedTuple):
 
     t: jax.Array
     slots: list[list[Slot]]
-    never: fusion.Never
 
 
 class Elementwise(Stage):
@@ -128,39 +146,24 @@ class Elementwise(Stage):
         return state
 
     def advance_moments(self, step: Step, state: Any) -> tuple[Advanced, Any]:
-        moments, (inputs, counts) = self.rule.moments(), self.inputs(step)
-        trees = [getattr(state, name) for name in moments]
-        olds = list(zip(*map(step.take, trees), strict=True))
-        t = jnp.asarray(state.count)
-        never, started = fusion.Never.negative(t), t > 0
+        (inputs, counts), t = self.inputs(step), jnp.asarray(state.count)
+        trees, started, gate = (
+            [getattr(state, name) for name in self.rule.moments()],
+            t > 0,
+            step.context.gate,
+        )
         if inputs is None:
-            return Advanced(t, [list(map(slot_of, old)) for old in olds], never), state
+            return Advanced(
+                t, [list(map(slot_of, old)) for old in zip(*map(step.take, trees), strict=True)]
+            ), state
         t = optax.safe_increment(t) if counts is None else jnp.where(counts, optax.safe_increment(t), t)
-        gate = step.context.gate if counts is None else both(step.context.gate, counts)
-        turns, kept, read = Turns(never.on_cpu, len(moments)), [], []
-        for entry, old, g in zip(step.entries, olds, inputs, strict=True):
-            slots = list(map(slot_of, old))
-            for (name, moment), slot in zip(moments.items(), slots, strict=True):
-                if g.dtype.kind == "c" and not moment.squares and dtype_of(slot.array).kind != "c":
-                    raise TypeError(f"a real `{name}_dtype` would drop the imaginary part of '{entry.name}'.")
-            stored, current = advance_leaf(self.rule, slots, turns.wait(g), started, gate, never)
-            turns.done(stored[-1].array)
-            kept.append(list(map(unslotted, stored, old)))
-            read.append(current)
-        trees = [step.put(tree, [leaf[field] for leaf in kept]) for field, tree in enumerate(trees)]
-        return Advanced(t, read, never), self.rule.State(step.commit(t, state.count), *trees)
+        gate = gate if counts is None else both(gate, counts)
+        read, trees = advance_leaves(step, [self.rule] * len(step), trees, inputs, started, gate)
+        return Advanced(t, read), self.rule.State(step.commit(t, state.count), *trees)
 
 
-def set_direction(step: Step, rule: MomentRule, now: Advanced) -> None:
-    t, gradients = jnp.maximum(now.t, 1).astype(step.scalar_dtype), step.updates
-    factors = [
-        fusion.computed_once(factor, now.never.on_cpu) for factor in in_precision_of(t, rule).factors(t)
-    ]
-
-    def direction(index: int, factors: Sequence[jax.Array]) -> jax.Array:
-        return leaf_direction(rule, now.slots[index], gradients[index], factors)
-
-    is_long = any(slot.reads_twice for slots in now.slots for slot in slots)
-    repeats = {nth: fusion.disguised(factors, nth, everywhere=is_long and nth == 1) for nth in (1, 2)}
-    updates = [direction(index, factors) for index in range(len(step))]
-    step.replace(updates, lambda index, nth=1: direction(index, repeats[nth]))
+def set_direction(step: Step, rule: MomentRule, now: Advanced, *, for_a_norm: bool = False) -> None:
+    t = jnp.maximum(now.t, 1).astype(step.scalar_dtype)
+    factors = list(map(fusion.computed_once, in_precision_of(t, rule).factors(t)))
+    factors = fusion.computed_anew(factors) if for_a_norm else factors
+    step.map(lambda index, g: leaf_direction(rule, now.slots[index], g, factors))

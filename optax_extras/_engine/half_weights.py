@@ -13,46 +13,39 @@ import numpy as np
 
 from optax_extras._base.types import PyTree
 from optax_extras._engine.context import Context, Unrounded
-from optax_extras._engine.noise import Noise, StepNoise, stream_of
+from optax_extras._engine.noise import Noise, seed_of
 from optax_extras._engine.shard_specs import shard_specs_of
 from optax_extras._engine.slots import slot_of
 from optax_extras._numerics.dtypes import cast, has_short_range
+from optax_extras._numerics.rounding import at_random
 from optax_extras._sharding.placement import split_like, varying_axes
 from optax_extras._sharding.splits import WHOLE, split_of
 from optax_extras._tree import paths
 from optax_extras._tree.rows import SparseRows, flatten_rows
 from optax_extras._xla import fusion
-from optax_extras._xla.separation import as_operand
 from optax_extras._xla.tracing import kernel
 
 _FLOAT32 = np.dtype(np.float32)
 
 
 @jax.custom_jvp
-def _with_slope_of(value: jax.Array, smooth: jax.Array) -> jax.Array:
+def with_slope_of(value: jax.Array, smooth: jax.Array) -> jax.Array:
     """Rounding makes stairs, whose derivative is taken to be that of the smooth step."""
     return value
 
 
-_with_slope_of.defjvps(None, lambda tangent, *_: tangent)
-
-
-def aligned(start: jax.Array, change: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return cast(start, _FLOAT32), split_like(cast(change, _FLOAT32), start)
-
-
-def update_to(new: jax.Array, weight: jax.Array, change: jax.Array, fits: jax.Array) -> jax.Array:
-    """A weight that no longer `fits` its dtype takes its step as it would without us."""
-    return _with_slope_of(jnp.where(fits, new - split_like(weight, new), change), change)
+with_slope_of.defjvps(None, lambda tangent, *_: tangent)
 
 
 @kernel
-def rounded_update(weight: Any, change: jax.Array, dtype: np.dtype, noise: Noise | StepNoise) -> jax.Array:
+def rounded_update(weight: Any, change: jax.Array, dtype: np.dtype, noise: Noise) -> jax.Array:
     """The update that takes `weight` to a neighbour of `weight + change`, with odds that keep the mean."""
-    weight, change = aligned(weight, change)
+    weight = cast(weight, _FLOAT32)
+    change = split_like(cast(change, _FLOAT32), weight)
     exact = weight + change
+    # A weight that no longer fits its dtype takes its step as it would without us.
     fits = jnp.abs(exact) <= float(jnp.finfo(dtype).max)
-    return update_to(noise.rounded(exact, dtype), weight, change, fits)
+    return with_slope_of(jnp.where(fits, at_random(exact, dtype, noise.bits(exact)) - weight, change), change)
 
 
 def round_later(
@@ -85,11 +78,11 @@ def rounded(updates: PyTree, params: PyTree, context: Context, *, is_last: bool 
         # Before a stage that needs float16, a tiny update is itself rounded at random, or it would be 0.
         if is_last or has_short_range(result_dtype):
             if (key := tuple(map(id, counts))) not in steps:
-                steps[key] = StepNoise.seed_of(counts)
+                steps[key] = seed_of(*counts)
             shard, model = WHOLE, weight if varying_axes(weight) or rows is not None else change
             if isinstance(spec := specs.get(entry.path, spec), jax.P):  # Else every shard draws alike.
                 shard = split_of(model, entry.name, spec).shard(np.ndim(weight), entry.name)
-            noise = StepNoise(steps[key], as_operand(stream_of(is_last, entry.path)), shard, rows)
+            noise = Noise.of(steps[key], entry.path, shard, rows, draw=0 if is_last else -1)
             start = slot_of(weight, rows).load()
             change = rounded_update(start if is_last else jnp.zeros_like(start), change, dtype, noise)
         change = fusion.cast_after_select(change, result_dtype)

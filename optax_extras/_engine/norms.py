@@ -1,7 +1,6 @@
 """Norms over the whole tree, stacked layers and devices. No leaf is ever flattened."""
 
 import collections
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -41,11 +40,10 @@ def global_squares(
 
 def global_norm(step: Step, axes: Sequence[AxisNames]) -> jax.Array:
     """The norm of all updates. Squares overflow from 2e19, so a second sum covers that range."""
-    updates = step.updates if step.recompute is None else list(map(step.recompute, range(len(step))))
-    total = global_squares(updates, axes, step.scalar_dtype)
-    if step.context.shortcuts.bounded:
+    total = global_squares(step.updates, axes, step.scalar_dtype)
+    if step.context.bounded:
         return safe_sqrt(total)
-    shrunk = global_squares(updates, axes, step.scalar_dtype, _SHRINK)
+    shrunk = global_squares(step.updates, axes, step.scalar_dtype, _SHRINK)
     norm = safe_sqrt(jnp.where(jnp.isinf(total), shrunk, total))
     return jnp.where(jnp.isinf(total), norm / _SHRINK, norm)
 
@@ -74,14 +72,13 @@ class Layers(NamedTuple):
 
     def update_squares(self, step: Step, momentum: Slot | None = None) -> jax.Array:
         """If a `momentum` is given, this is 0 for a layer that has none."""
-        again = None if step.recompute is None else functools.partial(step.recompute, self.position)
         update = step.updates[self.position]
         if momentum is None:
-            total = reductions.sum_of_squares(update, self.axes, reductions.COSTLY, again)
+            total = reductions.sum_of_squares(update, self.axes, reductions.COSTLY)
             return sum_over_devices(total, self._mesh_axes)
         moment = split_like(cast(momentum.load(), update.dtype), update)
         block = reductions.STORED if moment is momentum.array else reductions.CHEAP
-        totals = reductions.two_sums_of_squares(update, moment, self.axes, block, again)
+        totals = reductions.two_sums_of_squares(update, moment, self.axes, block)
         total, of_momentum = (sum_over_devices(total, self._mesh_axes) for total in totals)
         return jnp.where(of_momentum == 0, 0, total)
 

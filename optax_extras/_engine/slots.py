@@ -5,7 +5,7 @@ state would need both in memory, so the choice is made as each array is written.
 """
 
 import dataclasses
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -46,8 +46,6 @@ class Slot(FrozenTree):
 
     array: Any
 
-    reads_twice: ClassVar[bool] = False
-
     @property
     def shape(self) -> tuple[int, ...]:
         return np.shape(self.array)
@@ -62,10 +60,6 @@ class Slot(FrozenTree):
 
     def store(self, value: jax.Array, gate: jax.Array | None) -> Self:
         return dataclasses.replace(self, array=successor(saturated(value, self.array), self.array, gate))
-
-    def store_twice_computed(self, value: jax.Array, twin: jax.Array, gate: Any, never: jax.Array) -> Self:
-        """For a slot that `reads_twice`: `twin` equals `value`, so that neither has to be kept in memory."""
-        raise NotImplementedError
 
 
 def is_slot(node: Any) -> bool:

@@ -70,9 +70,11 @@ def _in_turns(layer: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
     size = bulk([math.prod(array.shape[1:]) for array in jax.tree.leaves(batch)])
     # Products in half precision are so quick that copying each turn in and out would add a fifth to them.
     most = 8 * AT_ONCE if is_half(batch.like_leaf[0]) else AT_ONCE
-    if count == 1 or count * size <= most:
+    each_turn = max(1, AT_ONCE // size)
+    # One turn and a remainder would run side by side all the same, and be copied apart and together.
+    if count < 2 * each_turn or count * size <= most:
         return jax.vmap(layer)(batch)
-    return lax.map(layer, batch, batch_size=max(1, AT_ONCE // size))
+    return lax.map(layer, batch, batch_size=each_turn)
 
 
 def _exchanged(way: Callable[[jax.Array, Shard], jax.Array], shards: PyTree, arrays: PyTree) -> PyTree:

@@ -46,8 +46,6 @@ class Stage(Node):
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
         step = Step(updates, params, context, takes_rows=self.takes_rows)
         state = self.advance(step, state)
-        if context.shortcuts.repeats is not None:
-            step.offer_repeats(context.shortcuts.repeats)
         return self.finish(step, state), state
 
 

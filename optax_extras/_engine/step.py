@@ -11,7 +11,7 @@ import optax
 
 from optax_extras._base.checks import errors_from
 from optax_extras._base.types import Path, PyTree, is_traced
-from optax_extras._engine.context import Context, Repeats, both
+from optax_extras._engine.context import Context, both
 from optax_extras._engine.leaves import Leaves, require_array
 from optax_extras._engine.noise import next_count
 from optax_extras._engine.slots import is_slot, slot_of, successor
@@ -75,11 +75,6 @@ class Step(Leaves):
         self._unrounded_before = set(context.unrounded or ())
         # Where false, a leaf's update ends as zero.
         self.moves: list[jax.Array | None] = [None] * len(self)
-        # Rebuilds one of `updates` for the nth time, where that is cheaper than to keep it in memory.
-        again = context.shortcuts.again
-        self.recompute: Callable[..., jax.Array] | None = (
-            None if again is None else lambda index, nth=1: again[self.entries[index].path]()
-        )
         reals = {real_dtype(update.dtype) for update in self.updates}
         # What rates, norms and bias corrections are computed in: float64 only beside a float64 leaf.
         self.scalar_dtype = functools.reduce(wider, reals, np.dtype(np.float32))
@@ -135,20 +130,13 @@ class Step(Leaves):
         part = super().part(indices)
         for field in ("updates", "rows", "gradient_dtypes", "result_dtypes", "_positions", "moves"):
             setattr(part, field, [getattr(self, field)[index] for index in indices])
-        part.recompute = None
         vars(part).pop("params", None)
         return part
 
     def join(self, *parts: "Step") -> None:
         """Takes over the updates of its parts."""
-        found = {place: (part, index) for part in parts for index, place in enumerate(part._positions)}
-        sources = [found[place] for place in self._positions]
-
-        def again(index: int, nth: int = 1) -> jax.Array:
-            part, own = sources[index]
-            return part.updates[own] if part.recompute is None else part.recompute(own, nth)
-
-        self.replace([part.updates[own] for part, own in sources], again)
+        found = {place: u for part in parts for place, u in zip(part._positions, part.updates, strict=True)}
+        self.replace([found[place] for place in self._positions])
 
     def _flatten(self, tree: PyTree, what: str) -> list[Any]:
         try:
@@ -265,30 +253,13 @@ class Step(Leaves):
         """The same for a count that seeds noise, which must never stop."""
         return self.commit(next_count(count), count)
 
-    def replace(self, updates: list[jax.Array], recompute: Callable[..., jax.Array] | None = None) -> None:
+    def replace(self, updates: list[jax.Array]) -> None:
         """Sets all the updates. What was known of the old ones is forgotten."""
-        self.updates, self.recompute = updates, recompute
-        self.context = self.context.after_a_change()
+        self.updates, self.context = updates, self.context._replace(bounded=False)
 
     def map(self, change: Callable[[int, jax.Array], jax.Array]) -> None:
         """Replaces the update of each leaf `i` by `change(i, update)`."""
-        earlier = self.recompute
-        self.replace(
-            [change(index, update) for index, update in enumerate(self.updates)],
-            None if earlier is None else lambda index, nth=1: change(index, earlier(index, nth)),
-        )
-
-    def offer_repeats(self, repeats: Repeats) -> None:
-        """Tells a wrapper how to compute each finished update again."""
-
-        def repeat(index: int, weight: jax.Array) -> jax.Array:
-            assert self.recompute is not None
-            self.params[index] = cast(weight, self.updates[index].dtype)
-            update, moves = self.recompute(index, 2), self.moves[index]
-            return update if moves is None else jnp.where(moves, update, 0)
-
-        if self.recompute is not None:
-            repeats |= {entry.path: functools.partial(repeat, i) for i, entry in enumerate(self.entries)}
+        self.replace([change(index, update) for index, update in enumerate(self.updates)])
 
     def move_only_if(self, condition: jax.Array) -> None:
         """Where `condition` is false the updates end as zeros, whatever later stages add to them."""

@@ -1,8 +1,8 @@
 """The loop for rules that need a whole layer at once: Muon, SOAP and users' own."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -70,9 +70,6 @@ def results_of(
     return [plan.unstacked(results[index]) for index, plan in enumerate(plans)]
 
 
-Work: TypeAlias = Callable[[Any, Any, Sequence[LayerPlan], Sequence[Arrays], jax.Array | None], list[Arrays]]
-
-
 def step_layers(
     step: Step,
     rule: LayerRule,
@@ -83,7 +80,6 @@ def step_layers(
     only_if: jax.Array | None = None,
     *,
     reads: Sequence[Sequence[jax.Array]] = (),
-    work: Work = results_of,
 ) -> tuple[list[PyTree], list[Any]]:
     """Replaces the updates by the rule's directions. Gives the moments and the tables to store.
 
@@ -97,7 +93,7 @@ def step_layers(
         beside = [_looked_up(table, name, plan.shapes, rule.statistics) for table in tables if plan.shapes]
         g = split_like(g, loaded[0]) if loaded else g
         inputs.append(Arrays((g, *loaded, *(split_like(each[index], g) for each in reads)), tuple(beside)))
-    results = work(rule, t, plans, inputs, step.context.gate if step.context.seldom else None)
+    results = results_of(rule, t, plans, inputs, step.context.gate if step.context.seldom else None)
     directions, *news = ([results[i].like_leaf[n] for i in range(len(step))] for n in range(1 + len(olds)))
     step.replace(directions)
 

@@ -1,6 +1,5 @@
 """Moments stored in bfloat16, with stochastic rounding."""
 
-import itertools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -10,7 +9,7 @@ import optax
 
 from optax_extras._base.types import PyTree
 from optax_extras._engine import Context, Leaves, Step, Transformation, public
-from optax_extras._engine.noise import seeds_at, to_bfloat16_at_random
+from optax_extras._engine.noise import Noise, seed_of, to_bfloat16_at_random
 from optax_extras._engine.slots import Slot, is_slot
 from optax_extras._formats.find_moments import moments_of
 from optax_extras._interop.opaque import node_of
@@ -29,15 +28,15 @@ class Bfloat16State(NamedTuple):
 
 
 class Rounded(Slot):
-    """A moment in bfloat16, rounded stochastically with the noise of two `seeds`."""
+    """A moment in bfloat16, rounded stochastically."""
 
-    seeds: jax.Array
+    noise: Noise
 
     def load(self) -> jax.Array:
         return jnp.asarray(self.array, np.float32)
 
     def store(self, value: jax.Array, gate: jax.Array | None) -> Self:
-        return super().store(to_bfloat16_at_random(cast(value, np.dtype(np.float32)), self.seeds), gate)
+        return super().store(to_bfloat16_at_random(cast(value, np.dtype(np.float32)), self.noise), gate)
 
 
 def _is_narrow(leaf: Any) -> bool:
@@ -61,9 +60,10 @@ class Bfloat16Moments(Wrapper):
     def advance(self, step: Step, state: Bfloat16State) -> Bfloat16State:
         stored, structure = jax.tree.flatten(state.inner_state, is_slot)
         chosen = list(map(_is_narrow, jax.tree.leaves(rewrite(state.inner_state, _without_sums), is_slot)))
-        moments = list(itertools.compress(stored, chosen))
-        seeds = iter(seeds_at(state.count, range(len(moments)), moments))
-        slots = [Rounded(x, next(seeds)) if rounds else x for x, rounds in zip(stored, chosen, strict=True)]
+        seed, numbered = seed_of(state.count), enumerate(zip(stored, chosen, strict=True))
+        slots = [
+            Rounded(x, Noise.of(seed, (str(n),), draw=1)) if rounds else x for n, (x, rounds) in numbered
+        ]
         inner_state = self.run_inner(step, jax.tree.unflatten(structure, slots), step.context)
         new, structure = jax.tree.flatten(inner_state, is_slot)
         narrow = [leaf.array if rounds else leaf for leaf, rounds in zip(new, chosen, strict=True)]

@@ -10,9 +10,8 @@ import optax
 
 from optax_extras._base.types import PyTree
 from optax_extras._engine import Context, Leaves, Step, Transformation, kinds, public
-from optax_extras._engine.context import Repeats
-from optax_extras._engine.half_weights import aligned, rounded_update, update_to
-from optax_extras._engine.noise import Noise, seeds_at, stream_of
+from optax_extras._engine.half_weights import rounded_update, with_slope_of
+from optax_extras._engine.noise import Noise, seed_of
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics import rounding
 from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, widened
@@ -24,24 +23,21 @@ from optax_extras._tree.options import Option
 from optax_extras._wrappers.wrapper import Wrapper
 from optax_extras._xla import fusion
 from optax_extras._xla.tracing import kernel
-from optax_extras._xla.turns import Copies
 
 _FLOAT32 = np.dtype(np.float32)
 
 
 @kernel
-def _low_byte(master: jax.Array, change: jax.Array, dtype: np.dtype, noise: Noise) -> jax.Array:
-    master, change = aligned(master, change)
-    return rounding.low_byte_of(master + change, dtype, noise.like(master, 23))
-
-
-@kernel
-def _update_beside(
-    low_byte: jax.Array, weight: jax.Array, master: jax.Array, change: jax.Array, dtype: np.dtype
-) -> jax.Array:
-    master, change = aligned(master, change)
-    new = rounding.weight_of(master + change, low_byte, dtype)
-    return update_to(new, cast(weight, _FLOAT32), change, jnp.isfinite(new))
+def _stepped(
+    weight: jax.Array, master: jax.Array, change: jax.Array, dtype: np.dtype, noise: Noise
+) -> tuple[jax.Array, jax.Array]:
+    """The low byte of `master + change`, and the update that takes `weight` to the rest of it."""
+    weight, change = (split_like(cast(array, _FLOAT32), master) for array in (weight, change))
+    kept = fusion.computed_once(jax.lax.stop_gradient(noise.rounded(master + change, dtype, extra_bits=8)))
+    new, low_byte = rounding.parted(kept, dtype)
+    # A weight that is infinite, and stays so, has no difference to take.
+    update = jnp.where(kept == weight, 0, jnp.where(jnp.isfinite(kept), new, kept) - weight)
+    return low_byte, with_slope_of(update, change)
 
 
 @kernel
@@ -87,11 +83,11 @@ class RoundedWeights(WeightKeeper):
     def halves(self, step: Step, count: jax.Array) -> Iterator[tuple[int, np.dtype, Noise]]:
         """The index, the dtype and this step's noise for each half-precision leaf."""
         shard_specs = self.shard_specs(self.shard_axes, step, step.context)
-        seeds = seeds_at(count, [stream_of("weight", entry.path) for entry in step.entries], step.updates)
+        seed = seed_of(count)
         for index, (entry, dtype) in enumerate(zip(step.entries, held_dtypes(step), strict=True)):
             if dtype.itemsize < 4:
                 shard = step.split(index, shard_specs.get(entry.path)).shard(np.ndim(entry.value), entry.name)
-                yield index, dtype, Noise(seeds[index], shard)
+                yield index, dtype, Noise.of(seed, entry.path, shard)
 
 
 @state_type(Role.SEED, "format", weights=WeightFormat())
@@ -166,23 +162,19 @@ class MasterWeights24(RoundedWeights):
         return MasterWeights24State(leaves.counter(), low_bytes, self.start_inner(leaves, context))
 
     def advance(self, step: Step, state: MasterWeights24State) -> MasterWeights24State:
-        low_bytes, repeats = step.take(state.low_bytes), Repeats()
+        low_bytes = step.take(state.low_bytes)
         masters = list(map(_extended, step.params, low_bytes, held_dtypes(step)))
         seen = step.put(step.given_params, masters) if step else step.given_params
-        inner_state = self.run_inner(step, state.inner_state, with_weights_kept(step.context), seen, repeats)
-        never, updates = fusion.Never.negative(jnp.asarray(state.count)).on_cpu, list(step.updates)
-        copies = Copies(never, jax.tree.leaves(inner_state))
-        for index, dtype, noise in self.halves(step, state.count):
-            entry, change, old = step.entries[index], updates[index], low_bytes[index]
-            weight, copy = fusion.disguised((jnp.asarray(entry.value), copies.of(old)))
-            new = fusion.after(
-                step.commit(_low_byte(masters[index], change, dtype, noise), old), [copy], never
-            )
-            # The weight's loop repeats the step from the copy, so that the step is never kept in memory.
-            master = _extended(weight, copy, dtype)
-            change = repeats[entry.path](master) if entry.path in repeats else change
-            low_bytes[index], updates[index] = new, _update_beside(new, weight, master, change, dtype)
-            copies.done(new)
+        inner_state = self.run_inner(step, state.inner_state, with_weights_kept(step.context), seen)
+        halves = {index: rest for index, *rest in self.halves(step, state.count)}
+
+        def stepped(index: int, change: jax.Array) -> tuple[jax.Array, jax.Array]:
+            low_byte, update = _stepped(step.params[index], masters[index], change, *halves[index])
+            return step.commit(low_byte, low_bytes[index]), update
+
+        updates = list(step.updates)
+        for index, results in fusion.one_at_a_time(stepped, {i: updates[i] for i in halves}).items():
+            low_bytes[index], updates[index] = results
         step.replace(updates)
         return MasterWeights24State(
             step.reseeded(state.count), step.put(state.low_bytes, low_bytes), inner_state

@@ -22,7 +22,6 @@ from optax_extras._sharding.placement import allocated, zeros_of
 from optax_extras._state import Role, find, unboxed, walk
 from optax_extras._tree import holes, paths
 from optax_extras._tree.rows import SparseRows, flatten_rows
-from optax_extras._xla.early_choice import choosing_early
 from optax_extras._xla.tracing import switch_or_idle
 
 OPAQUE = "opaque"
@@ -98,9 +97,9 @@ class Opaque(Node):
             return self._as_it_is(updates, state, params, context)
         context = self._with_rounding_taken_over(state, params, context)
         step = functools.partial(self._step, updates, _float32_params(params, state, rows), context)
-        if context.gate is None or not context.seldom:
+        if context.gate is None or not (context.seldom or rows):
             return step(context.extra, context.gate, state)
-        # A branch: `tx` may be costly or communicate.
+        # A branch: `tx` may be costly or communicate, and a choice afterwards would read whole tables.
         runs, gate = context.gate, None
         if context.skipped is not None and hidden_scales.holds_one(state):
             runs, gate = runs | context.skipped, runs
@@ -167,15 +166,8 @@ class Opaque(Node):
         updates = lookahead.as_taken(updates, state)
         loaded = jax.tree.map(lambda leaf: leaf.load() if is_slot(leaf) else leaf, state, is_leaf=is_slot)
         updates, loaded = hidden_scales.told(updates, loaded, context.skipped)
-        step = functools.partial(self._update, updates, loaded, params, context, extra)
-        staged = is_traced(gate) and all(map(is_traced, jax.tree.leaves(state)))
-        if staged and find(state, lambda spec: spec.ours) and not hidden_scales.holds_one(state):
-            (changes, new), chosen = choosing_early(step, jax.tree.leaves(state, is_slot), gate)
-            gates = iter([None if obeys else gate for obeys in chosen])
-        else:
-            changes, new = step()
-            gates = iter(hidden_scales.gates_for(new, gate))
-
+        changes, new = self._update(updates, loaded, params, context, extra)
+        gates = iter(hidden_scales.gates_for(new, gate))
         if (void := flush.void_in(context)) is not None and flush.cycles_in(state):
             changes, gates = flush.only_cycles(void, changes, new, gates)
 

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optax_extras._numerics.dtypes import has_short_range
+
 _TINY = float(np.finfo(np.float32).tiny)
 
 
@@ -27,30 +29,19 @@ def _in_units(value: jax.Array, power_of_two: jax.Array) -> jax.Array:
     return value * lax.bitcast_convert_type(negated, np.float32)
 
 
-def _whole_at_random(value: jax.Array, noise: jax.Array) -> jax.Array:
-    below = jnp.floor(value)
-    return jnp.where(value - below > noise, below + 1, below)
+def at_random(value: jax.Array, dtype: np.dtype, random: jax.Array, extra_bits: int = 0) -> jax.Array:
+    """A neighbour of a finite `value` in `dtype`, or in one with `extra_bits` more, that keeps the mean.
 
-
-def rounded(value: jax.Array, dtype: np.dtype, noise: jax.Array) -> jax.Array:
-    """A neighbour of `value` in `dtype`, with the odds that keep the mean. `noise` is uniform in [0, 1)."""
-    gap = _gap(value, dtype)
-    return _whole_at_random(_in_units(value, gap), noise) * gap
-
-
-def carried(value: jax.Array, dtype: np.dtype, random: jax.Array) -> jax.Array:
-    """The same for a finite value, by the leading bits of a `random` uint32.
-
-    Added to the bits that `dtype` lacks, they carry into the others with just those odds.
+    The leading bits of a `random` uint32 choose it.
     """
-    info = jnp.finfo(dtype)
-    lacking, shift = np.finfo(np.float32).nmant - info.nmant, None
-    if float(info.tiny) > _TINY:  # Subnormal numbers have the gap of the smallest normal ones.
-        shift = jnp.where(jnp.abs(value) < float(info.tiny), jnp.sign(value) * float(info.tiny), 0)
-    bits = lax.bitcast_convert_type(value if shift is None else value + shift, np.uint32)
-    bits = (bits + (random >> (32 - lacking))) & np.uint32(2**32 - 2**lacking)
-    value = lax.bitcast_convert_type(bits, np.float32)
-    return value if shift is None else value - shift
+    if has_short_range(dtype):  # Its subnormal numbers all have one gap, which float32's bits do not show.
+        gap = _gap(value, dtype, 2**extra_bits)
+        below = jnp.floor(units := _in_units(value, gap))
+        return jnp.where((units - below) * 2**24 > (random >> 8).astype(np.float32), below + 1, below) * gap
+    # Added to the bits that the dtype lacks, they carry into the others with just the right odds.
+    lacking = np.finfo(np.float32).nmant - jnp.finfo(dtype).nmant - extra_bits
+    bits = lax.bitcast_convert_type(value, np.uint32) + (random >> (32 - lacking))
+    return lax.bitcast_convert_type(bits & np.uint32(2**32 - 2**lacking), np.float32)
 
 
 def nearest(value: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -58,22 +49,18 @@ def nearest(value: jax.Array, dtype: np.dtype) -> jax.Array:
     return jnp.where(jnp.isfinite(value), jnp.round(_in_units(value, gap)) * gap, value)
 
 
-def low_byte_of(value: jax.Array, dtype: np.dtype, noise: jax.Array) -> jax.Array:
-    """How far `value` lies above the nearest weight, in 256ths of a gap, rounded at random."""
-    units = _whole_at_random(_in_units(value, _gap(value, dtype, 256)), noise)
-    return (units - jnp.floor((units + 128) / 256) * 256).astype(np.int8)
+def parted(value: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """For a value of 24 bits: the nearest weight, and how far it lies above that in 256ths of a gap."""
+    unit = _gap(value, dtype, 256)
+    units = _in_units(value, unit)
+    whole = jnp.floor((units + 128) / 256) * 256
+    return whole * unit, (units - whole).astype(np.int8)
 
 
 def low_byte_beside(weight: jax.Array, value: jax.Array, dtype: np.dtype) -> jax.Array:
     """The low byte that takes a given weight nearest to `value`."""
     units = jnp.round(_in_units(value - weight, _gap(value, dtype, 256)))
     return jnp.clip(jnp.where(jnp.isfinite(units), units, 0), -128, 127).astype(np.int8)
-
-
-def weight_of(value: jax.Array, low_byte: jax.Array, dtype: np.dtype) -> jax.Array:
-    """The weight that goes with the low byte of `value`."""
-    unit = _gap(value, dtype, 256)
-    return jnp.floor((_in_units(value, unit) - low_byte.astype(np.float32) + 128) / 256) * 256 * unit
 
 
 def joined(weight: jax.Array, low_byte: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -22,7 +22,7 @@ from optax_extras._engine import (
     public,
     successor,
 )
-from optax_extras._engine.noise import next_count, scramble, seeds_at, stream_of
+from optax_extras._engine.noise import next_count, seed_of
 from optax_extras._engine.shard_specs import shard_specs_of
 from optax_extras._interop import hidden_scales, lookahead
 from optax_extras._interop.opaque import node_of
@@ -41,7 +41,7 @@ from optax_extras._wrappers.cycle_arguments import (
     require_own_gradients,
 )
 from optax_extras._wrappers.gaps import across_gaps
-from optax_extras._wrappers.tally import Tally, is_loss, weighed, weight_of
+from optax_extras._wrappers.tally import Tally, is_loss, weight_of
 from optax_extras._wrappers.wrapper import Wrapper
 from optax_extras._xla import fusion
 
@@ -93,12 +93,11 @@ def _tally(step: Step, sums: PyTree, total: Any) -> Tally:
     return Tally(list(map(jnp.asarray, step.take(sums))), jnp.asarray(total))
 
 
-def _seeds(step: Step, state: WindowState, field: str) -> list[jax.Array]:
-    """For each leaf's rounding in this call, if the sums in `field` need any."""
+def _seed(step: Step, state: WindowState, field: str) -> jax.Array | None:
+    """For this call's rounding, if the sums in `field` need any."""
     if not any(dtype_of(leaf) == jnp.bfloat16 for leaf in step.take(getattr(state, field))):
-        return []
-    call = scramble(jnp.asarray(state.count, np.uint32)) + jnp.asarray(state.mini_step, np.uint32)
-    return seeds_at(call, [stream_of(field, entry.path) for entry in step.entries], step.updates)
+        return None
+    return seed_of(seed_of(seed_of(state.count), state.mini_step), state._fields.index(field))
 
 
 def _takes_a_norm(state: PyTree) -> bool:
@@ -203,14 +202,14 @@ class Accumulate(Wrapper):
             ends |= outer.skipped  # That scale backs off, and the sums so far have the old one.
 
         before = _tally(step, state.grad_sum, state.weight_sum if self.weighted else state.mini_step)
-        seeds = _seeds(step, state, "grad_sum")
-        gradients = before.plus(step, step.updates, weight, self.axes, seeds)
+        seed = _seed(step, state, "grad_sum")
+        gradients = before.plus(step, step.updates, weight, self.axes, seed)
         # While a norm inside waits for the last gradient, only the stored sums need to stay in memory.
-        is_stored_first = bool(seeds) or (outer.gate is None and _takes_a_norm(state.inner_state))
+        is_stored_first = seed is not None or (outer.gate is None and _takes_a_norm(state.inner_state))
         if is_stored_first:
             gradients = gradients._replace(sums=list(map(fusion.written_out, gradients.sums)))
         whole = gradients.of_all_devices(closes, self.axes)
-        context = outer._replace(gate=closes, seldom=True).offering(again=None)
+        context = outer._replace(gate=closes, seldom=True)
         if self.weighted or void is not None:  # A window without weight takes no step.
             due &= whole.total > 0
             context = context._replace(gate=both(outer.gate, due))
@@ -223,11 +222,6 @@ class Accumulate(Wrapper):
         if self.weighted:
             context = context.with_extra(weight=whole.total)
             state, context = self._with_loss(step, state, context, weight, ends)
-        if not (self.axes or is_stored_first):
-            terms = (weighed(update, weight if self.weighted else None) for update in step.updates)
-            leaves = zip(step.entries, before.sums, terms, whole.shares(), strict=True)
-            again = {entry.path: functools.partial(fusion.second_mean, *leaf) for entry, *leaf in leaves}
-            context = context.offering(again=again)
         if state.hessian_diag_sum is not None:
             state, context = self._with_curvature(step, state, context, weight, ends, gaps)
 
@@ -271,7 +265,7 @@ class Accumulate(Wrapper):
         terms = step.curvature(optional=gaps)
         if terms is not None:
             weight = weight if given is None else jnp.where(given, weight, 0)
-            tally = tally.plus(step, terms, weight, self.axes, _seeds(step, state, "hessian_diag_sum"))
+            tally = tally.plus(step, terms, weight, self.axes, _seed(step, state, "hessian_diag_sum"))
         whole, kept = tally.of_all_devices(ends, self.axes), tally.stored(step, before, ends)
         is_certain = terms is not None and given is None and not self.weighted
         is_certain &= flush.void_in(step.context) is None

@@ -38,7 +38,7 @@ class Chain(Node):
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
         earlier: list[Call] = []
         for place, (link, old) in enumerate(zip(self.links, state, strict=True), 1):
-            own = context if place == len(self.links) else context.offering(repeats=None)
+            own = context
             if (void := flush.void_in(context)) is not None and not flush.cycles_in(state[:place]):
                 own = own.rejecting(void)
             diag = context.extra.get("hessian_diag")
@@ -47,7 +47,7 @@ class Chain(Node):
             if diag is not None and diag is context.extra["hessian_diag"]:
                 require_no_clip(call, state[place:], place - 1, params, context)
             earlier.append(call)
-            updates, context = call.returned, context.after_a_change()
+            updates, context = call.returned, context._replace(bounded=False)
         return updates, tuple(call.new_state for call in earlier)
 
 

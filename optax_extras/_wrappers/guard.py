@@ -164,7 +164,7 @@ class Guard(Wrapper):
             _drop_derivatives(step, ~accepted)
             step.context = flush.voided(step.context, early & ~accepted)
         gate = both(step.context.gate, moves)
-        context = step.context.rejecting(~seen.finite)._replace(gate=gate).offering(bounded=True)
+        context = step.context.rejecting(~seen.finite)._replace(gate=gate, bounded=True)
         if find(state, WindowState):
             context = _guarded_over(context, seen.devices)
         if seen.refused is not None:

@@ -1,6 +1,5 @@
 """The `weight=` and `value=` of a call, and what `accumulate` adds up from the calls of a window."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 import jax
@@ -10,7 +9,7 @@ import numpy as np
 from optax_extras._base import checks
 from optax_extras._base.types import AxisNames
 from optax_extras._engine import Step
-from optax_extras._engine.noise import to_bfloat16_at_random
+from optax_extras._engine.noise import Noise, seed_of, to_bfloat16_at_random
 from optax_extras._numerics.dtypes import cast, like, real_dtype, widened
 from optax_extras._sharding.splits import differing, mean_of_replicas
 from optax_extras._tree.paths import is_numeric
@@ -58,22 +57,22 @@ class Tally(NamedTuple):
         terms: list[jax.Array],
         weight: jax.Array,
         axes: AxisNames,
-        seeds: Sequence[jax.Array] = (),
+        seed: jax.Array | None = None,
     ) -> "Tally":
-        """An integer `weight` counts a call, and a float weighs it. bfloat16 sums need `seeds` for each."""
+        """An integer `weight` counts a call, and a float weighs it. bfloat16 sums need a `seed`."""
         scale = None if jnp.issubdtype(weight.dtype, jnp.integer) else weight
         olds = widened(self.sums)
         terms = [weighed(cast(term, old.dtype), scale) for term, old in zip(terms, olds, strict=True)]
         terms, scale = mean_of_replicas((terms, scale), tuple(a for a in axes if a not in self._own(axes)))
 
         new = [old + term for old, term in zip(olds, terms, strict=True)]
+        if seed is not None and (own := self._own(axes)):
+            # With noise of its own on each device, the errors cancel in the devices' mean.
+            seed = seed_of(seed, jax.lax.axis_index(own))
         for index, old in enumerate(self.sums):
-            if old.dtype == jnp.bfloat16:
-                # With noise of its own on each device, the errors cancel in the devices' mean.
-                device = jax.lax.axis_index(own).astype(np.uint32) if (own := self._own(axes)) else 0
-                new[index] = to_bfloat16_at_random(new[index], seeds[index] + device)
+            if seed is not None and old.dtype == jnp.bfloat16:
+                new[index] = to_bfloat16_at_random(new[index], Noise.of(seed, step.entries[index].path))
         sums = list(map(step.commit, new, self.sums))
-        # The total ignores the gate until it is stored, or a clip's norm would have to wait for a guard's.
         return Tally(sums, self.total + cast(weight if scale is None else scale, self.total.dtype))
 
     def of_all_devices(self, needed: jax.Array, axes: AxisNames) -> "Tally":

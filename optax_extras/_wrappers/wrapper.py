@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optax_extras._base.types import Path, PyTree
 from optax_extras._engine import Context, Leaves, Node, Stage, Step
-from optax_extras._engine.context import Repeats
 from optax_extras._engine.node import Look
 from optax_extras._engine.shard_specs import shard_specs_of, specs_by_path
 from optax_extras._interop import lookahead
@@ -37,24 +35,14 @@ class Wrapper(Stage):
     def start_inner(self, leaves: Leaves, context: Context, params: PyTree = None) -> PyTree:
         return self.inner.start(leaves.tree if params is None else params, _inside(context, leaves))
 
-    def run_inner(
-        self,
-        step: Step,
-        state: PyTree,
-        context: Context,
-        params: PyTree = None,
-        repeats: Repeats | None = None,
-    ) -> PyTree:
+    def run_inner(self, step: Step, state: PyTree, context: Context, params: PyTree = None) -> PyTree:
         """Passes the step's updates through `inner`, and returns its next state.
 
-        `params` are shown to it in place of the step's own. It fills `repeats` for those, if it can.
+        `params` are shown to it in place of the step's own.
         """
-        passed_on: Repeats = {}
-        if params is None:
-            params, repeats = step.given_params, None if context.shortcuts.repeats is None else passed_on
-        inside = _inside(context, step).offering(repeats=repeats)
-        updates, state = self.inner.run(step.as_tree(step.updates), state, params, inside)
-        _adopt(step, updates, passed_on)
+        params = step.given_params if params is None else params
+        updates, state = self.inner.run(step.as_tree(step.updates), state, params, _inside(context, step))
+        _adopt(step, updates)
         return state
 
     def finish(self, step: Step, state: Any) -> PyTree:
@@ -80,7 +68,7 @@ def _inside(context: Context, leaves: Leaves) -> Context:
     return context._replace(wrapped=True, held=context.held._replace(dtypes=context.held.dtypes | halves))
 
 
-def _adopt(step: Step, updates: PyTree, repeats: Repeats) -> None:
+def _adopt(step: Step, updates: PyTree) -> None:
     """Replaces the step's updates by those that the inner transformation returned."""
     leaves = step.leaves_of(updates, "inner transformation's updates")
     found = [
@@ -90,9 +78,4 @@ def _adopt(step: Step, updates: PyTree, repeats: Repeats) -> None:
         for leaf, entry in zip(leaves, step.entries, strict=True)
     ]
     step.rows = [rows for rows, _ in found]
-
-    def repeat(index: int, nth: int = 1) -> jax.Array:
-        again = repeats.get(step.entries[index].path)
-        return found[index][1] if again is None else again(step.params[index])
-
-    step.replace([values for _, values in found], repeat if repeats else None)
+    step.replace([values for _, values in found])

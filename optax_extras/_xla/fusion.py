@@ -1,52 +1,115 @@
-"""Tricks that decide which computations XLA joins into one loop, repeats, or keeps in memory."""
+"""Tricks that decide which computations XLA joins into one loop, and which results it keeps in memory."""
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_extras._numerics.dtypes import cast
+from optax_extras._base.types import is_traced
+from optax_extras._numerics.dtypes import cast, is_inexact
 from optax_extras._sharding.placement import split_like, varying_axes
-from optax_extras._xla.turns import LARGE
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-
-class Never(NamedTuple):
-    """A false that no compiler can foresee, and one that all but a CPU's fold away with its trick."""
-
-    anywhere: jax.Array
-    on_cpu: jax.Array
-
-    @classmethod
-    def negative(cls, count: jax.Array) -> "Never":
-        is_cpu = lax.platform_dependent(cpu=lambda: np.True_, default=lambda: np.False_)
-        return cls(count < 0, is_cpu & (count < 0))
+# Below this size a leaf stays in the cache anyway, and a trick would only lengthen compilation.
+LARGE = 2**15
 
 
-def computed_once(value: jax.Array, never: jax.Array) -> jax.Array:
-    """`value`, divided by a 1.
+def _on_cpu(trick: Callable[[T], T], value: T) -> T:
+    return lax.platform_dependent(value, cpu=trick, default=lambda value: value)
 
-    XLA copies cheap arithmetic into every loop that reads its result, where it slows compilation
-    and can stop vectorisation. It does not copy a division, so the copying ends here.
+
+def as_operand(constant: int) -> jax.Array:
+    """A uint32 that a kernel reads. Written into it, it would make each leaf's kernel another to compile."""
+    return lax.optimization_barrier(np.uint32(constant))
+
+
+def flat_position(indices: Sequence[jax.Array], shape: Sequence[int]) -> jax.Array:
+    """The sum of each index times its stride. XLA would store that product once for all leaves of a shape."""
+    total = jnp.zeros((), np.uint32)
+    is_large = bool(indices) and indices[0].size >= 2**19
+    mixed = sum(indices) if is_large else None  # It varies along every axis, so it is not worth storing.
+    for axis, index in enumerate(indices):
+        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
+        total = total + (index * stride if mixed is None else (index + mixed) * stride - mixed * stride)
+    return total
+
+
+def _never() -> jax.Array:
+    """A false that no compiler can foresee."""
+    return lax.optimization_barrier(np.False_)
+
+
+def computed_once(value: jax.Array) -> jax.Array:
+    """`value`, kept in memory on a CPU.
+
+    There XLA copies cheap arithmetic into every loop that reads its result, where it slows compilation and
+    can stop vectorisation. It does not copy a division, so this divides by a 1.
     """
     # Some versions turn the division of an array by a scalar back into a product.
-    return value / jnp.where(never, value if value.ndim else 2, 1).astype(value.dtype)
+    return _on_cpu(lambda x: x / jnp.where(_never(), x if x.ndim else 2, 1).astype(x.dtype), value)
 
 
-def stored_once(slot: Any, never: jax.Array) -> Any:
-    """Where a moment's input is small, XLA would advance it again for the update, and keep an old copy."""
-    return dataclasses.replace(slot, array=computed_once(slot.array, never))
+def stored_once(new: T, old: T) -> T:
+    """`new`, for later loops on a CPU to read. They would compute it again, and so need a copy of `old`."""
+
+    def kept(new: jax.Array, old: jax.Array) -> jax.Array:
+        if new is old:
+            return new
+        return computed_once(new) if is_inexact(new) else _on_cpu(lambda x: jnp.where(_never(), old, x), new)
+
+    return jax.tree.map(kept, new, old)
 
 
-def cast_once(new: jax.Array, old: jax.Array, never: jax.Array) -> jax.Array:
-    """`new`. XLA copies a final cast into each loop that reads it, and would keep what it casts in memory."""
-    return jnp.where(never, old, new)
+def _disguised(array: jax.Array) -> jax.Array:
+    # A barrier of its own: in JAX 0.10's `shard_map`, a shared one would make all vary across devices.
+    return lax.optimization_barrier((array, np.int32(1)))[0]
+
+
+def computed_anew(inputs: T) -> T:
+    """The same inputs, for a computation that is cheaper to repeat than to keep in memory.
+
+    A GPU's compiler repeats a short one by itself. On a CPU, XLA would merge the two into one
+    parameter-sized temporary, if it saw that these are equal.
+    """
+    return _on_cpu(functools.partial(jax.tree.map, _disguised), inputs)
+
+
+def decoded_anew(slot: Any) -> Any:
+    """The same for a slot with scales, whose decoding can be so long that a GPU would keep its result too."""
+    return jax.tree.map(lambda leaf: leaf if leaf is slot.array else _disguised(leaf), slot)
+
+
+def is_alone(array: jax.Array) -> bool:
+    """Whether no mesh of several devices is known to hold `array`."""
+    meshes = jax.typeof(array).sharding.mesh, jax.sharding.get_abstract_mesh()
+    return is_traced(array) and all(mesh.size <= 1 for mesh in meshes)
+
+
+def one_at_a_time(
+    work: Callable[[int, jax.Array], tuple[jax.Array, T]], leaves: Mapping[int, jax.Array]
+) -> dict[int, tuple[jax.Array, T]]:
+    """`work` for each leaf. On a lone CPU, a large one waits for the first result of the one before it.
+
+    XLA would start them all at once, and so keep a temporary for each where they can share one.
+    """
+    results, corner = {}, None
+    for index, leaf in leaves.items():
+        waits = leaf.size >= LARGE and is_alone(leaf)
+        if waits and corner is not None:
+            leaf = _on_cpu(functools.partial(after, others=[corner]), leaf)
+        first, rest = work(index, leaf)
+        if waits:
+            first = _on_cpu(lax.optimization_barrier, first)
+            corner = computed_once(first[(0,) * first.ndim].astype(np.float32))
+        results[index] = first, rest
+    return results
 
 
 def unfolded(constant: jax.Array) -> jax.Array:
@@ -69,35 +132,16 @@ def in_order(earlier: T, later: U) -> tuple[T, U]:
     return lax.optimization_barrier((earlier, later))
 
 
-def after(value: jax.Array, readers: Sequence[jax.Array], never: jax.Array) -> jax.Array:
-    """`value`, made to depend on the results of what reads the array that it overwrites.
+def after(value: jax.Array, others: Sequence[Any]) -> jax.Array:
+    """`value`, made to depend on `others` by a choice that never falls on them.
 
-    Unless XLA sees that the reads come first, it copies the whole array to be safe. On a GPU this
-    also keeps the write in the readers' kernel.
+    Unless XLA sees that all reads of an array come before it is overwritten, it copies the array to be safe.
+    On a GPU this also keeps `value` in the kernel that writes the others, and so saves a pass.
     """
-    if not readers:
+    if not others:
         return value
-    return jnp.where(never, split_like(cast(sum(jnp.real(r) for r in readers), value.dtype), value), value)
-
-
-def disguised(inputs: T, nth: int = 1, *, everywhere: bool = False) -> T:
-    """The same inputs, for the `nth` repeat of a computation.
-
-    A trust ratio reads the direction twice, and a format with scales a moment. On CPU, XLA would merge equal
-    computations into one parameter-sized temporary; it cannot see through the barrier. A GPU's
-    compiler repeats a short computation by itself, and only a long one needs this `everywhere`.
-    """
-
-    def hidden(inputs: T) -> T:
-        # One each: in JAX 0.10's `shard_map`, a shared barrier would make them all vary across devices.
-        return jax.tree.map(lambda array: lax.optimization_barrier((array, np.int32(nth)))[0], inputs)
-
-    return hidden(inputs) if everywhere else lax.platform_dependent(inputs, cpu=hidden, default=lambda x: x)
-
-
-def second_mean(total: jax.Array, term: jax.Array, share: Any) -> jax.Array:
-    """`(total + term) * share` once more, for a norm. XLA would write out a mean that is read twice."""
-    return (lax.optimization_barrier(total) + cast(term, total.dtype)) * share
+    total = split_like(cast(sum(cast(other, np.dtype(np.float32)) for other in others), value.dtype), value)
+    return jnp.where(_never(), total, value)
 
 
 def cast_after_select(array: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -16,11 +16,6 @@ def _core() -> Any:
     return importlib.import_module("jax.extend.core")
 
 
-def trace_state() -> Any:
-    """Equal for two calls under the same transformations."""
-    return _core().get_opaque_trace_state()
-
-
 def equations(jaxpr: Any) -> Iterator[Any]:
     """Every equation of a traced program, at any depth."""
     for equation in jaxpr.eqns:

@@ -14,9 +14,8 @@ from optax_extras._base.types import Axes
 from optax_extras._numerics.dtypes import abs_squared, cast
 from optax_extras._sharding.placement import explicit_sharding, vary_over, varying_axes
 from optax_extras._tree.stacks import other_axes
-from optax_extras._xla.fusion import computed_once
+from optax_extras._xla.fusion import LARGE, computed_once, is_alone
 from optax_extras._xla.tracing import kernel
-from optax_extras._xla.turns import LARGE, is_alone
 
 # The terms in a block of a sum, by what it takes to get one. The partial sums need scratch memory,
 # so long blocks are lean; but a long block of long formulas is no longer vectorised.
@@ -60,16 +59,13 @@ def _sum_of_squares(array: jax.Array, stacked: Axes, axis: int | None = None, bl
     return jnp.sum(squares, other_axes(stacked, array.ndim))
 
 
-def sum_of_squares(
-    array: jax.Array, stacked: Axes, block: int, again: Callable[[], jax.Array] | None = None
-) -> jax.Array:
-    """This device's sum over all axes but the `stacked` ones. `again` computes `array` a second time.
+def sum_of_squares(array: jax.Array, stacked: Axes, block: int) -> jax.Array:
+    """This device's sum over all axes but the `stacked` ones.
 
     On CPU a large array is summed in blocks, so that one which is computed never has to be written
     out. A GPU fuses a plain sum with its operand by itself, and blocks would only add kernels.
     """
     axis = _block_axis(array, block, stacked)
-    array = array if again is None or array.size < LARGE else again()
     if axis is None:
         return _sum_of_squares(array, stacked)
     return lax.platform_dependent(
@@ -79,14 +75,13 @@ def sum_of_squares(
 
 
 def two_sums_of_squares(
-    update: jax.Array, moment: jax.Array, stacked: Axes, block: int, again: Callable[[], jax.Array] | None
+    update: jax.Array, moment: jax.Array, stacked: Axes, block: int
 ) -> tuple[jax.Array, jax.Array]:
     """`sum_of_squares` of an update, and of a moment behind it, which is summed in blocks of `block`.
 
     With one more sum, a GPU would no longer advance the moments in place. So there the two are the parts of
     one complex sum.
     """
-    update = update if again is None or update.size < LARGE else again()
 
     def apart() -> tuple[jax.Array, jax.Array]:
         return sum_of_squares(update, stacked, COSTLY), sum_of_squares(moment, stacked, block)
@@ -112,6 +107,26 @@ def largest_in_rows(array: jax.Array) -> jax.Array:
         return lax.bitcast_convert_type(lax.bitcast_convert_type(partial, np.uint32).max(-1), np.float32)
 
     return lax.platform_dependent(jnp.abs(array), cpu=on_cpu, default=lambda sizes: sizes.max(-1))
+
+
+def signed_largest_in_rows(array: jax.Array, if_any_negative: int) -> jax.Array:
+    """`largest_in_rows` with this sign where a row has a negative, and elsewhere with the other.
+
+    A GPU would write out two reductions' results, and join them in a further kernel.
+    """
+
+    def signed(largest: jax.Array, has_negative: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jnp.where(has_negative == (if_any_negative > 0), largest, 0 - largest), has_negative
+
+    def together(array: jax.Array) -> tuple[jax.Array, jax.Array]:
+        first = tuple(vary_over(jnp.zeros((), kind), varying_axes(array)) for kind in (np.float32, bool))
+        join = lambda a, b: signed(jnp.maximum(abs(a[0]), abs(b[0])), a[1] | b[1])  # noqa: E731
+        return lax.reduce((array, array < 0), first, join, (array.ndim - 1,))
+
+    def apart(array: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return signed(largest_in_rows(array), largest_in_rows(jnp.minimum(array, 0)) > 0)
+
+    return lax.platform_dependent(array, cpu=apart, default=together)[0]
 
 
 def _in_groups(items: Sequence[Any], kinds: Sequence[Any], apart: Any, together: Any) -> Iterator[Any]:
@@ -167,4 +182,4 @@ def for_each_leaf(
 
 @kernel
 def _once(formula: Callable[..., jax.Array], norms: Sequence[jax.Array], shared: Any) -> jax.Array:
-    return computed_once(formula(*norms, *shared), norms[0] < 0)
+    return computed_once(formula(*norms, *shared))

@@ -31,14 +31,14 @@ FAULTS = {
     "with_master_weights": ("_formats.master_weights.current_master", lambda master, weight, dtype: weight),
     "with_master_weights-24": ("_numerics.rounding.joined", lambda weight, low_byte, dtype: weight),
     "with_stochastic_rounding": (
-        "_numerics.rounding._whole_at_random",
-        lambda value, noise: jnp.round(value),
+        "_engine.noise.Noise.bits",
+        lambda _, model: jnp.full(model.shape, 2**31, "uint32"),
     ),
     "with_bfloat16_state": (
         "_formats.bfloat16_state.Rounded.load",
         lambda slot: 2.0 * slot.array.astype("float32"),
     ),
-    "with_8bit_state": ("_formats.eight_bits.codes.Code._magnitude", lambda code, c: jnp.abs(c) / code.top),
+    "with_8bit_state": ("_formats.eight_bits.codes.Code.decode", lambda _, codes, scale: codes / 255 * scale),
 }
 
 

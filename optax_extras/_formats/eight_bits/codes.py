@@ -1,104 +1,92 @@
-"""What one byte stands for: a share of the largest magnitude in its block."""
+"""What one byte stands for: a share of the largest magnitude in its block.
+
+In a signed block the code c means sign(c)·(c/127)⁴, and in a block of squares it means (c/255)⁸. So a
+momentum and the root of a second moment lie on the same curve, and a step is as precise for a small gradient
+beside a large one.
+"""
 
 import dataclasses
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from optax_extras._state import Moment
+from optax_extras._xla import reductions
+
+# A square that is not 0 gets at least this code. Below it, the codes are too far apart to divide by.
+_LEAST_SQUARE = 20
+
+
+def _either(signed: bool | jax.Array, if_signed: Any, if_squares: Any) -> Any:
+    """`jnp.where`, which leaves nothing to compile if all blocks are of one kind."""
+    if isinstance(signed, bool):
+        return if_signed if signed else if_squares
+    return jnp.where(signed, if_signed, if_squares)
+
+
+def _share(code: jax.Array, signed: bool | jax.Array) -> jax.Array:
+    """The magnitude that a code stands for."""
+    root = code * _either(signed, np.float32(1 / 127), np.float32(1 / 255))
+    fourth = jnp.square(jnp.square(root))
+    return _either(signed, fourth, jnp.square(fourth))
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Code:
-    """The code c means sign(c) * (|c| / top)^(2^roots). A share that is not 0 gets at least `least`."""
+    """int8 blocks are signed, and uint8 ones squares. If `mixed`, a negative scale marks the other kind."""
 
-    top: int
-    roots: int
-    least: int
+    is_int8: bool
+    mixed: bool
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype(np.int8 if self.top < 128 else np.uint8)
+        return np.dtype(np.int8 if self.is_int8 else np.uint8)
 
-    def _magnitude(self, code: jax.Array) -> jax.Array:
-        share = code * np.float32(1 / self.top)
-        for _ in range(self.roots):
-            share = share * share
-        return share
+    def _signed(self, like_scale: jax.Array) -> bool | jax.Array:
+        # From an array of the leaf's size, or a GPU would compare the scales in a kernel of their own.
+        return (like_scale > 0 if self.is_int8 else like_scale < 0) if self.mixed else self.is_int8
 
-    def scales(self, value: jax.Array, largest: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        """`largest` gives the largest magnitude in each block."""
-        return largest(value)
+    def scales(self, rows: jax.Array) -> jax.Array:
+        """The scale of each block, whose values lie along the last axis. One with a negative is signed."""
+        if not self.mixed:
+            return reductions.largest_in_rows(rows)
+        return reductions.signed_largest_in_rows(rows, if_any_negative=1 if self.is_int8 else -1)
 
     def value_with(self, scale: jax.Array) -> jax.Array:
         """A value that gives its block this scale."""
-        return scale
+        return -scale if self.mixed and self.is_int8 else scale
 
     def decode(self, codes: jax.Array, scale: jax.Array) -> jax.Array:
-        code = codes.astype(np.float32)
-        return jnp.where(code < 0, -self._magnitude(code), self._magnitude(code)) * scale
+        with_sign, without = (codes.astype(kind).astype(np.float32) for kind in (np.int8, np.uint8))
+        signed = self._signed(without * scale)
+        # A negative scale is only a mark, so the root of such a block is negated too.
+        sign = -1 if self.mixed else 1
+        to_signed, to_squares = (1, sign) if self.is_int8 else (sign, 1)
+        root = _either(signed, with_sign * (to_signed / 127), jnp.square(without * (1 / 255)) * to_squares)
+        for _ in range(2):
+            root *= root if signed is False else jnp.abs(root)
+        return root * scale
 
     def encode(self, value: jax.Array, scale: jax.Array, noise: jax.Array | float) -> jax.Array:
         """One of the two nearest codes, with the odds that keep the mean. `noise` is uniform in (0, 1)."""
-        size = jnp.abs(value)
-        root = size / scale
-        for _ in range(self.roots):
-            root = jnp.sqrt(root)
-        code = jnp.minimum(jnp.floor(root * self.top), self.top - 1)
-        below, above = self._magnitude(code), self._magnitude(code + 1)
-        code = jnp.where(size > scale * (below + noise * (above - below)), code + 1, code)
-        code = jnp.where(size > 0, jnp.maximum(code, self.least), 0)
-        return jnp.where(value < 0, -code, code).astype(self.dtype)
+        ratio = (jnp.abs(value) if self.mixed else value) / scale
+        signed = self._signed(ratio)
+        share, top = ratio if signed is False else jnp.abs(ratio), _either(signed, 127.0, 255.0)
+        root = jnp.sqrt(jnp.sqrt(share))
+        lower = jnp.minimum(jnp.floor(_either(signed, root, jnp.sqrt(root)) * top), top - 1)
+        below, above = _share(lower, signed), _share(upper := lower + 1, signed)
+        code = jnp.where(share > below + noise * (above - below), upper, lower)
+        code = _either(signed, code, jnp.maximum(code, _LEAST_SQUARE))
+        # In a block of zeros this casts NaN, and the scale makes 0 of whatever that gives.
+        return (jnp.sign(value if self.mixed else ratio) * code).astype(np.int32).astype(self.dtype)
 
 
-# A momentum and the root of a second moment lie on the same curve, so a step is as precise for a
-# small gradient beside a large one. Below `least`, the codes are too far apart to divide by.
-SIGNED = Code(top=127, roots=2, least=0)
-SQUARES = Code(top=255, roots=3, least=20)
-
-
-@jax.tree_util.register_static
-class _Either(Code):
-    """For a moment that may be a square: a block with a negative value is `SIGNED`, and negates its scale."""
-
-    def scales(self, value: jax.Array, largest: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        size = largest(value)
-        return jnp.where(largest(jnp.minimum(value, 0)) > 0, -size, size)
-
-    def decode(self, codes: jax.Array, scale: jax.Array) -> jax.Array:
-        signed = SIGNED.decode(lax.bitcast_convert_type(codes, np.int8), -scale)
-        return jnp.where(scale < 0, signed, SQUARES.decode(codes, scale))
-
-    def encode(self, value: jax.Array, scale: jax.Array, noise: jax.Array | float) -> jax.Array:
-        signed = lax.bitcast_convert_type(SIGNED.encode(value, jnp.abs(scale), noise), np.uint8)
-        return jnp.where(scale < 0, signed, SQUARES.encode(value, jnp.abs(scale), noise))
-
-
-EITHER = _Either(**vars(SQUARES))
-
-
-@jax.tree_util.register_static
-class _Curvature(Code):
-    """`EITHER` in int8 and with the opposite scale, so that what `SIGNED` has written reads the same."""
-
-    def scales(self, value: jax.Array, largest: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        return 0 - EITHER.scales(value, largest)
-
-    def value_with(self, scale: jax.Array) -> jax.Array:
-        return -scale
-
-    def decode(self, codes: jax.Array, scale: jax.Array) -> jax.Array:
-        return EITHER.decode(lax.bitcast_convert_type(codes, np.uint8), -scale)
-
-    def encode(self, value: jax.Array, scale: jax.Array, noise: jax.Array | float) -> jax.Array:
-        return lax.bitcast_convert_type(EITHER.encode(value, -scale, noise), np.int8)
-
-
-CURVATURE = _Curvature(**vars(SIGNED))
+SIGNED, SQUARES = Code(is_int8=True, mixed=False), Code(is_int8=False, mixed=False)
+# For a moment that may be a square, and for curvature, which mostly is not negative.
+EITHER, CURVATURE = Code(is_int8=False, mixed=True), Code(is_int8=True, mixed=True)
 
 
 def code_for(declared: Moment | None) -> Code:

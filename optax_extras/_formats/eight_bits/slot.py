@@ -1,7 +1,6 @@
 """How an 8-bit moment is loaded and stored: in a step, and by `migrate`."""
 
 import dataclasses
-import functools
 from typing import Any, Self
 
 import jax
@@ -16,7 +15,7 @@ from optax_extras._formats.eight_bits.codes import CURVATURE, EITHER, Code, code
 from optax_extras._numerics.dtypes import cast
 from optax_extras._sharding.placement import split_like
 from optax_extras._state.spec import Packing
-from optax_extras._xla import fusion, reductions
+from optax_extras._xla import fusion
 from optax_extras._xla.tracing import kernel
 
 
@@ -28,41 +27,24 @@ class Coded(Slot):
     blocks: Blocks
     code: Code
 
-    # A block's scale must be known before its codes are written.
-    reads_twice = True
-
     @property
     def rounding(self) -> float:
-        return 2**self.code.roots / self.code.top
+        return 4 / 127 if self.code.is_int8 else 8 / 255
 
     def load(self) -> jax.Array:
         return self.code.decode(self.array, self.blocks.spread(self.scales, self.array))
 
-    def store(self, value: jax.Array, gate: jax.Array | None, twin: jax.Array | None = None) -> Self:
-        """`twin` is `value` computed a second time, for the scales."""
-        value, twin = (self._storable(x) for x in (value, value if twin is None else twin))
-        if gate is not None:  # Choosing between the finished scales would take a kernel of its own.
-            twin = jnp.where(gate, twin, self.blocks.spread(self.code.value_with(self.scales), twin))
-        scales = successor(_scales_of(twin, self.code, self.blocks), self.scales, None)
-        # With 14 bits, a value that is stored again keeps its code despite float32's own rounding.
-        noise = self.noise.like(value, 14)
+    def store(self, value: jax.Array, gate: jax.Array | None) -> Self:
+        value = measured = _without_derivative(split_like(cast(value, np.dtype(np.float32)), self.array))
+        if gate is not None:
+            # Where it is shut, each block gets its old scale again. Choosing between the finished scales
+            # would take a kernel of its own.
+            measured = jnp.where(gate, value, self.blocks.spread(self.code.value_with(self.scales), value))
+        scales = successor(self.blocks.reduce(measured, self.code.scales), self.scales, None)
+        # With this margin, a value that is stored again keeps its code despite float32's own rounding.
+        noise = self.noise.uniform(value, margin=2.0**-15)
         codes = self.code.encode(value, self.blocks.spread(scales, value), noise)
         return dataclasses.replace(self, array=successor(codes, self.array, gate), scales=scales)
-
-    def store_twice_computed(self, value: jax.Array, twin: jax.Array, gate: Any, never: jax.Array) -> Self:
-        new = self.store(value, gate, twin)
-        codes, scales = (
-            fusion.cast_once(new.array, self.array, never),
-            fusion.computed_once(new.scales, never),
-        )
-        return dataclasses.replace(new, array=codes, scales=scales)
-
-    def _storable(self, value: jax.Array) -> jax.Array:
-        return _without_derivative(split_like(cast(value, np.dtype(np.float32)), self.array))
-
-
-def _scales_of(value: jax.Array, code: Code, blocks: Blocks) -> jax.Array:
-    return code.scales(value, functools.partial(blocks.reduce, rows=reductions.largest_in_rows))
 
 
 @jax.custom_jvp
@@ -81,7 +63,7 @@ def _refuse_derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Arra
 @kernel
 def nearest_codes(value: jax.Array, code: Code, blocks: Blocks) -> tuple[jax.Array, jax.Array]:
     value = fusion.unfolded(value)
-    scales = _scales_of(value, code, blocks)
+    scales = blocks.reduce(value, code.scales)
     return code.encode(value, blocks.spread(scales, value), 0.5), scales
 
 

@@ -12,7 +12,7 @@ import optax
 
 from optax_extras._base.types import Path, PyTree
 from optax_extras._engine import Context, Leaves, Step, Transformation, kinds, public
-from optax_extras._engine.noise import Noise, seeds_at, stream_of
+from optax_extras._engine.noise import Noise, seed_of
 from optax_extras._engine.slots import is_slot
 from optax_extras._formats.eight_bits.blocks import Blocks, blocks_of
 from optax_extras._formats.eight_bits.codes import Code, code_for
@@ -112,16 +112,15 @@ class EightBitMoments(Wrapper):
         return EightBitState(Leaves(params).counter(), jax.jit(start, keep_unused=True)(params))
 
     def advance(self, step: Step, state: EightBitState) -> EightBitState:
-        shard_specs, numbers = self.shard_specs(self.shard_axes, step, step.context), itertools.count()
+        shard_specs, draws = self.shard_specs(self.shard_axes, step, step.context), itertools.count(1)
+        seed = seed_of(state.count)
 
         def opened(place: Place) -> PyTree:
             if not isinstance(moment := place.node, EightBitMoment):
                 return moment if _ends_the_search(moment) else ...
-            found, number = paths.leaves(moment.codes), next(numbers)
-            streams = [stream_of(number, entry.path) for entry in found]
-            seeds = seeds_at(state.count, streams, [entry.value for entry in found])
-            leaves = zip(found, jax.tree.leaves(moment.scales), seeds, strict=True)
-            slots = [_slot(*leaf, code_for(declared_moment(place)), shard_specs) for leaf in leaves]
+            leaves = zip(paths.leaves(moment.codes), jax.tree.leaves(moment.scales), strict=True)
+            draw, code = next(draws), code_for(declared_moment(place))
+            slots = [_slot(*leaf, seed, draw, code, shard_specs) for leaf in leaves]
             return jax.tree.unflatten(jax.tree.structure(moment.codes), slots)
 
         slots = rewrite(state.inner_state, opened)
@@ -137,24 +136,29 @@ class EightBitMoments(Wrapper):
 
         inner_state = jax.tree.map(closed, state.inner_state, is_leaf=_ends_the_search)
         if isinstance(self.inner, Opaque):
-            _move_after_the_codes(step, inner_state, fusion.Never.negative(jnp.asarray(state.count)))
+            _move_after_the_codes(step, inner_state)
         return EightBitState(step.reseeded(state.count), inner_state)
 
 
-def _move_after_the_codes(step: Step, state: PyTree, never: fusion.Never) -> None:
+def _move_after_the_codes(step: Step, state: PyTree) -> None:
     """An opaque stage's updates do not read its codes, so a GPU might write the two in separate passes."""
     moments = [{e.path: e.value for e in paths.leaves(each.codes)} for each in find(state, EightBitMoment)]
 
     def after_the_codes(index: int, update: jax.Array) -> jax.Array:
         path = step.entries[index].path
         codes = [moment[path] for moment in moments if path in moment and moment[path].shape == update.shape]
-        return fusion.after(update, codes, never.anywhere)
+        return fusion.after(update, codes)
 
     step.map(after_the_codes)
 
 
 def _slot(
-    entry: paths.Entry, scales: Any, seeds: jax.Array, code: Code, shard_specs: Mapping[Path, ShardSpec]
+    entry: paths.Entry,
+    scales: Any,
+    seed: jax.Array,
+    draw: int,
+    code: Code,
+    shard_specs: Mapping[Path, ShardSpec],
 ) -> Any:
     if scales.shape == entry.value.shape:
         return scales
@@ -165,7 +169,8 @@ def _slot(
             f" scales of shape {scales.shape}, which `init` does not give. Inside `shard_map`, split the"
             " scales as their parameter is split, and give `shard_axes` the parameters' PartitionSpecs."
         )
-    return Coded(jnp.asarray(entry.value), jnp.asarray(scales), Noise(seeds, shard), blocks, code)
+    noise = Noise.of(seed, entry.path, shard, draw=draw)
+    return Coded(jnp.asarray(entry.value), jnp.asarray(scales), noise, blocks, code)
 
 
 @public
