@@ -6,11 +6,12 @@ INSTALL = $(BIN)/python -m pip install --quiet --no-compile
 SELECTED := not slow
 STUDIES := mnist1d transformer fewer_steps muon_precision large_batch pinn rectification precision finetune
 # These need no Flax: the recorded runs, each wrapper, and what uses JAX's internals.
-CORE_TESTS := $(addprefix tests/test_, architecture.py conformance.py::test_import_loads_no_extra_and_starts_no_device \
-	trajectories.py::test_float32_replay contract.py::test_a_wrapper_does_what_its_model_does \
-	contract.py::test_shard_map sparse.py::test_guards_skip_bad_rows curvature_on_devices.py \
-	matrix_methods_on_devices.py::test_under_jit_everything_stays_where_it_was \
-	lowering.py::test_a_matrix_step_lowers_inside_a_users_shard_map)
+CORE_TESTS := $(addprefix tests/, test_architecture.py test_conformance.py::test_import_loads_no_extra_and_starts_no_device \
+	_algorithms/test_trajectories.py::test_float32_replay test_contract.py::test_a_wrapper_does_what_its_model_does \
+	test_contract.py::test_shard_map _algorithms/test_sparse.py::test_guards_skip_bad_rows \
+	_curvature/test_curvature_on_devices.py \
+	_algorithms/test_matrix_methods_on_devices.py::test_under_jit_everything_stays_where_it_was \
+	_xla/test_lowering.py::test_a_matrix_step_lowers_inside_a_users_shard_map)
 # Workers share the cores, and a GPU if there is one, so none may spin on the former or reserve the latter.
 pytest_in = OPENBLAS_NUM_THREADS=1 XLA_PYTHON_CLIENT_PREALLOCATE=false \
 	$(1)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
@@ -32,7 +33,7 @@ test-core:
 	$(MAKE) VENV="$(VENV)-core" "$(VENV)-core/.test"
 	$(VENV)-core/bin/python -c 'import importlib.util as i, jax; print(jax.__version__); assert not i.find_spec("flax")'
 	$(call pytest_in,$(VENV)-core) $(CORE_TESTS) $(ARGS)
-	$(call pytest_in,$(VENV)-core) tests/test_memory.py $(ARGS) --one-in 1
+	$(call pytest_in,$(VENV)-core) tests/_xla/test_memory.py $(ARGS) --one-in 1
 
 faults: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m support.faults $(ARGS)

@@ -1,27 +1,16 @@
 """Muon, SOAP, Sophia, AdamW, Adan, LAMB, RaLars and AdaHessian as optax transformations."""
 
-from optax_extras import _pickles
-from optax_extras._algorithms.adahessian import HutchinsonState, adahessian, hutchinson_precondition
+from optax_extras import _old_pickles
+from optax_extras._algorithms.adahessian.optimizer import HutchinsonState, adahessian, hutchinson_precondition
 from optax_extras._algorithms.adamw import ScaleByAdamState, adamw, scale_by_adam
 from optax_extras._algorithms.adan import ScaleByAdanState, adan, scale_by_adan
-from optax_extras._algorithms.clipping import ClipByGlobalNormState, clip_by_global_norm
-from optax_extras._algorithms.descent import (
-    ScheduleState,
-    add_decayed_weights,
-    scale_by_learning_rate,
-    scale_by_proximal_step,
-)
 from optax_extras._algorithms.lamb import lamb, scale_by_lamb_trust_ratio
-from optax_extras._algorithms.momentum import MomentumState
-from optax_extras._algorithms.muon import NeuronState, muon, scale_by_muon
-from optax_extras._algorithms.orthogonalize import orthogonalize
-from optax_extras._algorithms.own_rule import Rule, RuleState, RuleStatisticsState
+from optax_extras._algorithms.muon.optimizer import NeuronState, muon, scale_by_muon
+from optax_extras._algorithms.muon.orthogonalize import orthogonalize
 from optax_extras._algorithms.ralars import ralars, scale_by_lars_trust_ratio, scale_by_rectified_adam
-from optax_extras._algorithms.registration import register
-from optax_extras._algorithms.soap import ScaleBySoapState, scale_by_soap, soap
+from optax_extras._algorithms.soap.optimizer import ScaleBySoapState, scale_by_soap, soap
 from optax_extras._algorithms.sophia import SophiaState, scale_by_sophia, sophia
 from optax_extras._algorithms.sparse_adan import SparseAdanState, sparse_adan
-from optax_extras._algorithms.trust_ratio import TrustRatioState
 from optax_extras._config.reading import from_config
 from optax_extras._config.schedules import NamedSchedule, schedule
 from optax_extras._config.writing import get_config
@@ -37,6 +26,17 @@ from optax_extras._formats.rounded_weights import (
     with_stochastic_rounding,
 )
 from optax_extras._matrices.tracing import trace_layout
+from optax_extras._rules.registration import register
+from optax_extras._rules.rule import Rule, RuleState, RuleStatisticsState
+from optax_extras._stages.clipping import ClipByGlobalNormState, clip_by_global_norm
+from optax_extras._stages.descent import (
+    ScheduleState,
+    add_decayed_weights,
+    scale_by_learning_rate,
+    scale_by_proximal_step,
+)
+from optax_extras._stages.momentum import MomentumState
+from optax_extras._stages.trust_ratio import TrustRatioState
 from optax_extras._switching.migrate import migrate
 from optax_extras._tree.layerwise import layerwise_decay
 from optax_extras._tree.layout import Layout
@@ -49,8 +49,8 @@ from optax_extras._wrappers.accumulate import AccumulateState, WindowState, accu
 from optax_extras._wrappers.composition import chain, partition
 from optax_extras._wrappers.exported_weights import get_master_weights
 from optax_extras._wrappers.freeze import freeze
-from optax_extras._wrappers.guard import GuardState, skip_nonfinite
 from optax_extras._wrappers.loss_scale import DynamicLossScaleState, get_loss_scale, with_dynamic_loss_scale
+from optax_extras._wrappers.skipping import GuardState, skip_nonfinite
 from optax_extras._wrappers.spikes import SpikeState, skip_spikes
 from optax_extras._wrappers.weight_average import WeightAverageState, get_weight_average, with_weight_average
 
@@ -144,4 +144,4 @@ __all__ = [
     "with_weight_average",
 ]
 
-_pickles.keep_old_names()
+_old_pickles.restore_old_names({name: globals()[name] for name in __all__})

@@ -42,25 +42,34 @@ def test_only_one_package_uses_the_internals_of_jax():
 
 
 WITHOUT_INTERNALS = """
-import sys, warnings, jax, optax
-jax.config.update("jax_num_cpu_devices", 2)
+import sys, jax, optax
 internal = "jax.extend", "jax.interpreters"
 sys.modules |= dict.fromkeys([*internal, *(name for name in sys.modules if name.startswith(internal))])
-del jax.core.Tracer, jax.interpreters.partial_eval
+del jax.interpreters.partial_eval
 import optax_extras as ox
 tx = ox.skip_nonfinite(ox.lamb(1.0))
-assert jax.jit(tx.update)(1.0, tx.init(2.0), 2.0)[0] == -2
-mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
-tx, w = ox.muon(1.0), jax.device_put(jax.numpy.eye(2), jax.NamedSharding(mesh, jax.P()))
-with warnings.catch_warnings(record=True) as caught:
-    assert jax.jit(tx.update)(w, tx.init(w), w)[0].trace() < 0
-print(*(warning.message for warning in caught))
+print(jax.jit(tx.update)(1.0, tx.init(2.0), 2.0)[0])
 """
 
 
 @pytest.mark.slow
 def test_without_those_internals_the_package_imports_and_steps():
-    assert "may split replicated arrays" in run_python("-c", WITHOUT_INTERNALS)
+    assert float(run_python("-c", WITHOUT_INTERNALS)) == -2
+
+
+def test_only_that_package_puts_up_barriers():
+    assert {package_of(path) for path in MODULES if "optimization_barrier" in path.read_text("utf-8")} == {
+        "_xla"
+    }
+
+
+def test_a_class_name_has_one_meaning():
+    names = collections.Counter(
+        name
+        for path in MODULES
+        for name in re.findall(r"^(?:class )?([A-Z][a-z]\w*)[(:]", path.read_text("utf-8"), re.M)
+    )
+    assert not [name for name, count in names.items() if count > 1 and name not in ("Args", "Examples")]
 
 
 def test_every_state_is_declared_and_exported():

@@ -104,10 +104,10 @@ def test_sophias_saved_curvature_is_read_as_signed_codes():
 @pytest.mark.parametrize("name", [name for name in SAVED if name not in SMALL])
 def test_a_saved_state_opens_whole_and_takes_its_known_step(name):
     stored, found = next_step(name)
-    # These two records read unrounded moments, and the step now reads them in bfloat16. That moves
+    # These records rounded their bfloat16 arrays with other noise, or read them unrounded. That moves
     # each by 2^-7 of itself at most, and so the step by 1.5 times that.
     moved = optax.tree.max(jax.tree.map(lambda a, b: abs(a - b), stored["next"], stored["params"]))
-    allowed = 1.5 * 2**-7 * moved if name in ("with_bfloat16_state", "all_wrappers") else 1e-6
+    allowed = 1.5 * 2**-7 * moved if "bfloat16" in name or name == "all_wrappers" else 1e-6
     assert_close(found, stored["next"], atol=allowed)
 
 

@@ -1,97 +1,21 @@
-"""The public types, pickles, and what a type checker makes of our signatures."""
+"""The public types, and what a type checker makes of our signatures."""
 
 import inspect
-import pickle
 import re
 
-import cloudpickle
-import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import optax_extras as ox
-from optax_extras.flax import TrainState, nnx_value_grad_and_hessian_diag, value_and_sparse_grad
+import optax_extras.flax
 from support import (
-    DATA,
-    against_the_clip,
-    assert_close,
-    assert_identical,
-    first_update,
     random_tree,
     run_python,
 )
 from support.catalogue import CATALOGUE, build
-from support.fixtures import PUBLIC, RELEASED, reference_to, wave
 
 PARAMS = random_tree(0)
-
-
-@pytest.mark.parametrize("name", CATALOGUE)
-def test_a_transformation_and_its_state_can_be_pickled(name):
-    tx = build(name)
-    copy, state = pickle.loads(cloudpickle.dumps((tx, tx.init(PARAMS))))
-    assert ox.get_config(copy) == ox.get_config(tx)
-    assert_identical(state, tx.init(PARAMS))
-    assert_identical(*(first_update(each, PARAMS, PARAMS, hessian_diag=PARAMS) for each in (copy, tx)))
-
-
-def test_a_copy_has_the_arguments_that_the_original_was_given_and_repeats_no_warning():
-    rate = np.array(0.1)
-    with pytest.warns(UserWarning, match="mu_dtype"):
-        tx = ox.adamw(rate, mu_dtype="float16")
-    rate *= 5
-    assert_identical(*(first_update(each, PARAMS, PARAMS) for each in (pickle.loads(pickle.dumps(tx)), tx)))
-
-
-def test_derivatives_and_train_states_can_be_pickled():
-    def through(value):
-        return pickle.loads(cloudpickle.dumps(value))
-
-    assert through(ox.value_grad_and_hessian_diag(lambda x: x**2))(3.0, key=jax.random.key(0)) == (9, 6, 2)
-    assert all(
-        callable(through(make(jnp.sum))) for make in (nnx_value_grad_and_hessian_diag, value_and_sparse_grad)
-    )
-    state = through(TrainState.create(apply_fn=None, params={"w": 1.0}, tx=ox.adamw(0.5)))
-    assert state.apply_gradients(grads={"w": 1.0}).params["w"] == pytest.approx(0.5)
-
-
-def test_states_that_the_first_release_pickled_still_open():
-    states = pickle.loads((DATA / "states_v1.pickle").read_bytes())
-    assert_identical(states, {name: tx.init(wave(0)) for name, tx in RELEASED.items()})
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["states_v1.pickle", "names_923181a.pickle"])
-def test_a_pickle_opens_before_the_package_is_imported(name):
-    run_python("-c", f"import pickle; pickle.load(open({str(DATA / name)!r}, 'rb'))")
-
-
-@pytest.mark.cheap
-@pytest.mark.parametrize("path", sorted(DATA.glob("names_*.pickle")), ids=lambda path: path.stem)
-def test_what_a_release_pickled_by_name_is_the_same_today(path):
-    """Each file has public functions and classes under the modules that they had when it was written."""
-    found = pickle.loads(path.read_bytes())
-    assert found and found == {name: PUBLIC[name] for name in found}
-
-
-def test_every_name_is_on_record_under_its_present_module():
-    """If this fails, run `python -m support.fixtures`, so that a later move of its file is noticed."""
-    recorded = b"".join(path.read_bytes() for path in DATA.glob("names_*.pickle"))
-    assert not [name for name, value in PUBLIC.items() if reference_to(value) not in recorded]
-
-
-@pytest.mark.slow
-def test_a_train_state_that_an_earlier_release_pickled_goes_on():
-    """It holds its optimizer, whose private classes may have moved or changed."""
-    stored = pickle.loads((DATA / "train_states_v1.pickle").read_bytes())
-    assert len(stored) > 40
-    for name, (state, expected) in stored.items():
-        diag = against_the_clip(wave(2), wave(2), 2.0) if name in ("adahessian", "chain") else wave(2)
-        found = jax.jit(lambda state, diag: state.apply_gradients(grads=wave(2), hessian_diag=diag))(
-            state, diag
-        )
-        assert_close(found.params, expected, atol=1e-4)
+PUBLIC = {name: getattr(module, name) for module in (ox, ox.flax) for name in module.__all__}
+del PUBLIC["weights_only"]  # It is an instance.
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -1,1 +1,1 @@
-"""One algorithm a file. The order of an optimizer's stages is a checkpoint format."""
+"""One file or folder for each optimizer."""

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from optax_extras._algorithms.clipping import clipping
-from optax_extras._algorithms.descent import Decay, Descend, Unscale
 from optax_extras._base.types import PyTree, Scalar
 from optax_extras._engine import Transformation, kinds, pipeline, public
 from optax_extras._engine.elementwise import Elementwise, MomentRule
 from optax_extras._numerics.averages import average, bias_correction, divide, root
 from optax_extras._numerics.dtypes import abs_squared
+from optax_extras._stages.clipping import clipping
+from optax_extras._stages.descent import Decay, Descend, Unscale
 from optax_extras._state import Moment, Role, state_type
 
 

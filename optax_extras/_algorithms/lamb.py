@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 
 from optax_extras._algorithms.adamw import Adam
-from optax_extras._algorithms.clipping import clipping
-from optax_extras._algorithms.descent import Decay, Descend
-from optax_extras._algorithms.trust_ratio import Layerwise, TrustRatio
 from optax_extras._base import checks
 from optax_extras._base.types import Scalar
 from optax_extras._engine import Step, Transformation, kinds, pipeline, public
 from optax_extras._engine.elementwise import Elementwise, set_direction
-from optax_extras._engine.norms import Layers
+from optax_extras._engine.norms import StackedLeaf
 from optax_extras._engine.stage import Pipeline
 from optax_extras._numerics.dtypes import like
+from optax_extras._stages.clipping import clipping
+from optax_extras._stages.descent import Decay, Descend
+from optax_extras._stages.trust_ratio import Layerwise, TrustRatio
 
 
 def lamb_ratio(weight_squares: jax.Array, update_squares: jax.Array, low: Scalar, high: Scalar) -> jax.Array:
@@ -45,7 +45,7 @@ class MindSporeLamb(Pipeline):
         set_direction(measured, under_the_root, now, for_a_norm=True)
         decay.advance(measured, state[1])
 
-        def measure(layers: Layers) -> jax.Array:
+        def measure(layers: StackedLeaf) -> jax.Array:
             return jnp.where(layers.update_squares(gradient) == 0, 0, layers.update_squares(measured))
 
         return moments, decay.advance(step, state[1]), trust_ratio.scale(step, state[2], measure)

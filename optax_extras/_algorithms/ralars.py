@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from optax_extras._algorithms.adamw import Adam
-from optax_extras._algorithms.clipping import clipping
-from optax_extras._algorithms.descent import Decay, Descend
-from optax_extras._algorithms.trust_ratio import Layerwise, TrustRatio
 from optax_extras._base import checks
 from optax_extras._base.types import Scalar
 from optax_extras._engine import Transformation, kinds, public
 from optax_extras._engine.elementwise import Elementwise
 from optax_extras._numerics.averages import divide, log_decay, root, safe_sqrt
 from optax_extras._numerics.dtypes import cast, like
+from optax_extras._stages.clipping import clipping
+from optax_extras._stages.descent import Decay, Descend
+from optax_extras._stages.trust_ratio import Layerwise, TrustRatio
 
 
 def _langevin(x: jax.Array) -> jax.Array:

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_extras._algorithms.clipping import clipping
-from optax_extras._algorithms.descent import Decay, Descend
-from optax_extras._algorithms.momentum import PlainMomentum
 from optax_extras._base.types import PyTree, Scalar
 from optax_extras._curvature.value_fn import estimate
 from optax_extras._engine import Step, Transformation, kinds, pipeline, public
 from optax_extras._engine.elementwise import Elementwise, MomentRule
 from optax_extras._numerics.averages import average
 from optax_extras._numerics.dtypes import cast, real_dtype
+from optax_extras._stages.clipping import clipping
+from optax_extras._stages.descent import Decay, Descend
+from optax_extras._stages.momentum import PlainMomentum
 from optax_extras._state import Moment, Role, state_type
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import optax
 
 from optax_extras._algorithms.adan import ADAN_MOMENTS, Adan
-from optax_extras._algorithms.descent import Decay, ProximalStep, ScheduleState
 from optax_extras._base.types import PyTree
 from optax_extras._engine import Leaves, Step, Transformation, kinds, public
 from optax_extras._engine.elementwise import Advanced, Elementwise, advance_leaf, set_direction
 from optax_extras._engine.rates import Rates
 from optax_extras._engine.slots import Slot, slot_of, unslotted
 from optax_extras._numerics.dtypes import cast
+from optax_extras._stages.descent import Decay, ProximalStep, ScheduleState
 from optax_extras._state import Role, state_type
 from optax_extras._tree.options import Option, Source, read_flag
 from optax_extras._tree.rows import PADDING, SparseRows, flatten_rows

@@ -13,7 +13,7 @@ class Extra(enum.Enum):
 
     CLIP = "the clip"
     CLIP_MODE = "the kind of gradient clipping"
-    WINDOW = "the number of accumulated micro-batches"
+    CYCLE = "the number of accumulated micro-batches"
     OTHER_DECAY = "the kind of weight decay"  # Why it is not ours, or `None` if it is.
     ALWAYS_ADAPT = "where the trust ratio applies"
     SPARE_BIASES = "whether biases and norm scales decay"
@@ -85,7 +85,7 @@ def _clip_grad(key: str, value: Any) -> Any:
     return _clip(f"{key}/max_norm", value["max_norm"])
 
 
-def _window(key: str, value: Any) -> Any:
+def _cycle(key: str, value: Any) -> Any:
     return ... if text.is_one_of(value, None, 1) else checks.positive_integer(key, text.whole(value))
 
 
@@ -137,8 +137,8 @@ DECOUPLED = Key(Extra.OTHER_DECAY, _flag(None, COUPLED), ("adamw",))
 AROUND = {
     "clip_grad": Key(Extra.CLIP, _clip_grad),
     "gradient_clipping": Key(Extra.CLIP, _clip),
-    "accumulative_counts": Key(Extra.WINDOW, _window),
-    "gradient_accumulation_steps": Key(Extra.WINDOW, _window),
+    "accumulative_counts": Key(Extra.CYCLE, _cycle),
+    "gradient_accumulation_steps": Key(Extra.CYCLE, _cycle),
     "paramwise_cfg": Key(None, _paramwise),
     "constructor": lacking(_BY_GROUP, (None, "defaultoptimwrapperconstructor")),
     "_delete_": IGNORED,
@@ -162,7 +162,7 @@ OPTIMIZER_KEYS = AROUND | {
     "opt_eps": Key("eps", unless_null),
     "opt_foreach": IGNORED,
     "clip_mode": Key(Extra.CLIP_MODE),
-    "grad_accum_steps": Key(Extra.WINDOW, _window),
+    "grad_accum_steps": Key(Extra.CYCLE, _cycle),
     "trust_clip": Key("max_ratio", _flag(1.0, None), ("lamb",)),
     "always_adapt": Key(Extra.ALWAYS_ADAPT, _flag(), ("lamb",)),
     "bias_correction": lacking(off=(True,), only=("adamw", "adan", "lamb")),

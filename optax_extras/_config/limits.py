@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Set
 from typing import Any, NoReturn
 
-from optax_extras._algorithms.newton_schulz import repeated
+from optax_extras._algorithms.muon.newton_schulz import repeated
 from optax_extras._base.checks import brief, positive_integer, shortened
 from optax_extras._config import text
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from optax_extras._algorithms.newton_schulz import JORDAN, repeated
+from optax_extras._algorithms.muon.newton_schulz import JORDAN, repeated
 from optax_extras._base import checks
 from optax_extras._config import text
 from optax_extras._config.keys import DECOUPLED, IGNORED, Extra, Key, lacking, unless_null

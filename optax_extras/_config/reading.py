@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from optax_extras._algorithms.clipping import clip_by_global_norm
 from optax_extras._base.checks import brief, errors_from
 from optax_extras._config import text
 from optax_extras._config.blocks import Block, Settings, fields_of, unpack
@@ -24,7 +23,8 @@ from optax_extras._config.origins import (
 from optax_extras._config.problems import Problems
 from optax_extras._config.values import VERSION, read_value
 from optax_extras._engine import Transformation, kinds
-from optax_extras._engine.node import FACTORIES, REGISTERED, takes_layout
+from optax_extras._engine.factories import FACTORIES, REGISTERED, takes_layout
+from optax_extras._stages.clipping import clip_by_global_norm
 from optax_extras._tree.rules import LeafRule, weights_only
 from optax_extras._wrappers.accumulate import accumulate
 from optax_extras._wrappers.composition import chain
@@ -49,7 +49,7 @@ def _take_in(
         if isinstance(decay, LeafRule):
             problems.add(ValueError("a `weight_decay` by path needs `always_adapt` or a `trust_ratio_mask`."))
         arguments["trust_ratio_mask"] = arguments.get("mask") if decays else False
-    if {Extra.WINDOW, Extra.SCHEDULED_BY_CALL} <= extras.keys() and callable(arguments.get("learning_rate")):
+    if {Extra.CYCLE, Extra.SCHEDULED_BY_CALL} <= extras.keys() and callable(arguments.get("learning_rate")):
         problems.add(
             ValueError(
                 "with `gradient_accumulation_steps`, Keras's schedule counts calls, and ours counts steps."
@@ -64,10 +64,10 @@ def _take_in(
 
 
 def _wrapped(tx: Transformation, extras: dict[Extra, Any]) -> Transformation:
-    """`tx` inside the rest. As in every origin, a window's mean gradient is what gets clipped."""
+    """`tx` inside the rest. As in every origin, a cycle's mean gradient is what gets clipped."""
     if Extra.CLIP in extras:
         tx = chain(clip_by_global_norm(extras[Extra.CLIP]), tx)
-    return accumulate(tx, extras[Extra.WINDOW]) if Extra.WINDOW in extras else tx
+    return accumulate(tx, extras[Extra.CYCLE]) if Extra.CYCLE in extras else tx
 
 
 def _origin(block: Block) -> Origin:

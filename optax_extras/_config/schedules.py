@@ -1,6 +1,5 @@
 """optax's schedules by name, and warmup-stable-decay."""
 
-import dataclasses
 import functools
 import inspect
 import itertools
@@ -13,9 +12,9 @@ import optax
 
 from optax_extras._base import checks
 from optax_extras._base.checks import errors_from
-from optax_extras._base.types import is_traced
+from optax_extras._base.pickling import PublicName
+from optax_extras._base.types import Immutable, is_traced
 from optax_extras._config import text
-from optax_extras._tree.rules import option_type
 
 
 def warmup_stable_decay_schedule(
@@ -60,19 +59,21 @@ _SCHEDULES: dict[str, Callable[..., optax.Schedule]] = {
 } | {"warmup_stable_decay_schedule": warmup_stable_decay_schedule}
 
 
-@option_type
-class NamedSchedule:
+class NamedSchedule(Immutable):
     """The type that `schedule` returns."""
 
     name: str
-    arguments: dict[str, Any] = dataclasses.field(hash=False)
-    function: optax.Schedule = dataclasses.field(repr=False, compare=False)
+    arguments: dict[str, Any]
+
+    @functools.cached_property
+    def function(self) -> optax.Schedule:
+        return _function(self.name, inspect.signature(_SCHEDULES[self.name]).bind(**self.arguments))
 
     def __call__(self, count: Any) -> Any:
         return self.function(count)
 
-    def __reduce__(self) -> tuple[Any, ...]:  # `function` is a closure, which cannot be pickled.
-        return functools.partial(schedule, self.name, **self.arguments), ()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(PublicName("schedule"), self.name, **self.arguments), ()
 
 
 def _amount(name: str, value: Any) -> float:
@@ -128,7 +129,7 @@ def find_schedule(name: Any) -> tuple[str, inspect.Signature]:
 
 
 def _one_cycle(name: str, given: Mapping[str, Any]) -> optax.Schedule | None:
-    """optax files its phases under their last steps, so one of no length takes the place of another."""
+    """optax keeps its phases under their last steps, so one of no length takes the place of another."""
     peak, total, low = given["peak_value"], given["transition_steps"], 1 / given["div_factor"]
     corners = [(0, low), (int(given["pct_start"] * total), 1.0), (total, low / given["final_div_factor"])]
     if "pct_final" in given:
@@ -193,4 +194,5 @@ def schedule(name: str, **kwargs: Any) -> NamedSchedule:
         call = signature.bind(**arguments)
         if full_name == "join_schedules":
             _check_joints(arguments["schedules"], arguments["boundaries"])
-        return NamedSchedule(full_name, arguments, _function(full_name, call))
+        _function(full_name, call)  # optax has checks of its own.
+        return NamedSchedule(full_name, arguments)

@@ -1,5 +1,6 @@
 """Reads values as people and YAML write them."""
 
+import difflib
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -84,31 +85,22 @@ def is_one_of(value: Any, *allowed: Any) -> bool:
     return not getattr(value, "ndim", 0) and (spelling(value) if isinstance(value, str) else value) in allowed
 
 
-def _shared_start(first: str, second: str) -> int:
-    shortest = min(len(first), len(second))
-    return next((place for place in range(shortest) if first[place] != second[place]), shortest)
+def _meant(typed: str, choices: Iterable[str]) -> list[str]:
+    """The known name that `typed` is a slip for, if any.
 
-
-def _is_typo(typed: str, known: str) -> bool:
-    """Whether one slip of the finger lies between the two.
-
-    A looser likeness, another digit or another first letter is how different things are named:
-    `clipnorm` and `clip`, `beta3` and `beta2`, `nadamw` and `adamw`.
+    Another first letter, digit or length is how different things are named: `nadamw` and `adamw`, `beta3`
+    and `beta2`, `clipnorm` and `clip`.
     """
-    if abs(len(typed) - len(known)) > 1:
-        return False
-    start = _shared_start(typed, known)
-    end = _shared_start(typed[start:][::-1], known[start:][::-1])
-    wrong, right = typed[start : len(typed) - end], known[start : len(known) - end]
-    is_slip = max(len(wrong), len(right)) == 1 or (len(wrong) == 2 and wrong == right[::-1])
-    return is_slip and start > 0 and len(known) > 2 and not any(map(str.isdigit, wrong + right))
+    marks = re.findall(r"^.|\d", typed)
+    alike = [c for c in choices if re.findall(r"^.|\d", c) == marks and abs(len(c) - len(typed)) <= 1]
+    return difflib.get_close_matches(typed, alike, n=1, cutoff=0.75)
 
 
 def unknown(kind: str, names: Sequence[Any], known: Iterable[str], *, hint: bool = True) -> ValueError:
     choices, shown = sorted(known), names[:_MAX_NAMES]
-    meant = [next((repr(c) for c in choices if _is_typo(typed, c)), None) for typed in map(spelling, shown)]
+    meant = [repr(name) for typed in shown for name in _meant(spelling(typed), choices)]
     more = f" and {len(names) - len(shown):,} more" if len(names) > len(shown) else ""
-    question = f" Did you mean {', '.join(filter(None, meant))}?" if hint and any(meant) else ""
+    question = f" Did you mean {', '.join(meant)}?" if hint and meant else ""
     return ValueError(
         f"unknown {kind} {', '.join(map(brief, shown))}{more}.{question} Known: {', '.join(choices)}."
     )

@@ -19,7 +19,7 @@ from optax_extras._config.origins import OPTAX, OURS, SCHEDULES, Origin
 from optax_extras._config.problems import Problems
 from optax_extras._config.schedules import NamedSchedule, checked_argument, find_schedule, schedule
 from optax_extras._engine import kinds
-from optax_extras._engine.node import FACTORIES
+from optax_extras._engine.factories import FACTORIES
 from optax_extras._tree.layerwise import layerwise_decay
 from optax_extras._tree.rules import LeafRule, by_path, weights_only
 

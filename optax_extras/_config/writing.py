@@ -17,8 +17,9 @@ from optax_extras._config.layouts import layout_as_data
 from optax_extras._config.limits import bounded_copy
 from optax_extras._config.schedules import NamedSchedule
 from optax_extras._config.values import VERSION, is_per_leaf, kind_of
+from optax_extras._engine.factories import PublicCall
 from optax_extras._engine.kinds import AnyLayout, Dtype, OptionalRate, ProductDtype, Rate, SumDtype, Tuple
-from optax_extras._engine.node import Described, seen_node
+from optax_extras._engine.node import seen_node
 from optax_extras._tree import paths
 from optax_extras._tree.options import is_function, is_integers, is_value
 from optax_extras._tree.rates import RateTree, is_one_rate, is_rate_tree
@@ -114,7 +115,7 @@ def _argument(name: str, kind: Any, value: Any) -> Any:
 
 def _describe(tx: Any, what: str) -> dict[str, Any]:
     node = seen_node(tx)
-    if not isinstance(node, Described):
+    if not isinstance(node, PublicCall):
         raise TypeError(
             f"`{what}` was not made by optax_extras, so it cannot be stored as data. That includes optax's"
             " optimizers, and its `chain` and `partition`: use ours of the same names."

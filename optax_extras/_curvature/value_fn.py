@@ -42,8 +42,8 @@ def _key(state: PyTree, readers: Sequence[Any]) -> jax.Array:
     key = jax.random.key(0)
     for holders, field in [
         (readers, "count"),
-        (find(state, Role.WINDOW), "mini_step"),
-        (find(state, Role.GUARD), "consecutive_skips"),
+        (find(state, Role.CYCLE), "mini_step"),
+        (find(state, Role.SKIPPING), "consecutive_skips"),
     ]:
         number = jnp.zeros((), np.uint32)
         for holder in holders:  # An inner count may fall as an outer one rises, so they cannot just be added.

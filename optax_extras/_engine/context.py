@@ -19,7 +19,7 @@ class Held(NamedTuple):
     # Whether a format further out makes their small steps add up.
     copied: bool = False
     # The axes over which the wrappers further out skip together, if they hold sums that may be shared.
-    guarded_over: frozenset[str] | None = None
+    skipping_over: frozenset[str] | None = None
     # Whether a node further out will round them stochastically.
     rounded_later: bool = False
     # Whether a weighted cycle anywhere in this call has a use for its `weight`.

@@ -1,8 +1,11 @@
-"""`public`, which makes a factory part of the library, and schedules for its hyperparameters."""
+"""`public`, which makes a factory part of the library, and the node that records each call of one."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
+import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec
 
@@ -11,14 +14,74 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_extras._base.checks import OrSchedule, errors_from
+from optax_extras._base.pickling import PublicName
 from optax_extras._base.types import PyTree
 from optax_extras._engine.context import Context
-from optax_extras._engine.node import FACTORIES, Described, Node, Transformation, seen_node, takes_layout
+from optax_extras._engine.kinds import AnyLayout
+from optax_extras._engine.node import Node, Transformation, seen_node
 from optax_extras._state import Role, spec_of, unboxed
 from optax_extras._tree.options import Option, Source
 
 P = ParamSpec("P")
 _MUTABLE = (list, dict, np.ndarray)
+
+# Everything that a config can name, and those of the names that users have registered.
+FACTORIES: dict[str, Callable[..., Transformation]] = {}
+REGISTERED: set[str] = set()
+
+
+def _types_in(state: PyTree) -> str:
+    return f"({', '.join(map(_types_in, state))})" if type(state) in (tuple, list) else type(state).__name__
+
+
+class PublicCall(Node):
+    """A node, and the call of a public factory that made it. Its errors carry that name."""
+
+    name: str
+    arguments: tuple[tuple[str, Any], ...]
+    # The user's rule that the factory was registered with, if any.
+    rule: type | None
+    node: Node
+
+    def __repr__(self) -> str:
+        return f"<optax_extras.{self.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.rule is None:
+            return PublicName(f"{self.name}.unpickle"), (dict(self.arguments),)
+        return PublicName("register.unpickle"), (self.name, self.rule, dict(self.arguments))
+
+    def children(self, params: PyTree, context: Context) -> list[tuple[Node, PyTree]]:
+        return [(self.node, params)]
+
+    def states_inside(self, state: PyTree) -> list[tuple[str, Node, PyTree]]:
+        return [(self.name, self.node, state)]
+
+    def node_for(self, state: PyTree) -> Node:
+        return self.node
+
+    def start(self, params: PyTree, context: Context) -> PyTree:
+        with errors_from(self.name):
+            return self.node_for(()).start(params, context)
+
+    def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
+        context = context._replace(shard_axes=dict(self.arguments).get("shard_axes"))
+        with errors_from(self.name):
+            node = self.node_for(state)
+            try:
+                return node.run(updates, state, params, context)
+            except (AttributeError, LookupError, TypeError, ValueError) as error:
+                given = expected = _types_in(state)
+                # If `init` refuses the tree too, the first error stands.
+                with contextlib.suppress(Exception):
+                    start = functools.partial(node.start, context=context)
+                    expected = _types_in(jax.eval_shape(start, updates if params is None else params))
+                if given == expected:
+                    raise
+                raise ValueError(
+                    f"`state` must be {expected}, as this optimizer's `init` gives, got {given}."
+                    " Was it made with other options or wrappers? Then convert it with `migrate`."
+                ) from error
 
 
 def _stage_states(state: PyTree) -> Iterator[Any]:
@@ -36,55 +99,43 @@ def steps_taken(state: PyTree) -> jax.Array:
     return jnp.asarray(unboxed(found[0].count) if found else np.int32(0))
 
 
-def _node(transformation: Transformation) -> Node:
-    node = seen_node(transformation)
-    assert node is not None
-    return node
-
-
-class Scheduled(Described):
+class ScheduledCall(PublicCall):
     """Calls its factory again for each step, with that step's values, as `optax.inject_hyperparams` does.
 
     Its own `node` has stand-ins for those values, and serves only to show the structure.
     """
 
-    factory: Callable[..., Transformation]
-    constants: dict[str, Any]
+    # It has the other arguments already.
+    factory: Callable[..., Node]
     schedules: dict[str, tuple[Callable[[Any], Any], OrSchedule]]
 
     def values(self, count: jax.Array) -> dict[str, Any]:
         return {name: kind.read(name, schedule(count)) for name, (schedule, kind) in self.schedules.items()}
 
-    def _for(self, state: PyTree) -> Described:
-        with errors_from(self.name):
-            made = inspect.unwrap(self.factory)(**self.constants | self.values(steps_taken(state)))
-        return Described(self.name, self.arguments, _node(made).knowing(dict(self.arguments)))
-
-    def start(self, params: PyTree, context: Context) -> PyTree:
-        return self._for(()).start(params, context)
-
-    def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
-        return self._for(state).run(updates, state, params, context)
+    def node_for(self, state: PyTree) -> Node:
+        return self.factory(**self.values(steps_taken(state))).knowing(dict(self.arguments))
 
 
-def _stand_in(default: Any) -> Any:
-    """A number in the place of a schedule. A rule's own checks pass over one that is no Python float."""
-    return default if type(default) is float else np.float32(0.5)
+def takes_layout(factory: Callable[..., Any]) -> bool:
+    """A user's rule may have a hyperparameter of that name."""
+    parameter = inspect.signature(factory).parameters.get("layout")
+    return parameter is not None and parameter.annotation == AnyLayout
 
 
 def _with_layout(arguments: dict[str, Any]) -> dict[str, Any]:
     """The per-leaf options among `arguments`, once they know the call's `layout`."""
-    options = {
-        key: value for key, value in arguments.items() if isinstance(value, Option) and key != "layout"
-    }
+    options = {k: value for k, value in arguments.items() if isinstance(value, Option) and k != "layout"}
     describing = options.keys() & {"stacked", "input_axes", "average_axes", "shard_axes"}
     source = Source(arguments["layout"], {key: options[key] for key in sorted(describing)})
     return {key: dataclasses.replace(option, source=source) for key, option in options.items()}
 
 
-def public(factory: Callable[P, Transformation]) -> Callable[P, Transformation]:
-    """Marks a public factory: configs can name it, and each argument's annotation reads and checks it."""
-    name, signature = factory.__name__, inspect.signature(factory)
+def recording(factory: Callable[P, Transformation], rule: type | None = None) -> Callable[P, Transformation]:
+    """`factory`, with each argument read and checked by its annotation, and with the call on record."""
+    name, signature, has_layout = factory.__name__, inspect.signature(factory), takes_layout(factory)
+
+    def make(*args: Any, **kwargs: Any) -> Any:
+        return seen_node(factory(*args, **kwargs))
 
     @functools.wraps(factory)
     def build(*args: P.args, **kwargs: P.kwargs) -> Transformation:
@@ -98,19 +149,25 @@ def public(factory: Callable[P, Transformation]) -> Callable[P, Transformation]:
                 for read in getattr(parameter.annotation, "__metadata__", ()):
                     bound.arguments[key] = read(key, value)
                     if isinstance(read, OrSchedule) and callable(value):
-                        schedules[key] = value, read
-                        bound.arguments[key] = _stand_in(parameter.default)
-            if takes_layout(factory):
-                bound.arguments.update(_with_layout(bound.arguments))
-            described = name, tuple(given.items()), _node(factory(*bound.args, **bound.kwargs))
+                        # A number stands in. A rule's own checks pass over one that is no Python float.
+                        schedules[key], default = (value, read), parameter.default
+                        bound.arguments[key] = default if type(default) is float else np.float32(0.5)
+            bound.arguments.update(_with_layout(bound.arguments) if has_layout else {})
+            call = name, tuple(given.items()), rule, make(*bound.args, **bound.kwargs)
         if not schedules:
-            return Described(*described).transformation()
-        # Pickle finds a function by its name, which now stands for `build`. A rule's factory is a partial,
-        # and goes without its signature, whose annotations JAX 0.10 cannot pickle.
-        picklable: Any = build
-        if isinstance(factory, functools.partial):
-            picklable = functools.partial(factory.func, *factory.args)
-        return Scheduled(*described, picklable, bound.arguments, schedules).transformation()
+            return PublicCall(*call).transformation()
+        return ScheduledCall(*call, functools.partial(make, **bound.arguments), schedules).transformation()
 
-    FACTORIES[name] = build
+    def unpickle(arguments: dict[str, Any]) -> Any:
+        call = inspect.BoundArguments(signature, OrderedDict(arguments))
+        with warnings.catch_warnings(action="ignore"):  # The first call gave them.
+            return seen_node(build(*call.args, **call.kwargs))
+
+    vars(build)["unpickle"] = unpickle  # Users' pickles name it, so it must stay.
     return build
+
+
+def public(factory: Callable[P, Transformation]) -> Callable[P, Transformation]:
+    """Marks a public factory, which configs and pickles can then name."""
+    FACTORIES[factory.__name__] = recording(factory)
+    return FACTORIES[factory.__name__]

@@ -22,7 +22,7 @@ _VOID = np.int32(-(2**31))
 
 
 def cycles_in(state: PyTree) -> list[Any]:
-    return find(state, lambda spec: spec.ours and spec.role is Role.WINDOW)
+    return find(state, lambda spec: spec.ours and spec.role is Role.CYCLE)
 
 
 def holds_weights(state: PyTree) -> bool:

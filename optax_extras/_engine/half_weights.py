@@ -62,9 +62,7 @@ def round_later(
 
 def rounded(updates: PyTree, params: PyTree, context: Context, *, is_last: bool = True) -> PyTree:
     """The listed updates in their own dtypes. If nothing changes them later, they are rounded first."""
-    if not (listed := context.unrounded):
-        return updates
-    weights = {entry.path: entry.value for entry in paths.entries(params)}
+    listed, weights = context.unrounded or {}, {entry.path: entry.value for entry in paths.entries(params)}
     specs = {path: spec for path, spec in shard_specs_of(context.nodes()) if isinstance(spec, jax.P)}
     steps: dict[tuple[int, ...], jax.Array] = {}
 

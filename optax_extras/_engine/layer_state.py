@@ -1,4 +1,4 @@
-"""First values of a rule's statistics: arrays for each layer, filed by path, and never rounded."""
+"""First values of a rule's statistics: arrays for each layer, kept by path, and never rounded."""
 
 import math
 from typing import Any
@@ -11,14 +11,14 @@ from jax import lax
 from optax_extras._base.types import Axes, PyTree
 from optax_extras._engine.leaves import Leaves
 from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, is_inexact, real_dtype
-from optax_extras._sharding import boxes, dealing, placement
+from optax_extras._sharding import boxes, placement, scattering
 from optax_extras._sharding.splits import Shard
 from optax_extras._tree.paths import Entry
 from optax_extras._tree.stacks import lengths, other_axes
 from optax_extras._xla.tracing import kernel
 
 
-def filed(leaves: Leaves, arrays: dict[str, PyTree]) -> Any:
+def as_field(leaves: Leaves, arrays: dict[str, PyTree]) -> Any:
     # `optax.tree.map_params` calls `init` without leaves. An array tells it that this is one field.
     return arrays or leaves.scalar(0)
 
@@ -27,7 +27,7 @@ def whole_zeros(leaf: Any, shard: Shard, shape: tuple[int, ...], dtype: np.dtype
     """Zeros that every device of `leaf` holds whole."""
     zeros = jnp.zeros(shape, dtype) + placement.replicated(0, dtype, leaf)
     return placement.vary_over(
-        zeros, tuple(a for a in placement.varying_axes(leaf) if a not in dealing.cutting_axes(shard))
+        zeros, tuple(a for a in placement.varying_axes(leaf) if a not in scattering.cutting_axes(shard))
     )
 
 
@@ -74,13 +74,13 @@ def _split_squares(
 ) -> jax.Array:
     within = other_axes(stacked, zeros.ndim)
     if (sharding := placement.explicit_sharding(zeros)) is not None:
-        mesh, shard = sharding.mesh, Shard(tuple(dealing.named_axes(sharding.spec)))
+        mesh, shard = sharding.mesh, Shard(tuple(scattering.named_axes(sharding.spec)))
         if named is None:
-            shard = dealing.shard_beside(shard.transposed((*stacked, *within)), len(stacked), shape, mesh)
+            shard = scattering.shard_beside(shard.transposed((*stacked, *within)), len(stacked), shape, mesh)
         else:
             shard = Shard(tuple(() if a is None else shard.axes_of(a) for a in (*stacked, *named)))
         origin = jax.sharding.reshard(zeros.sum(), sharding.update(spec=jax.P()))
-        wanted = sharding.update(spec=dealing.partition_spec(shard, mesh.explicit_axes))
+        wanted = sharding.update(spec=scattering.partition_spec(shard, mesh.explicit_axes))
         return jnp.broadcast_to(origin, shape, out_sharding=wanted)
 
     # An Auto mesh hands a split on only to what is computed from the leaf.

@@ -1,23 +1,18 @@
 """A transformation as an immutable object, which wrappers and configs can read."""
 
-import contextlib
 import functools
-import inspect
-import warnings
-from collections import OrderedDict
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import jax
 import optax
 
-from optax_extras._base.checks import errors_from
 from optax_extras._base.types import Frozen, PyTree
 from optax_extras._engine.context import HELD, Context
 from optax_extras._engine.estimates import with_estimate
 from optax_extras._engine.flush import holds_weights
 from optax_extras._engine.half_weights import rounded
-from optax_extras._engine.kinds import AnyLayout
 from optax_extras._engine.leaves import Leaves
 from optax_extras._sharding.placement import readable, with_scalars_beside
 from optax_extras._tree import holes
@@ -26,9 +21,6 @@ from optax_extras._tree.paths import Entry
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 # Takes a node, the parameters that it sees, and the nodes around it from the outside in.
 Look: TypeAlias = Callable[["Node", PyTree, tuple["Node", ...]], None]
-# Everything that a config can name, and those of the names that users have registered.
-FACTORIES: dict[str, Callable[..., Transformation]] = {}
-REGISTERED: set[str] = set()
 
 
 class Node(Frozen):
@@ -82,84 +74,44 @@ class Node(Frozen):
         self, /, updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, PyTree]:
         params = jax.tree.map(readable, params)
-        context = Context(with_estimate(extra, updates, state, params), HELD.value)
+        context = Context(
+            with_estimate(extra, updates, state, params) if "value_fn" in extra else extra, HELD.value
+        )
         if "weight" in extra and holds_weights(state):
             context = context._replace(held=context.held._replace(weight_is_used=True))
         nodes = functools.partial(self.descendants, updates if params is None else params, context)
         context = context._replace(nodes=nodes, unrounded=None if params is None else {})
         updates, state = self.run(updates, state, params, context)
-        return rounded(updates, params, context, is_last=not context.held.rounded_later), state
+        if context.unrounded:
+            updates = rounded(updates, params, context, is_last=not context.held.rounded_later)
+        return updates, state
 
     def transformation(self) -> Transformation:
-        return Transformation(self.init, self.update)
+        return Transformation(self.method("init"), self.method("update"))
+
+    def method(self, name: str) -> Any:
+        """Users' pickles call this by its name."""
+        return functools.update_wrapper(_Method(getattr(self, name)), getattr(self, name))
+
+
+class _Method(functools.partial[Any]):
+    """A node's `init` or `update`. cloudpickle would save a bound method under its private class's name."""
+
+    @property
+    def __self__(self) -> Any:
+        return getattr(self.func, "__self__", None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.methodcaller("method", self.func.__name__), (self.__self__,)
 
 
 def seen_node(tx: Any) -> Node | None:
     """The node whose methods `tx` holds, if it holds both."""
-    node = getattr(getattr(tx, "update", None), "__self__", None)
-    return node if isinstance(node, Node) and (tx.init, tx.update) == (node.init, node.update) else None
+    methods = (getattr(tx, name, None) for name in ("init", "update"))
+    init, update = (method.func if isinstance(method, _Method) else method for method in methods)
+    node = getattr(update, "__self__", None)
+    return node if isinstance(node, Node) and (init, update) == (node.init, node.update) else None
 
 
 def by_position(nodes: Sequence[Node], state: Sequence[PyTree]) -> list[tuple[str, Node, PyTree]]:
     return [(str(place), *pair) for place, pair in enumerate(zip(nodes, state, strict=True))]
-
-
-def takes_layout(factory: Callable[..., Any]) -> bool:
-    """A user's rule may have a hyperparameter of that name."""
-    parameter = inspect.signature(factory).parameters.get("layout")
-    return parameter is not None and parameter.annotation == AnyLayout
-
-
-def _types_in(state: PyTree) -> str:
-    return f"({', '.join(map(_types_in, state))})" if type(state) in (tuple, list) else type(state).__name__
-
-
-class Described(Node):
-    """A node, and the call of a public factory that made it. Its errors carry that name."""
-
-    name: str
-    arguments: tuple[tuple[str, Any], ...]
-    node: Node
-
-    def __repr__(self) -> str:
-        return f"<optax_extras.{self.name}>"
-
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        """Makes the call again, since a pickle's nodes may be those of an older release."""
-        is_older = "layout" not in dict(fields["arguments"])
-        if is_older and fields["name"] in FACTORIES and takes_layout(FACTORIES[fields["name"]]):
-            fields["arguments"] = (*fields["arguments"], ("layout", "names"))
-        if fields["name"] in FACTORIES.keys() - REGISTERED:
-            factory = FACTORIES[fields["name"]]
-            call = inspect.BoundArguments(inspect.signature(factory), OrderedDict(fields["arguments"]))
-            with warnings.catch_warnings(action="ignore"):  # The first call gave them.
-                fields = vars(seen_node(factory(*call.args, **call.kwargs)))
-        vars(self).update(fields)
-
-    def children(self, params: PyTree, context: Context) -> list[tuple[Node, PyTree]]:
-        return [(self.node, params)]
-
-    def states_inside(self, state: PyTree) -> list[tuple[str, Node, PyTree]]:
-        return [(self.name, self.node, state)]
-
-    def start(self, params: PyTree, context: Context) -> PyTree:
-        with errors_from(self.name):
-            return self.node.start(params, context)
-
-    def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
-        context = context._replace(shard_axes=dict(self.arguments).get("shard_axes"))
-        with errors_from(self.name):
-            try:
-                return self.node.run(updates, state, params, context)
-            except (AttributeError, LookupError, TypeError, ValueError) as error:
-                given = expected = _types_in(state)
-                # If `init` refuses the tree too, the first error stands.
-                with contextlib.suppress(Exception):
-                    start = functools.partial(self.node.start, context=context)
-                    expected = _types_in(jax.eval_shape(start, updates if params is None else params))
-                if given == expected:
-                    raise
-                raise ValueError(
-                    f"`state` must be {expected}, as this optimizer's `init` gives, got {given}."
-                    " Was it made with other options or wrappers? Then convert it with `migrate`."
-                ) from error

@@ -86,8 +86,9 @@ class Noise(NamedTuple):
         indices = indices_of(model, self.shard, self.rows)
         # From a sum over all axes, since XLA would give arithmetic on one index a kernel of its own.
         place = functools.reduce(operator.add, [*indices, self.stream])
-        for index in indices[:-1] or [np.uint32(0)]:
+        for index in indices[:-1]:
             place = place * _GOLDEN + index
+        place = place if model.ndim > 1 else place * _GOLDEN
         return (place ^ (place >> 15) ^ self.seed) * self.multiplier
 
     def uniform(self, model: jax.Array, margin: float) -> jax.Array:

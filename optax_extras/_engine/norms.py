@@ -14,8 +14,8 @@ from optax_extras._engine.slots import Slot
 from optax_extras._engine.step import Step
 from optax_extras._numerics.averages import safe_sqrt
 from optax_extras._numerics.dtypes import cast
-from optax_extras._sharding.dealing import all_parts
 from optax_extras._sharding.placement import split_like, zeros_like
+from optax_extras._sharding.scattering import all_parts
 from optax_extras._sharding.splits import Split, mean_over_devices, sum_over_devices
 from optax_extras._tree.stacks import other_axes
 from optax_extras._xla import reductions
@@ -48,7 +48,7 @@ def global_norm(step: Step, axes: Sequence[AxisNames]) -> jax.Array:
     return jnp.where(jnp.isinf(total), norm / _SHRINK, norm)
 
 
-class Layers(NamedTuple):
+class StackedLeaf(NamedTuple):
     """One leaf as a stack of layers, which `axes` index."""
 
     position: int
@@ -82,7 +82,7 @@ class Layers(NamedTuple):
         total, of_momentum = (sum_over_devices(total, self._mesh_axes) for total in totals)
         return jnp.where(of_momentum == 0, 0, total)
 
-    def spread(self, values: jax.Array) -> jax.Array:
+    def broadcast(self, values: jax.Array) -> jax.Array:
         """A value for each layer, in a shape that broadcasts to the leaf's."""
         return jnp.expand_dims(values, self._within) if self.axes else values
 

@@ -19,7 +19,7 @@ from optax_extras._tree.options import Option, StackedOption
 from optax_extras._tree.rates import GivenRate, require_a_schedule
 from optax_extras._tree.rules import LeafRule, rules_in
 
-Value: TypeAlias = float | jax.Array
+RateValue: TypeAlias = float | jax.Array
 
 
 def each_leaf(formula: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
@@ -82,17 +82,17 @@ class Rates(NamedTuple):
             isinstance(rule, LayerwiseDecay) and rule.stacked for rule in rules
         )
 
-    def _plain(self, rate: ScalarOrSchedule, count: Any, dtype: np.dtype) -> Value:
+    def _plain(self, rate: ScalarOrSchedule, count: Any, dtype: np.dtype) -> RateValue:
         result: Any = rate(count) if callable(rate) else checks.number_or_schedule(self.name, rate)
         if np.shape(result) != ():
             name = self.instead.name if self.instead and rate is self.instead.given else self.name
             raise ValueError(f"the schedule `{name}` must give one number, got shape {np.shape(result)}.")
         return float(result) if isinstance(result, int | float) else cast(result, dtype)
 
-    def values(self, rates: Sequence[Any], count: Any, dtype: np.dtype) -> list[Value]:
+    def values(self, rates: Sequence[Any], count: Any, dtype: np.dtype) -> list[RateValue]:
         """What `rates` are at the step `count`."""
 
-        def scaled(value: Value, rate: Any) -> Value:
+        def scaled(value: RateValue, rate: Any) -> RateValue:
             if not isinstance(rate, Scaled) or is_zero(value):
                 return value
             return value * (rate.factor if isinstance(rate.factor, float) else cast(rate.factor, dtype))
@@ -100,7 +100,7 @@ class Rates(NamedTuple):
         plain = [rate.rate if isinstance(rate, Scaled) else rate for rate in rates]
         return list(map(scaled, each_leaf(lambda rate: self._plain(rate, count, dtype), plain), rates))
 
-    def at(self, step: Step, count: Any) -> list[Value]:
+    def at(self, step: Step, count: Any) -> list[RateValue]:
         """This step's value for each leaf: a scalar, or one for each layer that this device holds."""
         shards = []
         if self.needs_whole_shapes():

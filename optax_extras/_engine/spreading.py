@@ -12,7 +12,7 @@ from jax import lax
 
 from optax_extras._base.types import AxisNames, PyTree
 from optax_extras._numerics.dtypes import is_half
-from optax_extras._sharding import dealing, slices
+from optax_extras._sharding import scattering, slices
 from optax_extras._sharding.placement import explicit_sharding, manual_axes
 from optax_extras._sharding.slices import UNCUT, Cut
 from optax_extras._sharding.splits import WHOLE, Shard
@@ -117,10 +117,14 @@ def _on_one_device(
     if cut.axis is not None:
         results = jax.vmap(functools.partial(layer, cut=cut))(recut(batch, cut.axis, back=False))
         results = recut(results, cut.axis, back=True)
-    elif axes := dealing.dealing_axes(shards[0].after(rank), count, (a for a in copies if a not in apart)):
-        results = _in_turns(layer, _exchanged(functools.partial(dealing.deal, axes=axes), parts, batch))
+    elif axes := scattering.scatter_axes(shards[0].after(rank), count, (a for a in copies if a not in apart)):
+        results = _in_turns(
+            layer, _exchanged(functools.partial(scattering.scatter_layers, axes=axes), parts, batch)
+        )
         parts = parts._replace(like_leaf=parts.like_leaf[: len(results.like_leaf)])
-        results = _exchanged(functools.partial(dealing.take_back, axes=axes, count=count), parts, results)
+        results = _exchanged(
+            functools.partial(scattering.gather_layers, axes=axes, count=count), parts, results
+        )
     else:
         results = _in_turns(layer, batch)
     results = jax.tree.map(lambda array: array.reshape(len(leaves), *layers, *array.shape[1:]), results)
@@ -135,18 +139,18 @@ def _by_hand(
 
     def own_layers(array: jax.Array) -> jax.Array:
         for dimension, axes in split:
-            array = dealing.own_part(array, dimension, axes)
+            array = scattering.own_part(array, dimension, axes)
         return array
 
     def all_layers(array: jax.Array) -> jax.Array:
         for dimension, axes in split:
-            array = dealing.all_parts(array, dimension, axes, array.shape[dimension] * lax.axis_size(axes))
+            array = scattering.all_parts(array, dimension, axes, array.shape[dimension] * lax.axis_size(axes))
         return array
 
     def work(shared: Any, leaves: list[Arrays]) -> list[Arrays]:
         leaves = [leaf._replace(beside=jax.tree.map(own_layers, leaf.beside)) for leaf in leaves]
         shards = first.shard, jax.tree.map(lambda _: WHOLE, first.arrays.beside)
-        results = run(UNCUT, dealing.copied_over((shared, leaves)), shards, shared, leaves)
+        results = run(UNCUT, scattering.copied_over((shared, leaves)), shards, shared, leaves)
         return [leaf._replace(beside=jax.tree.map(all_layers, leaf.beside)) for leaf in results]
 
     return left_to_the_compiler(work, shared, leaves)
@@ -165,9 +169,9 @@ def left_to_the_compiler(
 
 
 def _cut_of(stacks: list[Stack], most: int) -> Cut:
-    """How to slice a few oblong layers. Dealt out, they would leave most devices with nothing but filling.
+    """How to slice a few oblong layers. Scattered, they would leave most devices with nothing but filling.
 
-    Slices send more for each layer, and repeat the work on the shorter axes, so others are dealt out.
+    Slices send more for each layer, and repeat the work on the shorter axes, so others are scattered.
     """
     first, leaf = stacks[0], stacks[0].arrays.like_leaf[0]
     rank, sizes = first.layer_axes, jax.typeof(leaf).sharding.mesh.shape
@@ -192,15 +196,15 @@ def _on_mesh(
     leaf = leaves[0].like_leaf[0]
     mesh, shard = jax.typeof(leaf).sharding.mesh, first.under_jit
     rows = Shard((*shard.by_dimension[: first.layer_axes], cut.mesh_axes)) if cut.mesh_axes else shard
-    beside = functools.partial(dealing.shard_beside, rows, first.layer_axes, mesh=mesh)
+    beside = functools.partial(scattering.shard_beside, rows, first.layer_axes, mesh=mesh)
     shards = shard, jax.tree.map(lambda array: beside(array.shape), first.arrays.beside)
 
     def placed(shard: Shard, array: jax.Array) -> jax.Array:
-        wanted = jax.NamedSharding(mesh, dealing.partition_spec(shard, mesh.explicit_axes))
+        wanted = jax.NamedSharding(mesh, scattering.partition_spec(shard, mesh.explicit_axes))
         return fenced(jax.sharding.reshard(array, wanted) if mesh.explicit_axes else array)
 
     like_leaf, others = jax.tree.map(
-        lambda s: dealing.partition_spec(s, mesh.axis_names), shards, is_leaf=_is_shard
+        lambda s: scattering.partition_spec(s, mesh.axis_names), shards, is_leaf=_is_shard
     )
     specs = [Arrays(like_leaf, others)] * len(leaves)
     work = functools.partial(run, cut, mesh.axis_names, shards)

@@ -16,8 +16,8 @@ from optax_extras._engine.spreading import Arrays, Stack
 from optax_extras._engine.step import Step
 from optax_extras._numerics.dtypes import cast
 from optax_extras._sharding.boxes import unboxed_leaves
-from optax_extras._sharding.dealing import likely_shard
 from optax_extras._sharding.placement import split_like
+from optax_extras._sharding.scattering import likely_shard
 from optax_extras._sharding.splits import Shard, ShardSpec
 from optax_extras._state import Moment
 from optax_extras._tree.stacks import other_axes
@@ -28,7 +28,7 @@ class LayerPlan(NamedTuple):
 
     stacked: Axes
     shard: Shard
-    # Whether its layers join the batches that are dealt out to the devices. If not, they stay where they are.
+    # Whether its layers join the batches that are scattered over devices. If not, they stay where they are.
     batched: bool = True
     # The shapes of its entry in each table of statistics, if it has one. They start with the stacked axes.
     shapes: PyTree = None
@@ -102,17 +102,17 @@ def step_layers(
         pairs = zip(old, new, strict=True)
         return step.put(tree, [unslotted(slot_of(was).store(value, gate), was) for was, value in pairs])
 
-    def refiled(number: int, table: Any) -> Any:
+    def updated(number: int, table: Any) -> Any:
         new = {step.names[i]: results[i].beside[number] for i, plan in enumerate(plans) if plan.shapes}
         kept = {name: jax.tree.map(step.commit_in_box, arrays, table[name]) for name, arrays in new.items()}
         return {**table, **kept} if kept else table
 
     trees = [tree for tree, _ in moments]
-    return list(map(stored, trees, olds, news)), list(itertools.starmap(refiled, enumerate(tables)))
+    return list(map(stored, trees, olds, news)), list(itertools.starmap(updated, enumerate(tables)))
 
 
 def _looked_up(table: Any, name: str, shapes: PyTree, what: str) -> PyTree:
-    """The arrays that `filed` holds for one leaf, which must have `shapes`."""
+    """The arrays that a state holds under one leaf's name, which must have `shapes`."""
     found = unboxed_leaves(table.get(name)) if isinstance(table, Mapping) else None
     if (held := jax.tree.map(np.shape, found)) != shapes:
         raise ValueError(

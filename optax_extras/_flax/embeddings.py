@@ -1,6 +1,6 @@
 """Row-sparse gradients from ordinary Flax embedding lookups.
 
-A table's gradient is that of each lookup's result, filed under the ids that were looked up.
+A table's gradient is that of each lookup's result, listed under the ids that were looked up.
 So the loss is differentiated with respect to zeros added to those results, not to the table.
 """
 

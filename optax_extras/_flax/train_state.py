@@ -1,5 +1,6 @@
 """A `TrainState` that forwards extra arguments."""
 
+import copyreg
 import dataclasses
 import difflib
 import functools
@@ -14,6 +15,7 @@ import optax
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
+from optax_extras._base.pickling import PublicName
 from optax_extras._curvature.value_fn import argument_names
 from optax_extras._engine import Context, Leaves, Node
 from optax_extras._engine.step import apply_updates
@@ -89,11 +91,11 @@ def _check_names(extra: Iterable[str], fields: Iterable[str], nodes: Iterable[tu
 
 
 def _skips(state: Any) -> list[jax.Array]:
-    return [getattr(guard, spec_of(guard).field("skipped_steps")) for guard in find(state, Role.GUARD)]
+    return [getattr(each, spec_of(each).field("skipped_steps")) for each in find(state, Role.SKIPPING)]
 
 
 def _unless_skipped(new: Any, old: Any, state: Any, state_before: Any) -> Any:
-    """Under a guard, float8 scales ignore a bad batch too, even one that it sees only at a window's end."""
+    """float8 scales ignore a bad batch too, even one that a skipping wrapper sees only at a cycle's end."""
     checks = list(map(jnp.equal, _skips(state), _skips(state_before)))
     if not checks:
         return new
@@ -113,3 +115,9 @@ def _of_trained(value_fn: Callable[..., Any], params: Any) -> Callable[..., Any]
 
 def _trained(tree: Any) -> Any:
     return tree["params"] if _has_fp8_state(tree) else tree
+
+
+# A subclass has a module of its own to be named by.
+copyreg.pickle(
+    TrainState, lambda s: (functools.partial(PublicName("TrainState", "optax_extras.flax"), **vars(s)), ())
+)

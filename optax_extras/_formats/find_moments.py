@@ -50,8 +50,8 @@ def moments_of(state: PyTree, params: PyTree, init: Callable[[PyTree], PyTree]) 
             return False
         # A constant can have a parameter's shape by chance, but not its path as well.
         spans = itertools.combinations_with_replacement(range(len(leaf.path) + 1), 2)
-        filed = any((leaf.path[start:end], leaf.node.shape) in places for start, end in spans)
-        return verdict if (verdict := _by_fields_around(leaf)) or filed else False
+        named = any((leaf.path[start:end], leaf.node.shape) in places for start, end in spans)
+        return verdict if (verdict := _by_fields_around(leaf)) or named else False
 
     leaves = (place for place in walk(state, until=lambda _: False) if paths.children(place.node) is None)
     verdicts = list(map(narrowed, leaves))

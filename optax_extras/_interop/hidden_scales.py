@@ -1,4 +1,4 @@
-"""Tells a dynamic loss scale behind an opaque stage that a guard has skipped the step.
+"""Tells a dynamic loss scale behind an opaque stage that a skipping wrapper has skipped the step.
 
 It must back off, or every later step overflows too. Nothing may be added to what an opaque stage
 gets, so the news travels in the scale's own state, as a `good_steps` of -1 that is never stored.
@@ -54,7 +54,7 @@ def gates_for(new: PyTree, gate: jax.Array | None) -> list[jax.Array | None]:
     """Whether to keep each leaf of a new state. What heeds the news has skipped by itself, if it ran."""
 
     def heeds(node: Any) -> bool:
-        may_heed = spec_of(node).ours and spec_of(node).role in (Role.LOSS_SCALE, Role.WINDOW)
+        may_heed = spec_of(node).ours and spec_of(node).role in (Role.LOSS_SCALE, Role.CYCLE)
         return gate is not None and may_heed and holds_one(node)
 
     gates = []

@@ -5,11 +5,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from optax_extras._base.types import Shape
 from optax_extras._matrices.uses import Uses
 from optax_extras._matrices.views import Sources, Value, View
 from optax_extras._tree.stacks import other_axes
-
-Shape = tuple[int, ...]
 
 
 class Operand(NamedTuple):

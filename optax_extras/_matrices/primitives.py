@@ -5,12 +5,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from optax_extras._base.types import Shape
 from optax_extras._matrices.flow import Flow, Operand
 from optax_extras._matrices.views import Sources, Value, remembered, reshaped, size_of
 from optax_extras._tree.stacks import other_axes
 from optax_extras._xla import jaxprs
-
-Shape = tuple[int, ...]
 
 
 class Walk(Flow):

@@ -86,7 +86,7 @@ class Reading(Frozen):
 
 
 def _checked(matrices: Matrices, entry: Entry) -> Matrices:
-    if not matrices.runs:
+    if not matrices.groups:
         raise ValueError(
             f"`splits` is {brief(matrices.splits)} for '{entry.name}', which does not divide its"
             f" {matrices.size(matrices.output_axes)} outputs. Its shape {matrices.shape} is read as"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """`size` places along one axis of the leaf, `step` apart. An `axis` of `None` is not the leaf's."""
 
     axis: int | None
@@ -14,47 +14,47 @@ class Piece(NamedTuple):
     step: int = 1
 
 
-# For each axis of an array, the pieces that a reshape has merged into it.
-Pieces: TypeAlias = tuple[tuple[Piece, ...], ...]
+# For each axis of an array, the segments that a reshape has merged into it.
+Segments: TypeAlias = tuple[tuple[Segment, ...], ...]
 # For each axis of a result, the axis of the operand that it was, if any.
 Sources: TypeAlias = Sequence[int | None]
 # Layers repeat their shapes. Without this, reading a trace would take longer than making it.
 remembered = functools.lru_cache(4096)
 
 
-def size_of(pieces: Iterable[Piece]) -> int:
-    return math.prod(piece.size for piece in pieces)
+def size_of(segments: Iterable[Segment]) -> int:
+    return math.prod(segment.size for segment in segments)
 
 
 @remembered
-def whole(shape: Sequence[int]) -> Pieces:
-    return tuple((Piece(axis, size),) for axis, size in enumerate(shape))
+def whole(shape: Sequence[int]) -> Segments:
+    return tuple((Segment(axis, size),) for axis, size in enumerate(shape))
 
 
 @remembered
-def _along(axes: Pieces, chosen: Sequence[int] | None) -> frozenset[int]:
+def _along(axes: Segments, chosen: Sequence[int] | None) -> frozenset[int]:
     found = axes if chosen is None else (axes[axis] for axis in chosen)
-    return frozenset(piece.axis for pieces in found for piece in pieces if piece.axis is not None)
+    return frozenset(segment.axis for segments in found for segment in segments if segment.axis is not None)
 
 
 @remembered
-def _moved(axes: Pieces, sources: Sources, shape: Sequence[int]) -> Pieces:
-    def resized(pieces: tuple[Piece, ...], size: int) -> tuple[Piece, ...]:
-        return pieces and (pieces[0]._replace(size=max(size // size_of(pieces[1:]), 1)), *pieces[1:])
+def _moved(axes: Segments, sources: Sources, shape: Sequence[int]) -> Segments:
+    def resized(segments: tuple[Segment, ...], size: int) -> tuple[Segment, ...]:
+        return segments and (segments[0]._replace(size=max(size // size_of(segments[1:]), 1)), *segments[1:])
 
     return tuple(map(resized, (() if source is None else axes[source] for source in sources), shape))
 
 
 @remembered
-def reshaped(axes: Pieces, old: Sequence[int], new: Sequence[int]) -> Pieces | None:
+def reshaped(axes: Segments, old: Sequence[int], new: Sequence[int]) -> Segments | None:
     """`None` if the new axes cut across the old ones."""
-    left: list[Piece] = []
-    for pieces, size in zip(axes, old, strict=True):
-        for piece in (p for p in pieces or [Piece(None, size)] if p.size > 1):
-            is_sequel = left and left[-1].axis == piece.axis
-            if is_sequel and (piece.axis is None or left[-1].step == piece.size * piece.step):
-                piece = piece._replace(size=left.pop().size * piece.size)
-            left.append(piece)
+    left: list[Segment] = []
+    for segments, size in zip(axes, old, strict=True):
+        for segment in (p for p in segments or [Segment(None, size)] if p.size > 1):
+            is_sequel = left and left[-1].axis == segment.axis
+            if is_sequel and (segment.axis is None or left[-1].step == segment.size * segment.step):
+                segment = segment._replace(size=left.pop().size * segment.size)
+            left.append(segment)
     found = []
     for size in new:
         taken = []
@@ -63,11 +63,11 @@ def reshaped(axes: Pieces, old: Sequence[int], new: Sequence[int]) -> Pieces | N
                 return None
             axis, length, step = left.pop(0)
             if length > size:
-                left.insert(0, Piece(axis, length // size, step))
+                left.insert(0, Segment(axis, length // size, step))
                 length, step = size, step * length // size
-            taken.append(Piece(axis, length, step))
+            taken.append(Segment(axis, length, step))
             size //= length
-        found.append(tuple(taken) if any(piece.axis is not None for piece in taken) else ())
+        found.append(tuple(taken) if any(segment.axis is not None for segment in taken) else ())
     return None if left else tuple(found)
 
 
@@ -75,7 +75,7 @@ class View(NamedTuple):
     """A leaf as one array holds it, be that the weight itself or the result of its product."""
 
     leaf: int
-    axes: Pieces
+    axes: Segments
     # For each axis of the leaf, where the array begins.
     starts: tuple[int, ...]
     # The axes of the leaf that a product with another leaf has summed over, as in a merged LoRA pair.
@@ -95,7 +95,12 @@ class View(NamedTuple):
 
     def span(self, axis: int) -> range:
         """The part of an axis of the leaf that the array holds."""
-        extents = (piece.size * piece.step for pieces in self.axes for piece in pieces if piece.axis == axis)
+        extents = (
+            segment.size * segment.step
+            for segments in self.axes
+            for segment in segments
+            if segment.axis == axis
+        )
         return range(self.starts[axis], self.starts[axis] + max(extents, default=1))
 
     def moved(self, sources: Sources, shape: Sequence[int]) -> "View":
@@ -108,7 +113,7 @@ class View(NamedTuple):
 
     def shifted(self, axis: int, places: int) -> "View | None":
         """With one axis of the array starting later. `None` if no part of the leaf's axis starts there."""
-        (own, size, step), *rest = self.axes[axis] or [Piece(None, 1)]
+        (own, size, step), *rest = self.axes[axis] or [Segment(None, 1)]
         if own is None or places % size_of(rest) or len(self.span(own)) > size * step:
             return None
         start = self.starts[own] + places // size_of(rest) * step

@@ -1,1 +1,1 @@
-"""Where a leaf lives, which devices split it, noise that does not depend on that, and dealing layers out."""
+"""Where a leaf lives, which devices split it, and scattering layers over them."""

@@ -17,7 +17,7 @@ from optax_extras._tree import paths
 from optax_extras._tree.paths import is_nnx_variable
 
 # For each axis of an array, the axis of the leaf whose split it takes, if any.
-Sources: TypeAlias = Sequence[int | None]
+SourceAxes: TypeAlias = Sequence[int | None]
 # An NNX variable's names. `nnx.Optimizer` prefers the first.
 _NAMES = ("optimizer_sharding", "out_sharding")
 # Its other metadata may describe the leaf's own axes, as a trainer's note of the scanned one does.
@@ -50,7 +50,7 @@ def surely_fits(box: Any, size: int, split_as: int) -> bool:
     return size % math.gcd(split_as, devices if devices > 1 else split_as) == 0
 
 
-def boxed_like(box: Any, rank: int, sources: Sources, array: Any) -> Any:
+def boxed_like(box: Any, rank: int, sources: SourceAxes, array: Any) -> Any:
     """`array` in a box with the names of those axes of the leaf. Without names it needs none."""
 
     def taken(names: Any) -> Any:
@@ -94,7 +94,7 @@ def _devices_by_axis(box: Any, rank: int) -> list[int | None]:
     return [math.prod(map(mesh.shape.get, each)) if set(each) <= set(mesh.shape) else None for each in axes]
 
 
-def fitting_axes(box: Any, leaf: Sequence[int], shape: Sequence[int]) -> Sources:
+def fitting_axes(box: Any, leaf: Sequence[int], shape: Sequence[int]) -> SourceAxes:
     """For an array with the leaf's axes but shorter ones: those that can be split as the leaf's are."""
     axes = enumerate(zip(shape, leaf, _devices_by_axis(box, len(leaf)), strict=True))
     return [

@@ -1,4 +1,4 @@
-"""Work on layers that stay cut along one axis, because there are too few of them to deal out."""
+"""Work on layers that stay cut along one axis, because there are too few of them to scatter."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_extras._base.types import AxisNames
-from optax_extras._sharding import dealing
+from optax_extras._sharding import scattering
 from optax_extras._sharding.splits import Shard
 
 
@@ -36,7 +36,7 @@ class Cut(NamedTuple):
         return lax.all_gather(part, self.mesh_axes, axis=axis, tiled=True) if self.mesh_axes else part
 
     def own(self, whole: jax.Array, axis: int) -> jax.Array:
-        return dealing.own_part(whole, axis, self.mesh_axes) if self.mesh_axes else whole
+        return scattering.own_part(whole, axis, self.mesh_axes) if self.mesh_axes else whole
 
     def summed(self, term: jax.Array, axis: int) -> jax.Array:
         """This device's slice of the sum of all devices' terms."""
@@ -65,12 +65,12 @@ class Cut(NamedTuple):
             return change(rows)
         shard, axes = Shard((self.mesh_axes, ())), self.mesh_axes[::-1]
 
-        def dealt_out(batch: jax.Array) -> jax.Array:
-            return dealing.take_back(
-                jax.vmap(change)(dealing.deal(batch, shard, axes)), shard, axes, len(batch)
+        def on_one_device(batch: jax.Array) -> jax.Array:
+            return scattering.gather_layers(
+                jax.vmap(change)(scattering.scatter_layers(batch, shard, axes)), shard, axes, len(batch)
             )
 
-        return _for_all_layers(dealt_out, rows)
+        return _for_all_layers(on_one_device, rows)
 
 
 UNCUT = Cut()

@@ -37,7 +37,7 @@ _OPTAX = {
     optax.InjectHyperparamsState: _INJECTION,
     optax.InjectStatefulHyperparamsState: _INJECTION._replace(lists_all_moments=True),
     optax.MultiStepsState: StateSpec(
-        Role.WINDOW,
+        Role.CYCLE,
         "MultiSteps",
         like_params=("acc_grads",),
         inner="inner_opt_state",
@@ -48,7 +48,7 @@ _OPTAX = {
         aliases={"count": "gradient_step", "grad_sum": "acc_grads"},
     ),
     optax.ApplyIfFiniteState: StateSpec(
-        Role.GUARD,
+        Role.SKIPPING,
         "apply_if_finite",
         stepped=lambda old, new: new.last_finite,
         aliases={"skipped_steps": "total_notfinite", "consecutive_skips": "notfinite_count"},

@@ -1,5 +1,6 @@
 """What a state says about itself. This is all that `migrate`, `diagnostics` and the formats know of it."""
 
+import copyreg
 import enum
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from optax_extras._base.pickling import PublicName
 from optax_extras._numerics.dtypes import at_least_float32, real_dtype
 
 T = TypeVar("T", bound=type)
@@ -26,8 +28,8 @@ class Role(enum.Enum):
     SEED = enum.auto()
     # Each of these has a function of its own in `_switching/`, which knows the names of its fields.
     INJECTION = enum.auto()
-    WINDOW = enum.auto()
-    GUARD = enum.auto()
+    CYCLE = enum.auto()
+    SKIPPING = enum.auto()
     LOSS_SCALE = enum.auto()
     SPIKES = enum.auto()
     WEIGHTS = enum.auto()
@@ -90,8 +92,8 @@ class StateSpec(NamedTuple):
     moments: Mapping[str, Moment] = {}
     # The other trees like the parameters, which are never rounded.
     like_params: tuple[str, ...] = ()
-    # Dicts of arrays of any shape, filed under the names of the leaves.
-    filed: tuple[str, ...] = ()
+    # Dicts of arrays of any shape, whose keys are the names of the leaves.
+    by_leaf_name: tuple[str, ...] = ()
     # A wrapper's field for the state of the transformation inside it.
     inner: str = "inner_state"
     # Fields that can be empty. NNX leaves those out of a checkpoint, where only its fields tell a state.
@@ -134,9 +136,10 @@ def state_type(role: Role | None, name: str, **facts: Any) -> Callable[[T], T]:
     spec = StateSpec(role, name, ours=True, lists_all_moments=True, **facts)
 
     def declare(kind: Any) -> Any:
-        if unknown := {*spec.trees, *spec.filed, *spec.optional}.difference(kind._fields):
+        if unknown := {*spec.trees, *spec.by_leaf_name, *spec.optional}.difference(kind._fields):
             raise TypeError(f"{kind.__name__} has no fields {sorted(unknown)}.")
         SPECS[kind] = spec
+        copyreg.pickle(kind, lambda state: (PublicName(kind.__name__), tuple(state)))
         return kind
 
     return declare

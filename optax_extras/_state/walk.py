@@ -34,7 +34,7 @@ class Place(NamedTuple):
     @property
     def is_per_leaf(self) -> bool:
         """Whether it is declared to hold arrays for each leaf, and so no stage's state."""
-        return self.field in (*self.holder_spec.trees, *self.holder_spec.filed)
+        return self.field in (*self.holder_spec.trees, *self.holder_spec.by_leaf_name)
 
     def inside(self) -> list["Place"]:
         named = paths.children(self.node) or ()

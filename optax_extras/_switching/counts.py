@@ -1,7 +1,7 @@
 """Sets the counts that follow the steps: those of schedules, and those that seed the rounding.
 
-They need not agree. One outside a window counts calls, one outside a guard counts the skipped calls too,
-and the moments of a leaf that joined late count from then.
+They need not agree. One outside a cycle counts calls, one outside a skipping wrapper counts the skipped calls
+too, and the moments of a leaf that joined late count from then.
 """
 
 import itertools
@@ -17,18 +17,18 @@ Counts: TypeAlias = list[tuple[Path | None, int]]
 
 
 class Level(NamedTuple):
-    """How many windows and guards a count lies outside of."""
+    """How many cycles and skipping wrappers a count lies outside of."""
 
-    windows: int
-    guards: int
+    cycles: int
+    skipping: int
 
 
 def _level(piece: Piece, pieces: Pieces, leaf: Path | None) -> Level:
-    return Level(pieces.outside(piece, Role.WINDOW, leaf), pieces.outside(piece, Role.GUARD, leaf))
+    return Level(pieces.outside(piece, Role.CYCLE, leaf), pieces.outside(piece, Role.SKIPPING, leaf))
 
 
-def _schedules(pieces: Pieces, leaf: Path | None, windows: int) -> list[Piece]:
-    return [s for s in pieces.at(Role.SCHEDULE, leaf) if _level(s, pieces, leaf).windows == windows]
+def _schedules(pieces: Pieces, leaf: Path | None, cycles: int) -> list[Piece]:
+    return [s for s in pieces.at(Role.SCHEDULE, leaf) if _level(s, pieces, leaf).cycles == cycles]
 
 
 def _grouping(schedules: Sequence[Piece]) -> list[int]:
@@ -36,13 +36,13 @@ def _grouping(schedules: Sequence[Piece]) -> list[int]:
     return [len(list(group)) for _, group in itertools.groupby(schedules, lambda piece: piece.where[:-1])]
 
 
-def _windows(piece: Piece) -> tuple[Piece, ...]:
+def _cycles(piece: Piece) -> tuple[Piece, ...]:
     """Those around `piece`. A wrapper that we do not know may hold calls back too."""
-    return tuple(s for s in piece.around if s.spec.role is Role.WINDOW or not s.is_known)
+    return tuple(s for s in piece.around if s.spec.role is Role.CYCLE or not s.is_known)
 
 
 def _skipped(piece: Piece) -> int:
-    return sum(int(other.number("skipped_steps")) for other in piece.around if other.spec.role is Role.GUARD)
+    return sum(int(each.number("skipped_steps")) for each in piece.around if each.spec.role is Role.SKIPPING)
 
 
 def _step_count(piece: Piece) -> int | None:
@@ -58,27 +58,27 @@ class Clock:
         self._source, self._target = source, target
         self._counts = {piece: count for piece in source.all if (count := _step_count(piece)) is not None}
         self._skipped = {piece: _skipped(piece) for piece in source.all}
-        # For what lies inside the same windows: how often it has been called, with the skips.
+        # For what lies inside the same cycles: how often it has been called, with the skips.
         self._calls: dict[tuple[Piece, ...], int] = {}
         for piece, count in self._counts.items():
-            is_inside = piece.leaves and not _level(piece, source, min(piece.leaves)).windows
+            is_inside = piece.leaves and not _level(piece, source, min(piece.leaves)).cycles
             if is_inside and piece.spec.role in (Role.MOMENTS, Role.SCHEDULE):
-                windows = _windows(piece)
-                self._calls[windows] = max(self._calls.get(windows, 0), count + self._skipped[piece])
+                cycles = _cycles(piece)
+                self._calls[cycles] = max(self._calls.get(cycles, 0), count + self._skipped[piece])
 
     def _scheduled(self, piece: Piece, level: Level, leaf: Path | None) -> int | None:
         source, target = self._source, self._target
-        found = _schedules(source, leaf, level.windows) or _schedules(source, leaf, 0)
-        peers = _schedules(target, leaf, level.windows)
-        if piece in peers and len(target.at(Role.WINDOW, leaf)) < len(source.at(Role.WINDOW, leaf)):
-            # Without that window, calls and steps are one, and each schedule keeps its own place.
+        found = _schedules(source, leaf, level.cycles) or _schedules(source, leaf, 0)
+        peers = _schedules(target, leaf, level.cycles)
+        if piece in peers and len(target.at(Role.CYCLE, leaf)) < len(source.at(Role.CYCLE, leaf)):
+            # Without that cycle, calls and steps are one, and each schedule keeps its own place.
             found, peers = source.at(Role.SCHEDULE, leaf), target.at(Role.SCHEDULE, leaf)
         counts = {self._counts[other] for other in found}
-        alike = {self._counts[o] for o in found if _level(o, source, leaf).guards == level.guards}
+        alike = {self._counts[o] for o in found if _level(o, source, leaf).skipping == level.skipping}
         if len(counts) <= 1 or piece not in peers:
             return max(alike or counts, default=None)
-        kept = {_level(peer, target, leaf).guards for peer in peers}
-        if len(alike) == 1 and all(_level(other, source, leaf).guards in kept for other in found):
+        kept = {_level(peer, target, leaf).skipping for peer in peers}
+        if len(alike) == 1 and all(_level(other, source, leaf).skipping in kept for other in found):
             return alike.pop()
         if _grouping(peers) == _grouping(found):
             return self._counts[found[peers.index(piece)]]
@@ -88,13 +88,13 @@ class Clock:
         )
 
     def _unscheduled(self, leaf: Path | None) -> int | None:
-        for window in self._source.at(Role.WINDOW, leaf)[-1:]:
-            if window in self._counts:
-                return self._counts[window]
+        for cycle in self._source.at(Role.CYCLE, leaf)[-1:]:
+            if cycle in self._counts:
+                return self._counts[cycle]
         if not (moments := self._source.at(Role.MOMENTS, leaf)):
             return None
         # The leaf may have joined late, so go by all that is called together with it.
-        calls = self._calls.get(_windows(moments[-1]))
+        calls = self._calls.get(_cycles(moments[-1]))
         return None if calls is None else calls - self._skipped[moments[-1]]
 
     def _of_leaves(self, piece: Piece, leaves: Iterable[Path | None]) -> Counts:
@@ -106,11 +106,11 @@ class Clock:
         return [(leaf, count) for leaf, count in found if count is not None]
 
     def _of_neighbours(self, piece: Piece) -> int | None:
-        """For a stage whose leaves are all new: the count of the nearest old ones with as many windows."""
-        depth = len(self._target.at(Role.WINDOW, places(piece)[0]))
+        """For a stage whose leaves are all new: the count of the nearest old ones with as many cycles."""
+        depth = len(self._target.at(Role.CYCLE, places(piece)[0]))
         everything = {leaf for other in self._source.all for leaf in other.leaves}
         for leaves in (*(other.leaves for other in reversed(piece.around)), everything):
-            alike = [leaf for leaf in leaves if len(self._target.at(Role.WINDOW, leaf)) == depth]
+            alike = [leaf for leaf in leaves if len(self._target.at(Role.CYCLE, leaf)) == depth]
             if found := self._of_leaves(piece, alike) or self._of_leaves(piece, leaves):
                 return max(count for _, count in found)
         return max(self._counts.values(), default=None)

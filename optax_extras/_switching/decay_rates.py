@@ -1,6 +1,7 @@
 """Reads the moments' decay rates from an optimizer, since a state does not hold them."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,13 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_extras._algorithms.momentum import PlainMomentum
-from optax_extras._algorithms.soap import RotatedAdam
+from optax_extras._algorithms.soap.optimizer import RotatedAdam
 from optax_extras._engine import Node
 from optax_extras._engine.elementwise import MomentRule
-from optax_extras._engine.factories import Scheduled
-from optax_extras._engine.node import Described
+from optax_extras._engine.factories import PublicCall, ScheduledCall
 from optax_extras._interop.opaque import Opaque
+from optax_extras._stages.momentum import PlainMomentum
 from optax_extras._state import SPECS, Role
 from optax_extras._switching.pieces import Piece, Pieces, canonical
 
@@ -80,9 +80,9 @@ class _Search:
                 yield from self.stages(part, around | {id(value)})
 
     def _parts(self, value: Any) -> list[Any]:
-        if isinstance(value, Scheduled):
-            return [inspect.unwrap(value.factory)(**value.constants | value.values(self._step))]
-        if isinstance(value, Described):
+        if isinstance(value, ScheduledCall):
+            return [value.factory(**value.values(self._step))]
+        if isinstance(value, PublicCall):
             return [value.node]
         if isinstance(value, Opaque):
             return [value.tx]
@@ -92,6 +92,8 @@ class _Search:
             return [value.inner_opt]
         if isinstance(value, optax.GradientTransformation):
             return [value.update]
+        if isinstance(value, functools.partial):  # Such as the `update` of one of ours.
+            return [value.func]
         if inspect.ismethod(value):
             return [value.__self__]
         if _made_by(value) == "inject_hyperparams":
@@ -101,7 +103,7 @@ class _Search:
         pairs = list(value.items()) if isinstance(value, dict) else value
         if type(pairs) not in (tuple, list):
             return []
-        if all(type(pair) is tuple and len(pair) == 2 for pair in pairs):  # A state files these by label.
+        if all(type(pair) is tuple and len(pair) == 2 for pair in pairs):  # A state keeps these by label.
             return [part for _, part in sorted(((str(key), part) for key, part in pairs), key=canonical)]
         return list(pairs)
 

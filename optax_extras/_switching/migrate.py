@@ -16,11 +16,11 @@ from optax_extras._sharding.placement import readable
 from optax_extras._state import Place, Role
 from optax_extras._switching import records, sources
 from optax_extras._switching.counts import Clock
+from optax_extras._switching.cycles import CycleCarrier
 from optax_extras._switching.moments import MomentCarrier
 from optax_extras._switching.outline import Outline, by_path, cells, outline
 from optax_extras._switching.pieces import Pieces, held_by, listed
 from optax_extras._switching.weights import WeightCarrier
-from optax_extras._switching.windows import WindowCarrier
 from optax_extras._tree.layerwise import Scaled
 from optax_extras._wrappers.freeze import Freeze
 
@@ -56,13 +56,13 @@ def _carry(
     params = {entry.path: entry.value for view in views for entry in view.found}
     clock, weights = Clock(source, target), WeightCarrier(source, target, params, by_path(earlier, params))
     moments = MomentCarrier(source, target, clock, names, (old_tx, tx))
-    windows = WindowCarrier(source, target, clock, names.keys() - _frozen(tx, views[0].tree))
-    windows.require_places()
+    cycles = CycleCarrier(source, target, clock, names.keys() - _frozen(tx, views[0].tree))
+    cycles.require_places()
     moments.require_same_matrices()
     for piece in target.of(Role.MOMENTS):
         moments.carry(piece)
     moments.require_all_understood()
-    for piece in target.of(Role.LOSS_SCALE):  # Before the windows, whose sums may be scaled.
+    for piece in target.of(Role.LOSS_SCALE):  # Before the cycles, whose sums may be scaled.
         records.carry_loss_scale(piece, source, target)
     for piece in target.all:
         if piece.spec.role in (Role.SEED, Role.INJECTION, Role.WEIGHTS) and piece.has("count"):
@@ -70,15 +70,15 @@ def _carry(
         match piece.spec.role:
             case Role.SCHEDULE:
                 clock.set_schedule(piece)
-            case Role.WINDOW | Role.AVERAGE if not piece.leaves:  # An empty part has only its counts.
+            case Role.CYCLE | Role.AVERAGE if not piece.leaves:  # An empty part has only its counts.
                 records.carry_records(piece, source, target)
-            case Role.WINDOW:
-                windows.carry(piece)
+            case Role.CYCLE:
+                cycles.carry(piece)
             case Role.WEIGHTS:
                 weights.carry_masters(piece)
             case Role.AVERAGE:
                 weights.carry_average(piece)
-            case Role.GUARD:
+            case Role.SKIPPING:
                 records.carry_skips(piece, source, target)
             case Role.SPIKES:
                 records.carry_spikes(piece, source, target)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_extras._algorithms.muon import NeuronState
+from optax_extras._algorithms.muon.optimizer import NeuronState
 from optax_extras._base.types import Path
 from optax_extras._state import SPECS, Moment, Role
 from optax_extras._state.optax_states import OPTAX_MUON
@@ -46,7 +46,7 @@ class MomentCarrier:
         names: Mapping[Path, str],
         optimizers: tuple[Any, Any],
     ) -> None:
-        """`names` has the leaves that train, each with the name that tables file it under."""
+        """`names` has the leaves that train, each with the name that tables hold it under."""
         self._source, self._target, self._clock, self._names = source, target, clock, names
         self._optimizers = optimizers
 
@@ -124,8 +124,8 @@ class MomentCarrier:
         return counterpart(piece, ours, theirs, "statistics", leaf)
 
     def carry(self, piece: Piece) -> None:
-        filed = [leaf for leaf, name in self._names.items() if name in piece.by_name]
-        held, find = (sorted(piece.leaves), self._donor) if piece.trees else (filed, self._keeper)
+        named = [leaf for leaf, name in self._names.items() if name in piece.by_name]
+        held, find = (sorted(piece.leaves), self._donor) if piece.trees else (named, self._keeper)
         found: dict[Path | None, Piece | None] = {leaf: find(piece, leaf) for leaf in held}
         found = found or {leaf: self._twin(piece, leaf) for leaf in places(piece)}
         donors = {leaf: donor for leaf, donor in found.items() if donor is not None}
@@ -140,7 +140,7 @@ class MomentCarrier:
             if leaf in donors:
                 _carry_leaf(donors[leaf], piece, leaf, factors)
                 _carry_seen(donors[leaf], piece, leaf)
-                _carry_filed(donors[leaf], piece, leaf, self._names.get(leaf))
+                _carry_by_name(donors[leaf], piece, leaf, self._names.get(leaf))
 
     def require_same_matrices(self) -> None:
         """optax's Muon takes every leaf of rank 2 for a matrix, and no other. Ours goes by names too."""
@@ -192,7 +192,7 @@ def _require_own_group(piece: Piece, new: Set[Path], donors: Mapping[Path | None
 def _carry_scalars(piece: Piece, donors: Mapping[Path | None, Piece]) -> None:
     distinct = {donor: leaf for leaf, donor in donors.items()}
     for path, cell in piece.arrays.items():
-        if path[0] in piece.spec.filed or not all(path in donor.arrays for donor in distinct):
+        if path[0] in piece.spec.by_leaf_name or not all(path in donor.arrays for donor in distinct):
             continue  # optax's Muon also keeps its coefficients, which others lack.
         arrays = [(leaf, donor.arrays[path]) for donor, leaf in distinct.items()]
         if len(arrays) > 1:
@@ -233,11 +233,11 @@ def _carry_seen(donor: Piece, piece: Piece, leaf: Path) -> None:
             )
 
 
-def _carry_filed(donor: Piece, piece: Piece, leaf: Path, name: str | None) -> None:
-    if not piece.spec.filed:
+def _carry_by_name(donor: Piece, piece: Piece, leaf: Path, name: str | None) -> None:
+    if not piece.spec.by_leaf_name:
         return
     theirs, ours = (each.by_name.get(name, {}) for each in (donor, piece))
-    if theirs.keys() != ours.keys() and "bases" not in piece.spec.filed:
+    if theirs.keys() != ours.keys() and "bases" not in piece.spec.by_leaf_name:
         old, new = (sorted(path[-1] for path in table) for table in (theirs, ours))
         raise ValueError(f"the `statistics`{about(leaf)} are {old} in `source`, but {new} in `tx`. {_ANEW}")
     if theirs.keys() != ours.keys():

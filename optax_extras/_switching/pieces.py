@@ -38,10 +38,10 @@ class Piece:
 
     @functools.cached_property
     def by_name(self) -> dict[str | None, dict[Path, Cell]]:
-        """The arrays that its tables file under each leaf's name."""
+        """The arrays that its tables hold under each leaf's name."""
         tables: dict[str | None, dict[Path, Cell]] = {}
         for path, cell in self.arrays.items():
-            if path[0] in self.spec.filed and len(path) > 1:
+            if path[0] in self.spec.by_leaf_name and len(path) > 1:
                 tables.setdefault(path[1], {})[path] = cell
         return tables
 

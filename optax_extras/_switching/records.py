@@ -1,4 +1,4 @@
-"""Carries what may as well start anew: the last norms, a guard's skips, the loss scale, and the like."""
+"""Carries what may as well start anew: the last norms, the counts of skips, the loss scale, and the like."""
 
 import collections
 import warnings
@@ -85,7 +85,7 @@ def carry_spikes(piece: Piece, source: Pieces, target: Pieces) -> None:
         return
     fill(piece.cell("spikes"), sum(donor.number("spikes") for donor in donors))
     leaf = places(piece)[0]
-    is_moved = source.outside(donors[0], Role.WINDOW, leaf) != target.outside(piece, Role.WINDOW, leaf)
+    is_moved = source.outside(donors[0], Role.CYCLE, leaf) != target.outside(piece, Role.CYCLE, leaf)
     if is_moved or donors[0].leaves != piece.leaves:  # Other norms would pass for spikes.
         return
     for field in ("norms", "values"):

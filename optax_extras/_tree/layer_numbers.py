@@ -15,13 +15,13 @@ from optax_extras._tree.rules import hidden_layers, require_matches
 from optax_extras._tree.stacks import lengths
 
 # The place of a pattern in its list, and the numbers that fill it.
-Key: TypeAlias = tuple[int, ...]
+LayerId: TypeAlias = tuple[int, ...]
 
 
-class Layers(NamedTuple):
+class LayerCount(NamedTuple):
     """The number of each layer, or of the first in each stack, and how many there are."""
 
-    first: Mapping[Key, int]
+    first: Mapping[LayerId, int]
     depth: int
 
 
@@ -35,7 +35,7 @@ def _fillings(name: str, pattern: str) -> Iterator[tuple[str, tuple[int, ...]]]:
             yield from ((before, (int(digits[0]), *rest)) for _, rest in _fillings(name[digits.end() :], end))
 
 
-def _key(name: str, patterns: Sequence[str]) -> Key | None:
+def _key(name: str, patterns: Sequence[str]) -> LayerId | None:
     for place, pattern in enumerate(patterns):
         found = sorted({numbers for _, numbers in _fillings(name, pattern)})
         if len(found) > 1:
@@ -56,14 +56,14 @@ class _Patterns(Frozen):
     def patterns(self) -> tuple[str, ...]:
         return (self.given,) if isinstance(self.given, str) else self.given
 
-    def key_of(self, name: str) -> Key | None:
+    def key_of(self, name: str) -> LayerId | None:
         return _key(name, self.patterns)
 
 
 class Numbers(_Patterns):
     """Layers with numbers in their paths. Those that are frozen, `None` or in another part count too."""
 
-    def layers_in(self, found: Sequence[Entry]) -> Layers | None:
+    def layers_in(self, found: Sequence[Entry]) -> LayerCount | None:
         """`None` if they cannot be counted."""
         wholes = [re.sub(r"(.*\{\}[^/]*).*|/\*$", r"\1", pattern) for pattern in self.patterns]
         hidden, left_out = hidden_layers(found), [entry.name for entry in found if entry.value is None]
@@ -77,7 +77,7 @@ class Numbers(_Patterns):
         require_matches(found, unmatched, "`layers` pattern")
         self._refuse_repeats(found)
         if isinstance(self.given, str) and self.given.count("{}") == 1:
-            return Layers({key: key[1] for key in known}, known[-1][1] + 1) if known else None
+            return LayerCount({key: key[1] for key in known}, known[-1][1] + 1) if known else None
         # A module that is missing as a whole holds an unknown number of layers.
         modules = [whole[: cut.start()] for whole in wholes for cut in re.finditer("/", whole)]
         named = [module for module in modules if "*" not in module]
@@ -85,11 +85,13 @@ class Numbers(_Patterns):
         is_open = any(
             self.key_of(name) is _key(name, wholes) is None and _key(name, among) for name, among in gaps
         )
-        return None if unmatched or is_open else Layers({key: n for n, key in enumerate(known)}, len(known))
+        return (
+            None if unmatched or is_open else LayerCount({key: n for n, key in enumerate(known)}, len(known))
+        )
 
     def _refuse_repeats(self, found: Sequence[Entry]) -> None:
         """Siblings such as `attn_0` and `mlp_0` are one layer, but those of two modules or stages are not."""
-        first: dict[Key, tuple[str, str]] = {}
+        first: dict[LayerId, tuple[str, str]] = {}
         for entry in found:
             if (key := self.key_of(entry.name)) is None:
                 continue
@@ -126,7 +128,7 @@ class Stacks(_Patterns):
                 )
         return depths[0][0]
 
-    def layers_in(self, found: Sequence[Entry]) -> Layers | None:
+    def layers_in(self, found: Sequence[Entry]) -> LayerCount | None:
         require_matches(found, self.patterns, "`layers` pattern")
         keys, arrays = (
             [(place,) for place in range(len(self.patterns))],
@@ -136,4 +138,4 @@ class Stacks(_Patterns):
         if not all(stacks):
             return None
         *firsts, depth = itertools.accumulate(map(self._depth, stacks), initial=0)
-        return Layers(dict(zip(keys, firsts, strict=True)), depth)
+        return LayerCount(dict(zip(keys, firsts, strict=True)), depth)

@@ -1,5 +1,6 @@
 """`layerwise_decay`: a rate that shrinks from the top layer down."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -9,15 +10,15 @@ import numpy as np
 
 from optax_extras._base import checks
 from optax_extras._base.checks import errors_from
-from optax_extras._base.types import Frozen, Scalar, ScalarOrSchedule
-from optax_extras._tree.layer_numbers import Layers, Numbers, Stacks
+from optax_extras._base.pickling import PublicName
+from optax_extras._base.types import Frozen, Immutable, Scalar, ScalarOrSchedule
+from optax_extras._tree.layer_numbers import LayerCount, Numbers, Stacks
 from optax_extras._tree.options import is_integers
 from optax_extras._tree.paths import Entry
 from optax_extras._tree.purposes import input_embeddings
-from optax_extras._tree.rates import GivenRate, read_rate
+from optax_extras._tree.rates import GivenRate, RateTree, read_rate
 from optax_extras._tree.rules import (
     LeafRule,
-    option_type,
     require_matches,
     rules_in,
     values_of,
@@ -39,13 +40,16 @@ class Scaled(Frozen):
         return self.factor * (self.rate(count) if callable(self.rate) else self.rate)
 
 
-@option_type
-class LayerwiseDecay(LeafRule):
+class LayerwiseDecay(Immutable, LeafRule):
     learning_rate: Any
     factor: Any
     layers: str | tuple[str, ...]
     before: tuple[str, ...] | None
     stacked: bool | tuple[int]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        rate = self.learning_rate.tree if isinstance(self.learning_rate, RateTree) else self.learning_rate
+        return functools.partial(PublicName("layerwise_decay"), **vars(self) | {"learning_rate": rate}), ()
 
     def choices(self) -> list[Any]:
         return [Scaled(1.0, self.factor)]
@@ -77,7 +81,7 @@ class LayerwiseDecay(LeafRule):
         )
 
     def _factor(
-        self, entry: Entry, is_before: bool, numbering: Numbers | Stacks, layers: Layers | None
+        self, entry: Entry, is_before: bool, numbering: Numbers | Stacks, layers: LayerCount | None
     ) -> Any:
         key = numbering.key_of(entry.name)
         if key is not None and is_before:

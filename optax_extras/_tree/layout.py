@@ -9,6 +9,7 @@ import optax
 
 from optax_extras._base import tables
 from optax_extras._base.checks import brief
+from optax_extras._base.pickling import PublicName
 from optax_extras._base.types import Axes, Path
 from optax_extras._tree.matrices import Matrices
 from optax_extras._tree.paths import Entry
@@ -53,11 +54,11 @@ class Layout:
     # No dataclass, which Hydra would take apart, and no tuple, which JAX would.
     __slots__ = ("_leaves",)
 
-    def __init__(self, leaves: Iterable[tuple[Path, LeafLayout]]) -> None:
-        self._leaves = dict(leaves)
+    def __init__(self, leaves: Iterable[tuple[Path, LeafLayout | dict[str, Any]]]) -> None:
+        self._leaves = {path: LeafLayout(**leaf) if isinstance(leaf, dict) else leaf for path, leaf in leaves}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, ([(path, leaf._asdict()) for path, leaf in self._leaves.items()],)
+        return PublicName("Layout"), ([(path, leaf._asdict()) for path, leaf in self._leaves.items()],)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self._leaves == other._leaves
@@ -79,10 +80,6 @@ class Layout:
 
     def _repr_html_(self) -> str:
         return tables.as_html(*self._table())
-
-
-def _unpickled(leaves: Iterable[tuple[Path, dict[str, Any]]]) -> Layout:
-    return Layout((path, LeafLayout(**fields)) for path, fields in leaves)
 
 
 def leaves_of(layout: Layout) -> dict[Path, LeafLayout]:

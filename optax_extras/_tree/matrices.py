@@ -9,7 +9,7 @@ from optax_extras._base.types import Axes
 from optax_extras._tree.stacks import lengths, other_axes
 
 
-class Run(NamedTuple):
+class EqualParts(NamedTuple):
     """Parts of a layer that lie side by side, and have equally many outputs."""
 
     parts: int
@@ -32,19 +32,19 @@ class Matrices(NamedTuple):
         return math.prod(lengths(self.shape, axes))
 
     @property
-    def runs(self) -> tuple[Run, ...]:
+    def groups(self) -> tuple[EqualParts, ...]:
         """How each layer's outputs are cut. Empty if the proportions do not divide them."""
         outputs = self.size(self.output_axes)
         if isinstance(self.splits, int):
-            return () if outputs % self.splits else (Run(self.splits, outputs // self.splits),)
+            return () if outputs % self.splits else (EqualParts(self.splits, outputs // self.splits),)
         total = sum(self.splits)
         sizes = [outputs * share // total for share in self.splits]
-        runs = tuple(Run(len(list(equal)), size) for size, equal in itertools.groupby(sizes))
-        return runs if sum(sizes) == outputs else ()
+        groups = tuple(EqualParts(len(list(equal)), size) for size, equal in itertools.groupby(sizes))
+        return groups if sum(sizes) == outputs else ()
 
     def __str__(self) -> str:
         counts = collections.Counter[int]()
-        for parts, outputs in self.runs:
+        for parts, outputs in self.groups:
             counts[outputs] += parts * self.size(self.stacked)
         inputs = self.size(self.input_axes)
         return " + ".join(f"{count} × ({inputs}→{outputs})" for outputs, count in counts.items())

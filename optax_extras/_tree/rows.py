@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_extras._base.pickling import PublicName
 from optax_extras._base.types import is_traced
 from optax_extras._numerics.dtypes import dtype_of
 
@@ -53,6 +54,9 @@ class SparseRows(_Fields):
         if getattr(held, "dtype", None) != np.bool_ or not held.ndim or held.shape[-1] not in _DTYPES:
             return held
         return _converted(_from_bits, held)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PublicName("SparseRows"), tuple(self)
 
     def __repr__(self) -> str:
         return f"SparseRows(indices={self.indices!r}, values={self.values!r})"

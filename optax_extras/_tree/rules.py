@@ -1,16 +1,16 @@
 """`by_path` and `weights_only`: per-leaf options that go by name."""
 
-import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, NoReturn, TypeVar, dataclass_transform
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
 from optax_extras._base import checks
-from optax_extras._base.types import PyTree
+from optax_extras._base.pickling import PublicName
+from optax_extras._base.types import Immutable, PyTree
 from optax_extras._tree import paths
 from optax_extras._tree.paths import Entry
 from optax_extras._tree.purposes import (
@@ -21,18 +21,6 @@ from optax_extras._tree.purposes import (
     purpose_of,
 )
 from optax_extras._tree.rows import SparseRows
-
-T = TypeVar("T")
-
-
-@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
-def option_type(cls: type[T]) -> type[T]:
-    """Gives `cls` the methods of a frozen dataclass, without making it one.
-
-    OmegaConf, and so Hydra's `instantiate`, takes any dataclass apart as a config of its own.
-    """
-    delattr(dataclasses.dataclass(frozen=True)(cls), "__dataclass_fields__")
-    return cls
 
 
 class LeafRule:
@@ -108,6 +96,9 @@ class WeightsOnly(LeafRule):
             is_flat_key_of_a_bias(entry) or only_looks_like_a_weight(entry, layer_axes)
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PublicName("weights_only").__reduce__()
+
     def __repr__(self) -> str:
         return "weights_only"
 
@@ -122,12 +113,14 @@ Pass `weights_only.resolve` where optax itself wants a mask.
 """
 
 
-@option_type
-class ByPath(LeafRule):
+class ByPath(Immutable, LeafRule):
     """The type that `by_path` returns."""
 
     patterns: tuple[tuple[str, Any], ...]
     default: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PublicName("by_path"), (dict(self.patterns), self.default)
 
     @property
     def _options(self) -> list[Any]:

@@ -10,17 +10,16 @@ import jax
 import numpy as np
 import optax
 
-from optax_extras._algorithms.descent import ScheduleState
 from optax_extras._base.checks import errors_from
 from optax_extras._base.types import NEEDS_VALUES, Path, PyTree
 from optax_extras._config.schedules import NamedSchedule
 from optax_extras._engine import Context, Leaves, Node
 from optax_extras._engine.context import HELD, Held
-from optax_extras._engine.factories import Scheduled
-from optax_extras._engine.node import Described
+from optax_extras._engine.factories import PublicCall, ScheduledCall
 from optax_extras._interop.opaque import OPAQUE, node_of
 from optax_extras._numerics.dtypes import is_half
 from optax_extras._sharding.placement import readable
+from optax_extras._stages.descent import ScheduleState
 from optax_extras._state import Place, find, walk
 from optax_extras._tree import paths
 from optax_extras._tree.layerwise import Scaled
@@ -43,7 +42,7 @@ def _known(rate: Any) -> Any:
 
 def _nest(nodes: Iterable[Node]) -> tuple[str, ...]:
     """The names of the wrappers among these."""
-    return tuple(n.name for n in nodes if isinstance(n, Described) and isinstance(n.node, Wrapper | Freeze))
+    return tuple(n.name for n in nodes if isinstance(n, PublicCall) and isinstance(n.node, Wrapper | Freeze))
 
 
 def _extends(nest: tuple[str, ...], other: tuple[str, ...]) -> bool:
@@ -51,7 +50,7 @@ def _extends(nest: tuple[str, ...], other: tuple[str, ...]) -> bool:
 
 
 def _facts(node: Node, leaves: Leaves) -> Iterator[tuple[str, paths.Entry, Any]]:
-    if isinstance(node, Described) and not isinstance(node.node, Wrapper | Freeze | Chain | Partition):
+    if isinstance(node, PublicCall) and not isinstance(node.node, Wrapper | Freeze | Chain | Partition):
         return (("algorithm", entry, node.name) for entry in leaves.entries)
     return node.facts(leaves)
 
@@ -71,7 +70,7 @@ class _Survey:
 
     def _look(self, node: Node, params: PyTree, around: tuple[Node, ...]) -> None:
         leaves, hiding = Leaves(params), [id(each) for each in around if each.is_opaque]
-        if isinstance(node, Scheduled):
+        if isinstance(node, ScheduledCall):
             self.scheduled += [(f"{key} of {node.name}", _known(s)) for key, (s, _) in node.schedules.items()]
         if not node.children(params, Context({})):
             self.nests.setdefault(_nest(around), set()).update(leaves.paths)
@@ -180,7 +179,7 @@ def _bytes(tree: PyTree) -> int:
 
 
 def _bytes_by_leaf(state: PyTree, params: PyTree) -> collections.Counter[Path]:
-    """The arrays that belong to one leaf are in a tree like the parameters, or are filed under its name."""
+    """The arrays that belong to one leaf are in a tree like the parameters, or in a dict under its name."""
     leaves, counted = Leaves(params), collections.Counter[Path]()
     ranks = {entry.path: np.ndim(entry.value) for entry in leaves.found}
     named = dict(zip(leaves.names, (entry.path for entry in leaves.entries), strict=True))
@@ -191,8 +190,8 @@ def _bytes_by_leaf(state: PyTree, params: PyTree) -> collections.Counter[Path]:
         found = paths.leaves(place.node) if type(place.node) is type(params) else []
         if found and all(ranks.get(entry.path) == np.ndim(entry.value) for entry in found):
             return {entry.path: _bytes(entry.value) for entry in found}
-        is_filed = type(place.node) is dict and place.node.keys() <= named.keys()
-        return {named[name]: _bytes(arrays) for name, arrays in place.node.items()} if is_filed else {}
+        is_by_name = type(place.node) is dict and place.node.keys() <= named.keys()
+        return {named[name]: _bytes(arrays) for name, arrays in place.node.items()} if is_by_name else {}
 
     for place in walk(state, until=sizes):
         counted.update(sizes(place))

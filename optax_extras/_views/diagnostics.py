@@ -11,9 +11,9 @@ from optax_extras._base.checks import errors_from
 from optax_extras._base.types import PyTree
 from optax_extras._interop.opaque import node_of
 from optax_extras._state import SPECS, Place, walk
-from optax_extras._views.next_step import Key, next_step
+from optax_extras._views.next_step import Metric, next_step
 
-_Records: TypeAlias = dict[Key, jax.Array]
+_Records: TypeAlias = dict[Metric, jax.Array]
 
 
 def _side_by_side(parts: Sequence[Place], *, chained: bool = False) -> _Records:
@@ -34,10 +34,10 @@ def _records(place: Place) -> _Records:
     if not (spec := place.spec).ours:
         return _side_by_side(place.inside(), chained=type(place.node) is tuple)
     records = _side_by_side([p._replace(field="masked") for p in place.inside() if p.field == spec.inner])
-    inside = {key.name: value for key, value in records.items() if key == Key(key.name)}
+    inside = {key.name: value for key, value in records.items() if key == Metric(key.name)}
     for name, value in (spec.report(place.node, inside) if spec.report else {}).items():
         by_leaf = {(leaf,): v for leaf, v in value.items()} if isinstance(value, dict) else {(): value}
-        records |= {Key(name, leaf): array for leaf, array in by_leaf.items()}
+        records |= {Metric(name, leaf): array for leaf, array in by_leaf.items()}
     return records
 
 
@@ -58,7 +58,7 @@ def diagnostics(state: PyTree, tx: optax.GradientTransformation | None = None) -
 
     It only reads the state, so it adds no pass over the parameters, and works under `jit`.
 
-    | Key | Value |
+    | Metric | Value |
     |---|---|
     | `grad_norm` | The unscaled gradient norm before clipping. It needs clipping or a skipping wrapper |
     | `trust_ratio/<path>` | A leaf's trust ratio, or a vector of them for stacked layers |

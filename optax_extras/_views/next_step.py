@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_extras._algorithms.descent import ScheduleState
 from optax_extras._base.types import Path, PyTree
 from optax_extras._engine import Leaves, Node, Stage
-from optax_extras._engine.factories import Scheduled, steps_taken
+from optax_extras._engine.factories import ScheduledCall, steps_taken
 from optax_extras._engine.rates import Rates
 from optax_extras._engine.stage import Pipeline
+from optax_extras._stages.descent import ScheduleState
 from optax_extras._state import Role, find, outermost, spec_of, unboxed, walk
 from optax_extras._tree import paths
 from optax_extras._tree.layerwise import LayerwiseDecay
@@ -23,7 +23,7 @@ from optax_extras._wrappers.composition import Partition
 from optax_extras._wrappers.freeze import Freeze
 
 
-class Key(NamedTuple):
+class Metric(NamedTuple):
     """What was recorded, for which leaf, and where. Without labels it is of the whole tree."""
 
     name: str
@@ -88,7 +88,7 @@ def _counts_in(state: PyTree) -> Iterator[Any]:
         yield from list(_counts_in(inside)) or ([place.node.count] if is_of_steps else [])
 
 
-def next_step(tx: Node, state: PyTree, taken: Container[str] = ()) -> dict[Key, jax.Array]:
+def next_step(tx: Node, state: PyTree, taken: Container[str] = ()) -> dict[Metric, jax.Array]:
     try:
         stages = list(_stages(tx, state))
         counted = [
@@ -100,12 +100,14 @@ def next_step(tx: Node, state: PyTree, taken: Container[str] = ()) -> dict[Key, 
         raise ValueError(
             "`state` is not a state of `tx`. Was it made with other options or wrappers?"
         ) from None
-    scheduled = [(n, steps_taken(part), labels) for n, part, labels, _ in stages if isinstance(n, Scheduled)]
+    scheduled = [
+        (n, steps_taken(part), labels) for n, part, labels, _ in stages if isinstance(n, ScheduledCall)
+    ]
     counts = [count for _, count, _, _ in counted] + [count for _, count, _ in scheduled]
     if any(count.ndim for count in counts):  # It came out of `pmap` or `vmap`.
         return jax.vmap(lambda one: next_step(tx, one, taken))(state)
     records = {
-        Key(name, leaf, labels): jnp.asarray(value, float)
+        Metric(name, leaf, labels): jnp.asarray(value, float)
         for applied, count, labels, around in counted
         for rates in applied
         for name, leaf, value in _values(rates, count, around)
@@ -113,10 +115,10 @@ def next_step(tx: Node, state: PyTree, taken: Container[str] = ()) -> dict[Key, 
     for node, count, labels in scheduled:
         for name, value in node.values(count).items():
             # A hyperparameter may have any name, and nested stages have the same labels.
-            key = Key(name, (), labels)
+            key = Metric(name, (), labels)
             while key in records or key.name in taken:
                 key = key._replace(name=f"{node.name}/{key.name}")
             records[key] = jnp.asarray(value, float)
     schedules = [each.count for each in find(state, ScheduleState) or find(state, optax.ScaleByScheduleState)]
     counts = [count for _, count, *_ in counted] or list(map(unboxed, schedules or _counts_in(state)))
-    return records | ({Key("step"): jnp.stack(counts).max(0)} if counts else {})
+    return records | ({Metric("step"): jnp.stack(counts).max(0)} if counts else {})

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_extras._algorithms.clipping import ClipByGlobalNormState
 from optax_extras._base.types import AxisNames, Frozen, Path, PyTree, is_traced
 from optax_extras._engine import (
     Context,
@@ -34,6 +33,7 @@ from optax_extras._sharding.splits import (
     each_devices_own,
     require_bound,
 )
+from optax_extras._stages.clipping import ClipByGlobalNormState
 from optax_extras._state import Role, find, state_type
 from optax_extras._wrappers.cycle_arguments import (
     names_argument,
@@ -41,16 +41,14 @@ from optax_extras._wrappers.cycle_arguments import (
     require_own_gradients,
 )
 from optax_extras._wrappers.gaps import across_gaps
-from optax_extras._wrappers.tally import Tally, is_loss, weight_of
+from optax_extras._wrappers.sums import Sums, is_loss, weight_of
 from optax_extras._wrappers.wrapper import Wrapper
 from optax_extras._xla import fusion
 
-_window = functools.partial(
-    state_type, Role.WINDOW, "accumulate", like_params=("grad_sum", "hessian_diag_sum")
-)
+_cycle = functools.partial(state_type, Role.CYCLE, "accumulate", like_params=("grad_sum", "hessian_diag_sum"))
 
 
-@_window(optional=("hessian_diag_sum",), stepped=lambda old, new: new.mini_step == 0)
+@_cycle(optional=("hessian_diag_sum",), stepped=lambda old, new: new.mini_step == 0)
 class AccumulateState(NamedTuple):
     """The number of micro-batches and curvature estimates in this cycle, their sums, and the inner state."""
 
@@ -61,7 +59,7 @@ class AccumulateState(NamedTuple):
     inner_state: PyTree
 
 
-@_window(
+@_cycle(
     optional=("hessian_diag_sum", "weight_sum", "loss_sum"), stepped=lambda old, new: new.count != old.count
 )
 class WindowState(NamedTuple):
@@ -89,8 +87,8 @@ class _UnkeptCurvature(Frozen):
 _UNKEPT = _UnkeptCurvature()
 
 
-def _tally(step: Step, sums: PyTree, total: Any) -> Tally:
-    return Tally(list(map(jnp.asarray, step.take(sums))), jnp.asarray(total))
+def _sums_in(step: Step, sums: PyTree, total: Any) -> Sums:
+    return Sums(list(map(jnp.asarray, step.take(sums))), jnp.asarray(total))
 
 
 def _seed(step: Step, state: WindowState, field: str) -> jax.Array | None:
@@ -101,11 +99,11 @@ def _seed(step: Step, state: WindowState, field: str) -> jax.Array | None:
 
 
 def _takes_a_norm(state: PyTree) -> bool:
-    return bool(find(state, ClipByGlobalNormState) or find(state, Role.GUARD))
+    return bool(find(state, ClipByGlobalNormState) or find(state, Role.SKIPPING))
 
 
 class Accumulate(Wrapper):
-    """Every call runs the inner transformation behind a gate, which opens when the window is full."""
+    """Every call runs the inner transformation behind a gate, which opens when the cycle is complete."""
 
     steps: int | optax.Schedule
     weighted: bool
@@ -119,12 +117,12 @@ class Accumulate(Wrapper):
 
     def _loaded(self, state: Any) -> WindowState:
         is_plain = not hasattr(state, "weight_sum")
-        window = WindowState._make([0, *state[:2], None, None, *state[2:]]) if is_plain else state
-        if type(self._stored(window)) is not type(state) or self.weighted == (window.weight_sum is None):
+        cycle = WindowState._make([0, *state[:2], None, None, *state[2:]]) if is_plain else state
+        if type(self._stored(cycle)) is not type(state) or self.weighted == (cycle.weight_sum is None):
             raise ValueError(
                 "`state` was made with another `weighted`, `axis_name`, `dtype` or kind of `steps`."
             )
-        return window
+        return cycle
 
     def _sum_dtype(self, leaf: np.dtype) -> np.dtype:
         dtype = at_least_float32(leaf)
@@ -149,22 +147,22 @@ class Accumulate(Wrapper):
         )
 
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
-        window = self._loaded(state)
+        cycle = self._loaded(state)
 
         def run(gradients: PyTree, gaps: dict[Path, jax.Array]) -> tuple[PyTree, PyTree]:
             step = Step(gradients, params, hidden_scales.heeding(context, state), takes_rows=False)
             step.moves = [gaps.get(entry.path) for entry in step.entries]
-            self._check_call(step, window, gaps)
-            new = self._stored(self._advance(step, window, gaps))
+            self._check_call(step, cycle, gaps)
+            new = self._stored(self._advance(step, cycle, gaps))
             return self.finish(step, new), new
 
-        return across_gaps(run, lookahead.for_both_copies(updates, params), window.grad_sum, params)
+        return across_gaps(run, lookahead.for_both_copies(updates, params), cycle.grad_sum, params)
 
     def _check_call(self, step: Step, state: WindowState, gaps: Iterable[Path]) -> None:
         require_bound(self.axes)
         if self.in_bfloat16 and any(dtype_of(leaf) == np.float32 for leaf in step.take(state.grad_sum)):
             raise ValueError("`state` holds sums of another `dtype`. Convert it with `migrate`.")
-        if (agreed := step.context.held.guarded_over) is not None and not agreed.issuperset(self.axes):
+        if (agreed := step.context.held.skipping_over) is not None and not agreed.issuperset(self.axes):
             raise ValueError(
                 "one of optax's combinators hides `axis_name` from a skipping wrapper further out, so the"
                 " members of this `vmap` would not skip together. Use `optax_extras.chain` or `partition`"
@@ -201,7 +199,7 @@ class Accumulate(Wrapper):
         if outer.skipped is not None and hidden_scales.holds_one(state):
             ends |= outer.skipped  # That scale backs off, and the sums so far have the old one.
 
-        before = _tally(step, state.grad_sum, state.weight_sum if self.weighted else state.mini_step)
+        before = _sums_in(step, state.grad_sum, state.weight_sum if self.weighted else state.mini_step)
         seed = _seed(step, state, "grad_sum")
         gradients = before.plus(step, step.updates, weight, self.axes, seed)
         # While a norm inside waits for the last gradient, only the stored sums need to stay in memory.
@@ -210,7 +208,7 @@ class Accumulate(Wrapper):
             gradients = gradients._replace(sums=list(map(fusion.written_out, gradients.sums)))
         whole = gradients.of_all_devices(closes, self.axes)
         context = outer._replace(gate=closes, seldom=True)
-        if self.weighted or void is not None:  # A window without weight takes no step.
+        if self.weighted or void is not None:  # A cycle without weight takes no step.
             due &= whole.total > 0
             context = context._replace(gate=both(outer.gate, due))
         if void is not None:
@@ -242,12 +240,12 @@ class Accumulate(Wrapper):
         self, step: Step, state: WindowState, context: Context, weight: jax.Array, ends: jax.Array
     ) -> tuple[WindowState, Context]:
         """Hands on the mean `value`: the last call's may have no weight, and then be NaN."""
-        tally = before = Tally([jnp.asarray(state.loss_sum[0])], jnp.asarray(state.loss_sum[1]))
+        added = before = Sums([jnp.asarray(state.loss_sum[0])], jnp.asarray(state.loss_sum[1]))
         if is_loss(loss := context.extra.get("value")):
-            tally = tally.plus(step, [loss], weight, tuple(dict.fromkeys((*self.axes, *varying_axes(loss)))))
-            (mean,) = tally.of_all_devices(ends, self.axes).means()
+            added = added.plus(step, [loss], weight, tuple(dict.fromkeys((*self.axes, *varying_axes(loss)))))
+            (mean,) = added.of_all_devices(ends, self.axes).means()
             context = context.with_extra(value=mean)
-        kept = tally.stored(step, before, ends)
+        kept = added.stored(step, before, ends)
         return state._replace(loss_sum=(*kept.sums, kept.total)), context
 
     def _with_curvature(
@@ -261,12 +259,12 @@ class Accumulate(Wrapper):
     ) -> tuple[WindowState, Context]:
         """The state with this call's estimate added, and a context that holds the estimates' mean."""
         given = step.context.estimated
-        tally = before = _tally(step, state.hessian_diag_sum, state.estimates)
+        added = before = _sums_in(step, state.hessian_diag_sum, state.estimates)
         terms = step.curvature(optional=gaps)
         if terms is not None:
             weight = weight if given is None else jnp.where(given, weight, 0)
-            tally = tally.plus(step, terms, weight, self.axes, _seed(step, state, "hessian_diag_sum"))
-        whole, kept = tally.of_all_devices(ends, self.axes), tally.stored(step, before, ends)
+            added = added.plus(step, terms, weight, self.axes, _seed(step, state, "hessian_diag_sum"))
+        whole, kept = added.of_all_devices(ends, self.axes), added.stored(step, before, ends)
         is_certain = terms is not None and given is None and not self.weighted
         is_certain &= flush.void_in(step.context) is None
         context = context.with_extra(hessian_diag=step.put(state.hessian_diag_sum, whole.means()))

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_extras._algorithms.clipping import ClipByGlobalNormState
 from optax_extras._base.types import Path, PyTree
 from optax_extras._engine import Context, Node
 from optax_extras._interop import hidden_scales
+from optax_extras._stages.clipping import ClipByGlobalNormState
 from optax_extras._state import Role, find, spec_of
 from optax_extras._tree import paths
 

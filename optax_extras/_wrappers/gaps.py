@@ -19,7 +19,7 @@ from optax_extras._tree import holes, paths
 from optax_extras._xla.tracing import switch_or_idle
 
 # Takes the gradients, and for each gap that was filled whether that leaf moves. Gives updates and a state.
-Run = Callable[[PyTree, dict[Path, jax.Array]], tuple[PyTree, PyTree]]
+Update = Callable[[PyTree, dict[Path, jax.Array]], tuple[PyTree, PyTree]]
 
 
 def _filled(gradients: PyTree, sums: PyTree, params: PyTree) -> tuple[PyTree, dict[Path, jax.Array]]:
@@ -49,7 +49,7 @@ def _filled(gradients: PyTree, sums: PyTree, params: PyTree) -> tuple[PyTree, di
     return paths.map_entries(fill, gradients), pending
 
 
-def across_gaps(run: Run, gradients: PyTree, sums: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+def across_gaps(run: Update, gradients: PyTree, sums: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
     if not any(leaf is None for leaf in jax.tree.leaves(gradients, paths.is_entry)):
         return run(gradients, {})
     whole, pending = _filled(gradients, sums, params)

@@ -16,7 +16,7 @@ from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.averages import reached
 from optax_extras._numerics.dtypes import cast, like
 from optax_extras._state import Role, find, state_type, unboxed
-from optax_extras._wrappers.guard import Guard, GuardState
+from optax_extras._wrappers.skipping import GuardState, SkipNonfinite
 from optax_extras._wrappers.wrapper import Wrapper
 
 # Outside this range a scale or its reciprocal is no longer a normal float32.
@@ -37,7 +37,7 @@ class DynamicLossScaleState(NamedTuple):
 
 
 class DynamicLossScale(Wrapper):
-    inner: Guard
+    inner: SkipNonfinite
     initial_scale: Scalar
     growth_interval: Any
     growth_factor: Scalar
@@ -56,12 +56,12 @@ class DynamicLossScale(Wrapper):
         outer = step.context = heeding(step.context, state)
         step.scale_derivatives(1 / cast(state.loss_scale, step.scalar_dtype))
         seen = self.inner.measure(step, state.inner_state)
-        guard = self.inner.admit(step, state.inner_state, seen)
+        skipping = self.inner.admit(step, state.inner_state, seen)
         assert outer.gate is not None and outer.skipped is not None
-        # The scale must back off even when an outer guard skips, or every later step overflows.
+        # The scale must back off even when a wrapper further out skips, or every later step overflows.
         adapted = self._adapt(state, seen.finite & ~outer.skipped)
         heard = (outer.gate & seen.counts) | outer.skipped
-        return DynamicLossScaleState._make([*map(successor, adapted, state[:2], [heard] * 2), guard])
+        return DynamicLossScaleState._make([*map(successor, adapted, state[:2], [heard] * 2), skipping])
 
     def _adapt(self, state: DynamicLossScaleState, healthy: jax.Array) -> tuple[jax.Array, jax.Array]:
         scale = jnp.asarray(state.loss_scale)
@@ -109,7 +109,7 @@ def with_dynamic_loss_scale(
     checks.ordered("min_scale", min_scale, "initial_scale", initial_scale)
     checks.ordered("initial_scale", initial_scale, "max_scale", max_scale)
     settings = initial_scale, int(growth_interval), growth_factor, backoff_factor, (min_scale, max_scale)
-    return DynamicLossScale(Guard(node_of(tx)), *settings).transformation()
+    return DynamicLossScale(SkipNonfinite(node_of(tx)), *settings).transformation()
 
 
 def get_loss_scale(state: PyTree) -> jax.Array:

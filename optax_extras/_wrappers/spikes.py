@@ -16,9 +16,9 @@ from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.dtypes import cast, like
 from optax_extras._sharding.splits import max_over_devices, mean_of_replicas
 from optax_extras._state import Role, find, state_type, unboxed
-from optax_extras._wrappers.guard import Guard, GuardState, Measures
 from optax_extras._wrappers.loss_scale import DynamicLossScaleState
-from optax_extras._wrappers.tally import is_loss, weighed
+from optax_extras._wrappers.skipping import GuardState, Measures, SkipNonfinite
+from optax_extras._wrappers.sums import is_loss, weighed
 from optax_extras._wrappers.wrapper import Wrapper
 
 _FLOAT32 = np.dtype(np.float32)
@@ -109,21 +109,21 @@ def _loss(given: Any, seen: Measures) -> jax.Array:
 
 
 class SkipSpikes(Wrapper):
-    inner: Guard
+    inner: SkipNonfinite
     window: int
     factor: Scalar
 
     takes_rows = True
 
     def start(self, params: PyTree, context: Context) -> SpikeState:
-        leaves, guard = Leaves(params), self.inner.start(params, context)
-        if len(find(guard, DynamicLossScaleState)) > 1:
+        leaves, skipping = Leaves(params), self.inner.start(params, context)
+        if len(find(skipping, DynamicLossScaleState)) > 1:
             raise ValueError(
                 "`tx` holds several loss scales, so the gradient's true norm is unknown. Put one"
                 " `with_dynamic_loss_scale` around `skip_spikes`."
             )
         norms, values = (jnp.zeros(self.window, _FLOAT32) + leaves.scalar(0) for _ in range(2))
-        return SpikeState(leaves.counter(), norms, leaves.counter(), values, leaves.counter(), guard)
+        return SpikeState(leaves.counter(), norms, leaves.counter(), values, leaves.counter(), skipping)
 
     def advance(self, step: Step, state: SpikeState) -> SpikeState:
         if np.shape(state.norms) != (self.window,):
@@ -213,4 +213,4 @@ def skip_spikes(
         >>> float(update), int(ox.diagnostics(state)["skipped_spikes"])
         (0.0, 1)
     """
-    return SkipSpikes(Guard(node_of(tx)), int(window), factor).transformation()
+    return SkipSpikes(SkipNonfinite(node_of(tx)), int(window), factor).transformation()

@@ -5,7 +5,6 @@ replicated parameters and moments would come out of their first step split, and 
 """
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -19,14 +18,10 @@ _NEITHER_WAY = 0
 @functools.cache
 def _fence() -> Callable[[jax.Array], jax.Array]:
     """JAX has no function for this operation of its partitioner. It has no rule for `vmap` or `grad`."""
-    try:
-        from jax.extend import core
-        from jax.extend.mlir import ir
-        from jax.extend.mlir.dialects import sdy
-        from jax.interpreters import mlir
-    except ImportError as error:
-        warnings.warn(f"A matrix step may split replicated arrays on this JAX: {error}.", stacklevel=2)
-        return lambda array: array
+    from jax.extend import core
+    from jax.extend.mlir import ir
+    from jax.extend.mlir.dialects import sdy
+    from jax.interpreters import mlir
 
     def lowered(_: Any, operand: Any) -> list[Any]:
         direction = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), _NEITHER_WAY)

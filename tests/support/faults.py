@@ -20,7 +20,7 @@ FAULTS = {
     ),
     "skip_spikes": ("_wrappers.spikes.Recent.limit", lambda *_: jnp.inf),
     "accumulate": (
-        "_wrappers.tally.Tally.plus",
+        "_wrappers.sums.Sums.plus",
         lambda old, step, terms, *_: type(old)(terms, old.total * 0 + 1),
     ),
     "with_weight_average": (

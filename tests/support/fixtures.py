@@ -1,11 +1,9 @@
-"""The saved states and pickled names that every release must open.
+"""The saved states that every release must open.
 
 `python -m support.fixtures`, run in `tests`, writes those that are missing. It never rewrites one.
 """
 
 import functools
-import hashlib
-import pickle
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +11,6 @@ import optax
 from flax import serialization
 
 import optax_extras as ox
-import optax_extras.flax
 from support import DATA, mixed_precision, seven_bytes, six_bytes, train
 from support.catalogue import CATALOGUE, build, own_rule
 
@@ -62,15 +59,6 @@ SAVED["fine_tuning"] = optax.GradientTransformationExtraArgs(
 )
 
 
-PUBLIC = {name: getattr(module, name) for module in (ox, ox.flax) for name in module.__all__}
-del PUBLIC["weights_only"]  # It is pickled by value.
-
-
-def reference_to(value):
-    """How the oldest protocol of `pickle` names a function or a class."""
-    return f"c{value.__module__}\n{value.__name__}\n".encode()
-
-
 def path_of(name):
     return DATA / ("states_v1" if name in RELEASED else "states_v1_catalogue") / f"{name}.msgpack"
 
@@ -85,10 +73,6 @@ def wave(phase, name=None):
 
 
 def main():
-    recorded = b"".join(path.read_bytes() for path in DATA.glob("names_*.pickle"))
-    if new := {name: value for name, value in PUBLIC.items() if reference_to(value) not in recorded}:
-        content = pickle.dumps(new, 0)
-        (DATA / f"names_{hashlib.sha256(content).hexdigest()[:7]}.pickle").write_bytes(content)
     for name, tx in SAVED.items():
         path = path_of(name)
         if not path.exists():

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from optax_extras._base.types import Shape
 from optax_extras._sharding.placement import explicit_sharding, split_like
 
-Shape = tuple[int, ...]
 # These decide what checkpoints hold, so they never change.
 SMALLEST_LEAF, SHORTEST, LONGEST, USUAL = 1024, 64, 255, 128
 
@@ -61,7 +61,7 @@ class Blocks:
         found = rows(lax.reshape(leaf, shape, out_sharding=sharding))
         return jnp.expand_dims(found, range(self.axis + 1, leaf.ndim))
 
-    def spread(self, values: jax.Array, leaf: jax.Array) -> jax.Array:
+    def broadcast(self, values: jax.Array, leaf: jax.Array) -> jax.Array:
         """The value of its block, for each element of `leaf`."""
         axis, sharding = self.axis, self._whole(leaf)
         if sharding is not None or explicit_sharding(values) is not None:

@@ -32,18 +32,18 @@ class Coded(Slot):
         return 4 / 127 if self.code.is_int8 else 8 / 255
 
     def load(self) -> jax.Array:
-        return self.code.decode(self.array, self.blocks.spread(self.scales, self.array))
+        return self.code.decode(self.array, self.blocks.broadcast(self.scales, self.array))
 
     def store(self, value: jax.Array, gate: jax.Array | None) -> Self:
         value = measured = _without_derivative(split_like(cast(value, np.dtype(np.float32)), self.array))
         if gate is not None:
             # Where it is shut, each block gets its old scale again. Choosing between the finished scales
             # would take a kernel of its own.
-            measured = jnp.where(gate, value, self.blocks.spread(self.code.value_with(self.scales), value))
+            measured = jnp.where(gate, value, self.blocks.broadcast(self.code.value_with(self.scales), value))
         scales = successor(self.blocks.reduce(measured, self.code.scales), self.scales, None)
         # With this margin, a value that is stored again keeps its code despite float32's own rounding.
         noise = self.noise.uniform(value, margin=2.0**-15)
-        codes = self.code.encode(value, self.blocks.spread(scales, value), noise)
+        codes = self.code.encode(value, self.blocks.broadcast(scales, value), noise)
         return dataclasses.replace(self, array=successor(codes, self.array, gate), scales=scales)
 
 
@@ -64,14 +64,14 @@ def _refuse_derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Arra
 def nearest_codes(value: jax.Array, code: Code, blocks: Blocks) -> tuple[jax.Array, jax.Array]:
     value = fusion.unfolded(value)
     scales = blocks.reduce(value, code.scales)
-    return code.encode(value, blocks.spread(scales, value), 0.5), scales
+    return code.encode(value, blocks.broadcast(scales, value), 0.5), scales
 
 
 @kernel
 def _decoded(codes: jax.Array, scales: jax.Array) -> jax.Array:
     blocks: Any = blocks_of(codes.shape)
     code = CURVATURE if codes.dtype == np.int8 else EITHER  # These also read the other code of their dtype.
-    return code.decode(codes, blocks.spread(scales, codes))
+    return code.decode(codes, blocks.broadcast(scales, codes))
 
 
 PACKING = Packing(

@@ -1,0 +1,1 @@
+"""Muon and NorMuon."""

@@ -1,0 +1,1 @@
+"""Users' own rules: their public form, how one is called, and the optimizer around it."""
