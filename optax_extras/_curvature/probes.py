@@ -13,7 +13,6 @@ from optax_extras._base.types import AxisNames
 from optax_extras._engine.noise import indices_of, scramble
 from optax_extras._sharding.placement import zeros_like
 from optax_extras._sharding.splits import WHOLE, Shard
-from optax_extras._xla.fusion import flat_position
 
 
 def checked_key(key: Any) -> jax.Array:
@@ -31,6 +30,11 @@ def draw_seeds(key: jax.Array, samples: int, leaves: int, devices: AxisNames) ->
     return lax.psum(jnp.where(lax.axis_index(devices) == 0, seeds, 0), devices) if devices else seeds
 
 
+def _position(indices: Sequence[jax.Array], shape: Sequence[int]) -> jax.Array:
+    strides = (np.uint32(math.prod(shape[axis + 1 :]) % 2**32) for axis in range(len(shape)))
+    return sum(map(jnp.multiply, indices, strides), jnp.zeros((), np.uint32))
+
+
 def random_bits(model: jax.Array, seeds: jax.Array, shard: Shard = WHOLE) -> jax.Array:
     """A uint32 for each element of `model`, from two random uint32 `seeds` and its place in the whole.
 
@@ -40,10 +44,10 @@ def random_bits(model: jax.Array, seeds: jax.Array, shard: Shard = WHOLE) -> jax
     # Positions would repeat after 2^32 elements, so the leading axes of a larger array choose new seeds.
     leading = sum(math.prod(shape[axis:]) > 2**32 for axis in range(model.ndim - 1))
     if leading:
-        first = scramble(flat_position(indices[:leading], shape[:leading]) ^ first)
+        first = scramble(_position(indices[:leading], shape[:leading]) ^ first)
         second = scramble(first + second)
     # With one seed, two streams would be the same numbers in another order.
-    return scramble(scramble(flat_position(indices[leading:], shape[leading:]) ^ first) + second)
+    return scramble(scramble(_position(indices[leading:], shape[leading:]) ^ first) + second)
 
 
 @jax.jit

@@ -16,7 +16,7 @@ from optax_extras._engine.half_weights import rounded
 from optax_extras._engine.leaves import Leaves
 from optax_extras._sharding.placement import readable, with_scalars_beside
 from optax_extras._tree import holes
-from optax_extras._tree.paths import Entry
+from optax_extras._tree.paths import Entry, is_box
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 # Takes a node, the parameters that it sees, and the nodes around it from the outside in.
@@ -68,7 +68,8 @@ class Node(Frozen):
                 report(self, params)
                 return self.init(params)
         state = self.start(params, context._replace(whole=params))
-        return with_scalars_beside(params, holes.bare(state))
+        has_boxes = any(map(is_box, jax.tree.leaves(params, is_box)))
+        return with_scalars_beside(params, holes.bare(state) if has_boxes else state)
 
     def update(
         self, /, updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any

@@ -25,7 +25,9 @@ def _kind(leaf: Any) -> int:
 
 def successor(new: Any, old: Any, gate: jax.Array | None) -> Any:
     """What replaces `old` in a state: `new` with the type of `old`, or `old` if the gate is shut."""
-    if hasattr(old, "dtype") and not jax.dtypes.issubdtype(old.dtype, jax.dtypes.prng_key):
+    is_firm = isinstance(new, jax.Array) and isinstance(old, jax.Array) and not new.weak_type
+    is_alike = is_firm and jax.typeof(new) == jax.typeof(old)
+    if not is_alike and hasattr(old, "dtype") and not jax.dtypes.issubdtype(old.dtype, jax.dtypes.prng_key):
         # A state that starts as the Python 0 and goes on as a fraction must not be cut to an integer.
         dtype = dtype_of(new if _kind(new) > _kind(old) else old)
         new = vary_over(split_like(cast(new, dtype), old), varying_axes(old))

@@ -17,12 +17,7 @@ from optax_extras._tree.options import is_integers
 from optax_extras._tree.paths import Entry
 from optax_extras._tree.purposes import input_embeddings
 from optax_extras._tree.rates import GivenRate, RateTree, read_rate
-from optax_extras._tree.rules import (
-    LeafRule,
-    require_matches,
-    rules_in,
-    values_of,
-)
+from optax_extras._tree.rules import LeafRule, require_matches, rules_in, values_of
 from optax_extras._tree.stacks import other_axes
 
 _FACTOR = checks.Range(0, 1, "(]")

@@ -10,35 +10,21 @@ import numpy as np
 import optax
 
 from optax_extras._base.types import AxisNames, Frozen, Path, PyTree, is_traced
-from optax_extras._engine import (
-    Context,
-    Leaves,
-    Step,
-    Transformation,
-    both,
-    flush,
-    kinds,
-    public,
-    successor,
-)
+from optax_extras._engine import Context, Leaves, Step, Transformation, both, flush, kinds, public, successor
 from optax_extras._engine.noise import next_count, seed_of
-from optax_extras._engine.shard_specs import shard_specs_of
 from optax_extras._interop import hidden_scales, lookahead
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.averages import reached
 from optax_extras._numerics.dtypes import at_least_float32, cast, dtype_of, real_dtype
 from optax_extras._sharding.placement import varying_axes
-from optax_extras._sharding.splits import (
-    axis_names,
-    each_devices_own,
-    require_bound,
-)
+from optax_extras._sharding.splits import axis_names, each_devices_own
 from optax_extras._stages.clipping import ClipByGlobalNormState
 from optax_extras._state import Role, find, state_type
 from optax_extras._wrappers.cycle_arguments import (
     names_argument,
     require_a_reader_of_weight,
     require_own_gradients,
+    require_replicas,
 )
 from optax_extras._wrappers.gaps import across_gaps
 from optax_extras._wrappers.sums import Sums, is_loss, weight_of
@@ -138,10 +124,11 @@ class Accumulate(Wrapper):
         ours = find(inner_state, lambda spec: spec.curvature)
         curved = ours or any(names_argument(node, "hessian_diag") for node, _ in inside)
         dtype = np.result_type(np.float32, *{real_dtype(dtype_of(entry.value)) for entry in leaves.entries})
-        zeros = each_devices_own([leaves.scalar(0, dtype) for _ in range(4)], self.axes)
-        totals = (*zeros[:2], tuple(zeros[2:])) if self.weighted else (leaves.counter(), None, None)
+        zeros = [leaves.scalar(0, dtype) for _ in range(4)]
         diag_sum = leaves.zeros(lambda leaf: self._sum_dtype(real_dtype(leaf))) if curved else None
-        sums = each_devices_own((leaves.zeros(self._sum_dtype), diag_sum), self.axes)
+        sums = leaves.zeros(self._sum_dtype), diag_sum
+        zeros, sums = each_devices_own((zeros, sums), self.axes) if self.axes else (zeros, sums)
+        totals = (*zeros[:2], tuple(zeros[2:])) if self.weighted else (leaves.counter(), None, None)
         return self._stored(
             WindowState._make([leaves.counter(), leaves.counter(), *totals, *sums, inner_state])
         )
@@ -159,23 +146,11 @@ class Accumulate(Wrapper):
         return across_gaps(run, lookahead.for_both_copies(updates, params), cycle.grad_sum, params)
 
     def _check_call(self, step: Step, state: WindowState, gaps: Iterable[Path]) -> None:
-        require_bound(self.axes)
+        if self.axes:
+            require_replicas(step, self.axes, self.inner)
+            require_own_gradients(step, self.axes, step.paths.difference(gaps))
         if self.in_bfloat16 and any(dtype_of(leaf) == np.float32 for leaf in step.take(state.grad_sum)):
             raise ValueError("`state` holds sums of another `dtype`. Convert it with `migrate`.")
-        if (agreed := step.context.held.skipping_over) is not None and not agreed.issuperset(self.axes):
-            raise ValueError(
-                "one of optax's combinators hides `axis_name` from a skipping wrapper further out, so the"
-                " members of this `vmap` would not skip together. Use `optax_extras.chain` or `partition`"
-                " in its place."
-            )
-        inside = self.inner.descendants(step.tree, step.context)
-        for path, shard_spec in shard_specs_of(inside) if self.axes else ():
-            if isinstance(shard_spec, jax.P) and set(self.axes) & set(jax.tree.leaves(tuple(shard_spec))):
-                raise ValueError(
-                    f"`axis_name` would average the shards of '{'/'.join(path)}', which `shard_axes` splits"
-                    " over it. Reduce the gradients yourself, and leave `axis_name` out."
-                )
-        require_own_gradients(step, self.axes, step.paths.difference(gaps))
         if step.context.extra.get("weight") is not None and not step.context.held.weight_is_used:
             require_a_reader_of_weight([node for node, _ in step.context.nodes()])
 
@@ -325,6 +300,5 @@ def accumulate(
         (0.0, -1.0)
     """
     length = steps if callable(steps) else int(steps)
-    return Accumulate(
-        node_of(tx), length, bool(weighted), axis_names(axis_name), dtype == jnp.bfloat16
-    ).transformation()
+    node = Accumulate(node_of(tx), length, bool(weighted), axis_names(axis_name), dtype == jnp.bfloat16)
+    return node.transformation()

@@ -8,13 +8,31 @@ import jax
 
 from optax_extras._base.types import AxisNames, Path, is_traced
 from optax_extras._engine import Node, Step
+from optax_extras._engine.shard_specs import shard_specs_of
 from optax_extras._interop.opaque import Opaque
-from optax_extras._sharding.splits import differing
+from optax_extras._sharding.splits import differing, require_bound
 
 
 def names_argument(stage: Node, argument: str) -> bool:
     """Whether this is not one of ours, and says that it reads `argument`."""
     return isinstance(stage, Opaque) and argument in inspect.signature(stage.tx.update).parameters
+
+
+def require_replicas(step: Step, axes: AxisNames, inner: Node) -> None:
+    """`axes` must be those of replicas, which every skipping wrapper further out knows about."""
+    require_bound(axes)
+    if (agreed := step.context.held.skipping_over) is not None and not agreed.issuperset(axes):
+        raise ValueError(
+            "one of optax's combinators hides `axis_name` from a skipping wrapper further out, so the"
+            " members of this `vmap` would not skip together. Use `optax_extras.chain` or `partition`"
+            " in its place."
+        )
+    for path, shard_spec in shard_specs_of(inner.descendants(step.tree, step.context)):
+        if isinstance(shard_spec, jax.P) and set(axes) & set(jax.tree.leaves(tuple(shard_spec))):
+            raise ValueError(
+                f"`axis_name` would average the shards of '{'/'.join(path)}', which `shard_axes` splits"
+                " over it. Reduce the gradients yourself, and leave `axis_name` out."
+            )
 
 
 def require_own_gradients(step: Step, axes: AxisNames, leaves: Container[Path]) -> None:

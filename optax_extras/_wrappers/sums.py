@@ -63,10 +63,12 @@ class Sums(NamedTuple):
         scale = None if jnp.issubdtype(weight.dtype, jnp.integer) else weight
         olds = widened(self.sums)
         terms = [weighed(cast(term, old.dtype), scale) for term, old in zip(terms, olds, strict=True)]
-        terms, scale = mean_of_replicas((terms, scale), tuple(a for a in axes if a not in self._own(axes)))
+        own = self._own(axes) if axes else ()
+        if shared := tuple(axis for axis in axes if axis not in own):
+            terms, scale = mean_of_replicas((terms, scale), shared)
 
         new = [old + term for old, term in zip(olds, terms, strict=True)]
-        if seed is not None and (own := self._own(axes)):
+        if seed is not None and own:
             # With noise of its own on each device, the errors cancel in the devices' mean.
             seed = seed_of(seed, jax.lax.axis_index(own))
         for index, old in enumerate(self.sums):
@@ -76,21 +78,16 @@ class Sums(NamedTuple):
         return Sums(sums, self.total + cast(weight if scale is None else scale, self.total.dtype))
 
     def of_all_devices(self, needed: jax.Array, axes: AxisNames) -> "Sums":
-        is_count = jnp.issubdtype(self.total.dtype, jnp.integer)
-        own, axes = (self.sums, None if is_count else self.total), self._own(axes)
-        sums, total = (
-            zeros_unless(needed, lambda: mean_of_replicas(widened(own), axes)) if axes else widened(own)
-        )
+        if not (axes and (axes := self._own(axes))):
+            return widened(self)
+        own = self.sums, None if jnp.issubdtype(self.total.dtype, jnp.integer) else self.total
+        sums, total = zeros_unless(needed, lambda: mean_of_replicas(widened(own), axes))
         return Sums(sums, self.total if total is None else total)
 
-    def shares(self) -> list[jax.Array]:
-        """1 / total, in the dtype of each sum."""
+    def means(self) -> list[jax.Array]:
         total = jnp.where(self.total > 0, self.total, 1)
         shares = {dtype: 1 / cast(total, real_dtype(dtype)) for dtype in {s.dtype for s in self.sums}}
-        return [cast(shares[each.dtype], each.dtype) for each in self.sums]
-
-    def means(self) -> list[jax.Array]:
-        return list(map(jnp.multiply, self.sums, self.shares()))
+        return [each * cast(shares[each.dtype], each.dtype) for each in self.sums]
 
     def stored(self, step: Step, before: "Sums", ends: jax.Array) -> "Sums":
         kept = Sums(self.sums, step.commit(self.total, before.total))

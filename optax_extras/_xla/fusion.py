@@ -1,7 +1,6 @@
 """Tricks that decide which computations XLA joins into one loop, and which results it keeps in memory."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -28,17 +27,6 @@ def _on_cpu(trick: Callable[[T], T], value: T) -> T:
 def as_operand(constant: int) -> jax.Array:
     """A uint32 that a kernel reads. Written into it, it would make each leaf's kernel another to compile."""
     return lax.optimization_barrier(np.uint32(constant))
-
-
-def flat_position(indices: Sequence[jax.Array], shape: Sequence[int]) -> jax.Array:
-    """The sum of each index times its stride. XLA would store that product once for all leaves of a shape."""
-    total = jnp.zeros((), np.uint32)
-    is_large = bool(indices) and indices[0].size >= 2**19
-    mixed = sum(indices) if is_large else None  # It varies along every axis, so it is not worth storing.
-    for axis, index in enumerate(indices):
-        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
-        total = total + (index * stride if mixed is None else (index + mixed) * stride - mixed * stride)
-    return total
 
 
 def _never() -> jax.Array:

@@ -13,7 +13,7 @@ import optax_extras as ox
 from optax_extras._curvature.probes import random_bits
 from optax_extras._engine.noise import Noise, seed_of
 from optax_extras._xla.jaxprs import equations, is_variable
-from support import assert_identical, seven_bytes, stepper, train
+from support import seven_bytes, stepper, train
 
 pytestmark = pytest.mark.optimized
 
@@ -27,12 +27,6 @@ def test_noise_does_not_repeat_after_2_to_the_32_elements(shape):
 
     rows = np.array(corners(jnp.array([1, 2], np.uint32)))
     assert len(np.unique(rows)) > rows.size - 3 and np.abs(np.corrcoef(rows) - np.eye(3)).max() < 0.06
-
-
-def test_a_large_leafs_probe_has_the_bits_of_a_small_one():
-    seeds = jnp.array([1, 2], np.uint32)
-    large, small = (random_bits(jnp.zeros((rows, 1024)), seeds) for rows in (512, 4))
-    assert_identical(large[:4], small)
 
 
 def uniform(shape, count=0, path="a", draw=0):
