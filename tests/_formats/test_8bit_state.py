@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import optax_extras as ox
+from optax_extras._formats.eight_bits import codes
 from support import (
     assert_close,
     assert_identical,
@@ -335,3 +336,29 @@ def test_a_config_rebuilds_both_recipes():
         assert types(ox.from_config(config).init(params)) == types(tx.init(params))
     typed = {"name": "With-Master-Weights", "bits": " 24", "tx": {"name": "adamw", "lr": 0.1}}
     assert isinstance(ox.from_config(typed).init(params), ox.MasterWeights24State)
+
+
+@pytest.mark.parametrize("code", [codes.SIGNED, codes.EITHER, codes.CURVATURE])
+def test_a_value_too_small_for_its_share_to_be_a_float_is_stored_as_0(code):
+    row = jnp.array([[-1e6, 1e-36, -1e-36, 0.0]])
+    scale = code.scales(row)[:, None]
+    assert_close(code.decode(code.encode(row, scale, 0.5), scale), np.array([[-1e6, 0, 0, 0]]))
+
+
+@pytest.mark.parametrize("code", [codes.EITHER, codes.CURVATURE])
+def test_an_accelerator_marks_the_same_blocks_as_signed(code, monkeypatch):
+    rows = (
+        jnp.abs(random_tree(0, (5, 64)))
+        .at[0]
+        .set(0)
+        .at[1, 0]
+        .set(-9.0)
+        .at[2, 63]
+        .set(-1e-9)
+        .at[3, 5]
+        .set(np.nan)
+    )
+    on_cpu = code.scales(rows)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+    np.testing.assert_array_equal(code.scales(rows), on_cpu)
+    assert np.sign(on_cpu[1]) == np.sign(on_cpu[2]) == -np.sign(on_cpu[4]) and abs(on_cpu[1]) == 9

@@ -80,8 +80,9 @@ class Code:
         below, above = _share(lower, signed), _share(upper := lower + 1, signed)
         code = jnp.where(share > below + noise * (above - below), upper, lower)
         code = _either(signed, code, jnp.maximum(code, _LEAST_SQUARE))
-        # In a block of zeros this casts NaN, and the scale makes 0 of whatever that gives.
-        return (jnp.sign(value if self.mixed else ratio) * code).astype(np.int32).astype(self.dtype)
+        # A share that underflows gets 0. In a block of zeros it is NaN, and the scale makes 0 of any code.
+        sign = jnp.sign(value) * jnp.sign(share) if self.mixed else jnp.sign(ratio)
+        return (sign * code).astype(np.int32).astype(self.dtype)
 
 
 SIGNED, SQUARES = Code(is_int8=True, mixed=False), Code(is_int8=False, mixed=False)
