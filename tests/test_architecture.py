@@ -2,12 +2,14 @@
 
 import ast
 import collections
+import pickle
 import re
 
 import pytest
 
 import optax_extras as ox
-from optax_extras._state import SPECS
+from optax_extras._base.pickling import PublicName
+from optax_extras._state import SPECS, state_type
 from support import ROOT, run_python
 
 pytestmark = pytest.mark.by_version
@@ -104,3 +106,10 @@ assert not ox.migrate(state.inner_state, tx, params).smooth["w"].any()
 def test_the_wrapper_in_the_guide_needs_nothing_but_its_file():
     (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/contributing.md").read_text("utf-8"), re.DOTALL)
     run_python("-c", code + USE_THE_WRAPPER)
+
+
+def test_a_format_cannot_forget_its_packing_or_its_export():
+    with pytest.raises(TypeError, match="packing"):
+        state_type(None, "format")(collections.namedtuple("Packed", "codes scales"))
+    with pytest.raises(AttributeError, match="Unexported"):
+        pickle.dumps(PublicName("Unexported"))

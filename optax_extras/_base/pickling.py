@@ -14,6 +14,7 @@ class PublicName:
         self._address = f"{module}:{name}"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        pkgutil.resolve_name(self._address)  # A name that is not exported must fail now, not on loading.
         return pkgutil.resolve_name, (self._address,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:  # For `copy`, which uses `__reduce__` too.

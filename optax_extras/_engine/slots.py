@@ -53,7 +53,7 @@ class Slot(FrozenTree):
         return np.shape(self.array)
 
     @property
-    def rounding(self) -> float:
+    def relative_error(self) -> float:
         """About how far a stored value is off, as a share of its size."""
         return float(jnp.finfo(dtype_of(self.array)).eps)
 

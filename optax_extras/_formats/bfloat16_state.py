@@ -15,7 +15,7 @@ from optax_extras._formats.find_moments import moments_of
 from optax_extras._interop.opaque import node_of
 from optax_extras._numerics.dtypes import cast
 from optax_extras._state import Place, Role, rewrite, state_type
-from optax_extras._tree.paths import is_numeric
+from optax_extras._tree import paths
 from optax_extras._wrappers.wrapper import Wrapper
 
 
@@ -27,7 +27,7 @@ class Bfloat16State(NamedTuple):
     inner_state: PyTree
 
 
-class Rounded(Slot):
+class Bfloat16Slot(Slot):
     """A moment in bfloat16, rounded stochastically."""
 
     noise: Noise
@@ -40,7 +40,7 @@ class Rounded(Slot):
 
 
 def _is_narrow(leaf: Any) -> bool:
-    return is_numeric(leaf) and np.ndim(leaf) > 0 and leaf.dtype == jnp.bfloat16
+    return paths.is_numeric(leaf) and np.ndim(leaf) > 0 and leaf.dtype == jnp.bfloat16
 
 
 def _without_sums(place: Place) -> Any:
@@ -49,7 +49,7 @@ def _without_sums(place: Place) -> Any:
     return jax.tree.map(lambda _: 0, place.node) if is_sum else ...
 
 
-class Bfloat16Moments(Wrapper):
+class Bfloat16Format(Wrapper):
     def start(self, params: PyTree, context: Context) -> Bfloat16State:
         leaves = Leaves(params)
         state = self.start_inner(leaves, context)
@@ -58,15 +58,20 @@ class Bfloat16Moments(Wrapper):
         return Bfloat16State(leaves.counter(), narrow)
 
     def advance(self, step: Step, state: Bfloat16State) -> Bfloat16State:
-        stored, structure = jax.tree.flatten(state.inner_state, is_slot)
+        seed = seed_of(state.count)
         chosen = list(map(_is_narrow, jax.tree.leaves(rewrite(state.inner_state, _without_sums), is_slot)))
-        seed, numbered = seed_of(state.count), enumerate(zip(stored, chosen, strict=True))
-        slots = [
-            Rounded(x, Noise.of(seed, (str(n),), draw=1)) if rounds else x for n, (x, rounds) in numbered
-        ]
-        inner_state = self.run_inner(step, jax.tree.unflatten(structure, slots), step.context)
+        rounds = iter(chosen)
+
+        def opened(entry: paths.Entry) -> Any:
+            return (
+                Bfloat16Slot(entry.value, Noise.of(seed, entry.path, draw=1)) if next(rounds) else entry.value
+            )
+
+        inner_state = self.run_inner(
+            step, paths.map_entries(opened, state.inner_state, is_slot), step.context
+        )
         new, structure = jax.tree.flatten(inner_state, is_slot)
-        narrow = [leaf.array if rounds else leaf for leaf, rounds in zip(new, chosen, strict=True)]
+        narrow = [leaf.array if is_ours else leaf for leaf, is_ours in zip(new, chosen, strict=True)]
         return Bfloat16State(step.reseeded(state.count), jax.tree.unflatten(structure, narrow))
 
 
@@ -89,4 +94,4 @@ def with_bfloat16_state(tx: optax.GradientTransformation) -> Transformation:
         >>> sum(leaf.nbytes for leaf in jax.tree.leaves(state)) // 1000
         8
     """
-    return Bfloat16Moments(node_of(tx)).transformation()
+    return Bfloat16Format(node_of(tx)).transformation()

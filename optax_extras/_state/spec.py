@@ -136,6 +136,8 @@ def state_type(role: Role | None, name: str, **facts: Any) -> Callable[[T], T]:
     spec = StateSpec(role, name, ours=True, lists_all_moments=True, **facts)
 
     def declare(kind: Any) -> Any:
+        if role is None and spec.packing is None:  # `migrate` would pass over its moments.
+            raise TypeError(f"{kind.__name__} needs a role, or a `packing` if it holds codes and scales.")
         if unknown := {*spec.trees, *spec.by_leaf_name, *spec.optional}.difference(kind._fields):
             raise TypeError(f"{kind.__name__} has no fields {sorted(unknown)}.")
         SPECS[kind] = spec

@@ -1,5 +1,5 @@
 """Compiler tricks by subject, and all use of JAX's internals, which are imported only when they are used.
 
-No trick changes a result, and each says what it avoids. It is chosen for the platform that a step is
-compiled for, which need not be the one that traces it.
+Each says what it avoids. It is chosen for the platform that a step is compiled for, which need not be the one
+that traces it.
 """

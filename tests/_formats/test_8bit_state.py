@@ -341,7 +341,7 @@ def test_a_config_rebuilds_both_recipes():
 @pytest.mark.parametrize("code", [codes.SIGNED, codes.EITHER, codes.CURVATURE])
 def test_a_value_too_small_for_its_share_to_be_a_float_is_stored_as_0(code):
     row = jnp.array([[-1e6, 1e-36, -1e-36, 0.0]])
-    scale = code.scales(row)[:, None]
+    scale = code.scales_of(row)[:, None]
     assert_close(code.decode(code.encode(row, scale, 0.5), scale), np.array([[-1e6, 0, 0, 0]]))
 
 
@@ -358,7 +358,7 @@ def test_an_accelerator_marks_the_same_blocks_as_signed(code, monkeypatch):
         .at[3, 5]
         .set(np.nan)
     )
-    on_cpu = code.scales(rows)
+    on_cpu = code.scales_of(rows)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
-    np.testing.assert_array_equal(code.scales(rows), on_cpu)
+    np.testing.assert_array_equal(code.scales_of(rows), on_cpu)
     assert np.sign(on_cpu[1]) == np.sign(on_cpu[2]) == -np.sign(on_cpu[4]) and abs(on_cpu[1]) == 9

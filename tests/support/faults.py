@@ -35,7 +35,7 @@ FAULTS = {
         lambda _, model: jnp.full(model.shape, 2**31, "uint32"),
     ),
     "with_bfloat16_state": (
-        "_formats.bfloat16_state.Rounded.load",
+        "_formats.bfloat16_state.Bfloat16Slot.load",
         lambda slot: 2.0 * slot.array.astype("float32"),
     ),
     "with_8bit_state": ("_formats.eight_bits.codes.Code.decode", lambda _, codes, scale: codes / 255 * scale),

@@ -190,7 +190,7 @@ class Soap(Stage):
         started = t > 0  # The first call only finds the bases.
         tables = [state.grams, state.bases]
         pairs = zip(self._plans(step), step.take(state.rotated_mu), strict=True)
-        plans = [plan._replace(option=slot_of(m).rounding) for plan, m in pairs]
+        plans = [plan._replace(option=slot_of(m).relative_error) for plan, m in pairs]
         trees, tables = step_layers(step, self.rule, plans, t, moments, tables, started)
         step.move_only_if(started)
         # A count that stopped would never reach a refresh again, so it repeats its last period.

@@ -49,7 +49,7 @@ class Code:
         # From an array of the leaf's size, or a GPU would compare the scales in a kernel of their own.
         return (like_scale > 0 if self.is_int8 else like_scale < 0) if self.mixed else self.is_int8
 
-    def scales(self, rows: jax.Array) -> jax.Array:
+    def scales_of(self, rows: jax.Array) -> jax.Array:
         """The scale of each block, whose values lie along the last axis. One with a negative is signed."""
         if not self.mixed:
             return reductions.largest_in_rows(rows)

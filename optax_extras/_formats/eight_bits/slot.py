@@ -19,7 +19,7 @@ from optax_extras._xla import fusion
 from optax_extras._xla.tracing import kernel
 
 
-class Coded(Slot):
+class EightBitSlot(Slot):
     """A moment as a byte for each element, and the largest magnitude in each block."""
 
     scales: jax.Array
@@ -28,7 +28,7 @@ class Coded(Slot):
     code: Code
 
     @property
-    def rounding(self) -> float:
+    def relative_error(self) -> float:
         return 4 / 127 if self.code.is_int8 else 8 / 255
 
     def load(self) -> jax.Array:
@@ -40,7 +40,7 @@ class Coded(Slot):
             # Where it is shut, each block gets its old scale again. Choosing between the finished scales
             # would take a kernel of its own.
             measured = jnp.where(gate, value, self.blocks.broadcast(self.code.value_with(self.scales), value))
-        scales = successor(self.blocks.reduce(measured, self.code.scales), self.scales, None)
+        scales = successor(self.blocks.reduce(measured, self.code.scales_of), self.scales, None)
         # With this margin, a value that is stored again keeps its code despite float32's own rounding.
         noise = self.noise.uniform(value, margin=2.0**-15)
         codes = self.code.encode(value, self.blocks.broadcast(scales, value), noise)
@@ -63,7 +63,7 @@ def _refuse_derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Arra
 @kernel
 def nearest_codes(value: jax.Array, code: Code, blocks: Blocks) -> tuple[jax.Array, jax.Array]:
     value = fusion.unfolded(value)
-    scales = blocks.reduce(value, code.scales)
+    scales = blocks.reduce(value, code.scales_of)
     return code.encode(value, blocks.broadcast(scales, value), 0.5), scales
 
 

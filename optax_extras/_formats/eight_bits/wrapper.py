@@ -1,7 +1,6 @@
 """Moments stored in 8 bits, with a scale for each block."""
 
 import functools
-import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,20 +12,19 @@ import optax
 from optax_extras._base.types import Path, PyTree
 from optax_extras._engine import Context, Leaves, Step, Transformation, kinds, public
 from optax_extras._engine.noise import Noise, seed_of
-from optax_extras._engine.slots import is_slot
 from optax_extras._formats.eight_bits.blocks import Blocks, blocks_of
-from optax_extras._formats.eight_bits.codes import Code, code_for
-from optax_extras._formats.eight_bits.slot import PACKING, Coded, nearest_codes
-from optax_extras._formats.find_moments import declared_moment, map_moments
+from optax_extras._formats.eight_bits.codes import code_for
+from optax_extras._formats.eight_bits.slot import PACKING, EightBitSlot, nearest_codes
+from optax_extras._formats.find_moments import map_moments
+from optax_extras._formats.packed import PackedFormat
 from optax_extras._interop.opaque import Opaque, node_of
 from optax_extras._numerics.dtypes import widened
 from optax_extras._sharding import boxes
 from optax_extras._sharding.placement import allocated, zeros_like
 from optax_extras._sharding.splits import Shard, ShardSpec, split_of
-from optax_extras._state import Moment, Place, Role, find, rewrite, state_type
+from optax_extras._state import Moment, Role, find, state_type
 from optax_extras._tree import paths
 from optax_extras._tree.options import Option
-from optax_extras._wrappers.wrapper import Wrapper
 from optax_extras._xla import fusion
 
 
@@ -47,11 +45,6 @@ class EightBitMoment(NamedTuple):
 
     codes: PyTree
     scales: PyTree
-
-
-def _ends_the_search(node: Any) -> bool:
-    """A second `with_8bit_state` further in looks after its own moments."""
-    return isinstance(node, EightBitMoment | EightBitState)
 
 
 def _blocks(entry: paths.Entry, shard_specs: Mapping[Path, ShardSpec]) -> tuple[Blocks | None, Shard]:
@@ -95,7 +88,7 @@ def _with_fitting_names(scales: Any, codes: Any) -> Any:
     return boxes.boxed_like(scales, rank, axes, arrays[0]) if None in axes else scales
 
 
-class EightBitMoments(Wrapper):
+class EightBitFormat(PackedFormat):
     shard_axes: Option[ShardSpec]
 
     def start(self, params: PyTree, context: Context) -> EightBitState:
@@ -112,32 +105,13 @@ class EightBitMoments(Wrapper):
         return EightBitState(Leaves(params).counter(), jax.jit(start, keep_unused=True)(params))
 
     def advance(self, step: Step, state: EightBitState) -> EightBitState:
-        shard_specs, draws = self.shard_specs(self.shard_axes, step, step.context), itertools.count(1)
-        seed = seed_of(state.count)
-
-        def opened(place: Place) -> PyTree:
-            if not isinstance(moment := place.node, EightBitMoment):
-                return moment if _ends_the_search(moment) else ...
-            leaves = zip(paths.leaves(moment.codes), jax.tree.leaves(moment.scales), strict=True)
-            draw, code = next(draws), code_for(declared_moment(place))
-            slots = [_slot(*leaf, seed, draw, code, shard_specs) for leaf in leaves]
-            return jax.tree.unflatten(jax.tree.structure(moment.codes), slots)
-
-        slots = rewrite(state.inner_state, opened)
-        new = iter(jax.tree.leaves(self.run_inner(step, slots, step.context), is_slot))
-
-        def closed(old: Any) -> Any:
-            if not isinstance(old, EightBitMoment):
-                return jax.tree.map(lambda _: next(new), old)
-            pairs = [(codes, next(new)) for codes in jax.tree.leaves(old.codes)]
-            codes = [slot.array if is_slot(slot) else codes for codes, slot in pairs]
-            scales = [slot.scales if is_slot(slot) else slot for _, slot in pairs]
-            return jax.tree.unflatten(jax.tree.structure(old), codes + scales)
-
-        inner_state = jax.tree.map(closed, state.inner_state, is_leaf=_ends_the_search)
+        specs = self.shard_specs(self.shard_axes, step, step.context)
+        state = self.run_in_slots(
+            step, state, EightBitMoment, functools.partial(_slot, seed_of(state.count), specs)
+        )
         if isinstance(self.inner, Opaque):
-            _move_after_the_codes(step, inner_state)
-        return EightBitState(step.reseeded(state.count), inner_state)
+            _move_after_the_codes(step, state.inner_state)
+        return state
 
 
 def _move_after_the_codes(step: Step, state: PyTree) -> None:
@@ -153,16 +127,9 @@ def _move_after_the_codes(step: Step, state: PyTree) -> None:
 
 
 def _slot(
-    entry: paths.Entry,
-    scales: Any,
-    seed: jax.Array,
-    draw: int,
-    code: Code,
-    shard_specs: Mapping[Path, ShardSpec],
-) -> Any:
-    if scales.shape == entry.value.shape:
-        return scales
-    blocks, shard = _blocks(entry, shard_specs)
+    seed: jax.Array, specs: Mapping[Path, ShardSpec], entry: paths.Entry, scales: Any, moment: Any, draw: int
+) -> EightBitSlot:
+    (blocks, shard), code = _blocks(entry, specs), code_for(moment)
     if blocks is None or blocks.counts(entry.value.shape) != scales.shape or entry.value.dtype != code.dtype:
         raise ValueError(
             f"the state has {entry.value.dtype} codes of shape {entry.value.shape} at '{entry.name}', with"
@@ -170,7 +137,7 @@ def _slot(
             " scales as their parameter is split, and give `shard_axes` the parameters' PartitionSpecs."
         )
     noise = Noise.of(seed, entry.path, shard, draw=draw)
-    return Coded(jnp.asarray(entry.value), jnp.asarray(scales), noise, blocks, code)
+    return EightBitSlot(jnp.asarray(entry.value), jnp.asarray(scales), noise, blocks, code)
 
 
 @public
@@ -193,4 +160,4 @@ def with_8bit_state(
         >>> round(sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / 1_024_000, 3)
         2.125
     """
-    return EightBitMoments(node_of(tx), shard_axes).transformation()
+    return EightBitFormat(node_of(tx), shard_axes).transformation()
