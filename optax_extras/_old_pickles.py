@@ -55,15 +55,22 @@ class _Unused:
 
 class _OldCall(Node):
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        name, arguments = fields["name"], dict(fields["arguments"])
         parts = (vars(stage).get("rule") for stage in vars(fields["node"]).get("stages", ()))
         rule = next((type(part) for part in parts if isinstance(part, Rule)), None)
+        _OldCall.__init__(self, fields["name"], fields["arguments"], rule)
+
+    def __init__(self, name: str, given: Any, rule: type[Rule] | None, *unused: Any) -> None:
+        arguments = dict(given)
         factory: Any = FACTORIES[name] if rule is None else unlisted_factory(name, rule)
         if takes_layout(factory):  # Its state fits only the reading by names.
             arguments.setdefault("layout", "names")
         node = factory.unpickle(arguments)
         vars(self).update(vars(node))
         object.__setattr__(self, "__class__", type(node))
+
+
+def _first(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return value
 
 
 def _former(known: Mapping[str, Any], module: str, name: str) -> Any:
@@ -75,6 +82,8 @@ def _former(known: Mapping[str, Any], module: str, name: str) -> Any:
 def restore_old_names(public: Mapping[str, Any]) -> None:
     known = {**public, "Described": _OldCall, "Scheduled": _OldCall, "_unpickled": Layout}
     known |= {kind.__name__: kind for kind in (LayerwiseDecay, Node, RateTree)}  # These are still in use.
+    # In `optax.inject_hyperparams`, a rule's factory was saved as code. These let it reach `_OldCall`.
+    known |= dict.fromkeys(["_node", "_optimizer", "_stand_in"], _first) | {"takes_layout": takes_layout}
     for package, names in _MODULES.items():
         for name in names.split() or [""]:
             path = f"optax_extras.{package}.{name}".rstrip(".")

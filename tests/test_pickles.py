@@ -1,8 +1,10 @@
 """Pickles name only what is public, and those of every earlier release still open."""
 
 import copy
+import inspect
 import pickle
 import pickletools
+import pkgutil
 
 import cloudpickle
 import jax
@@ -12,6 +14,7 @@ import optax
 import pytest
 
 import optax_extras as ox
+from examples import rules
 from optax_extras import _old_pickles
 from optax_extras.flax import TrainState, nnx_value_grad_and_hessian_diag, value_and_sparse_grad
 from support import DATA, against_the_clip, assert_close, assert_identical, first_update, run_python
@@ -49,6 +52,31 @@ def test_a_train_state(name, dumps):
         assert_identical(*(each.apply_gradients(grads=GRADS).params for each in (copied, state)))
 
 
+def test_a_deep_copy_of_a_train_state_outlives_a_donated_step():
+    state = TrainState.create(apply_fn=None, params=jax.tree.map(jnp.copy, PARAMS), tx=ox.adamw(0.1))
+    best = copy.deepcopy(state)
+    jax.jit(lambda state: state.apply_gradients(grads=GRADS), donate_argnums=0)(state)
+    assert_identical((best.params, best.opt_state), (PARAMS, best.tx.init(PARAMS)))
+
+
+@pytest.mark.parametrize("factory", [ox.adamw, rules.ademamix], ids=["ours", "a rule's"])
+def test_a_factory_inside_inject_hyperparams(factory):
+    tx = optax.inject_hyperparams(factory)(learning_rate=0.1)
+    assert_identical(*(first_update(each, PARAMS, GRADS) for each in (through(tx), tx)))
+    assert "def adamw(" in inspect.getsource(ox.adamw)
+
+
+def test_the_calls_that_an_old_pickle_of_a_rules_factory_makes():
+    """Such a pickle holds code, which suits one version of Python. So this stands in for a stored one."""
+
+    def old(name):
+        return pkgutil.resolve_name(f"optax_extras.{name}")
+
+    node = old("_engine.factories:_node")(old("_algorithms.registration:_optimizer")(rules.AdEMAMix, 0.1))
+    tx = old("_engine.node:Described")("ademamix", (("learning_rate", 0.1),), node).transformation()
+    assert_identical(*(first_update(each, PARAMS, GRADS) for each in (tx, rules.ademamix(0.1))))
+
+
 def test_ours_inside_one_of_optaxs():
     tx = ox.skip_nonfinite(optax.chain(optax.clip(1.0), ox.adamw(0.1)))
     assert_identical(*(first_update(each, PARAMS, GRADS) for each in (through(tx), tx)))
@@ -60,10 +88,11 @@ def test_rows_and_the_one_weights_only():
 
 
 def test_a_copy_has_the_arguments_that_the_original_was_given_and_repeats_no_warning():
-    rate = np.array(0.1)
+    rates = {"embed": np.array(0.1), "h": [{"kernel": 0.1, "bias": 0.1}]}
     with pytest.warns(UserWarning, match="mu_dtype"):
-        tx = ox.adamw(rate, mu_dtype="float16")
-    rate *= 5
+        tx = ox.adamw(rates, mu_dtype="float16")
+    rates["embed"] *= 5
+    rates["h"][0]["bias"] = 3.0
     assert_identical(*(first_update(each, PARAMS, PARAMS) for each in (through(tx), tx)))
 
 

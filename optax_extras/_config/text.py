@@ -93,7 +93,7 @@ def _meant(typed: str, choices: Iterable[str]) -> list[str]:
     """
     marks = re.findall(r"^.|\d", typed)
     alike = [c for c in choices if re.findall(r"^.|\d", c) == marks and abs(len(c) - len(typed)) <= 1]
-    return difflib.get_close_matches(typed, alike, n=1, cutoff=0.75)
+    return difflib.get_close_matches(typed, alike, n=1, cutoff=0.75 if len(typed) > 3 else 0.6)
 
 
 def unknown(kind: str, names: Sequence[Any], known: Iterable[str], *, hint: bool = True) -> ValueError:

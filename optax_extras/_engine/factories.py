@@ -23,7 +23,6 @@ from optax_extras._state import Role, spec_of, unboxed
 from optax_extras._tree.options import Option, Source
 
 P = ParamSpec("P")
-_MUTABLE = (list, dict, np.ndarray)
 
 # Everything that a config can name, and those of the names that users have registered.
 FACTORIES: dict[str, Callable[..., Transformation]] = {}
@@ -130,6 +129,15 @@ def _with_layout(arguments: dict[str, Any]) -> dict[str, Any]:
     return {key: dataclasses.replace(option, source=source) for key, option in options.items()}
 
 
+def _copied(value: Any) -> Any:
+    """An argument that its caller can no longer change."""
+    if type(value) is dict:
+        return {key: _copied(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    return value.copy() if type(value) is np.ndarray else value
+
+
 def recording(factory: Callable[P, Transformation], rule: type | None = None) -> Callable[P, Transformation]:
     """`factory`, with each argument read and checked by its annotation, and with the call on record."""
     name, signature, has_layout = factory.__name__, inspect.signature(factory), takes_layout(factory)
@@ -142,8 +150,7 @@ def recording(factory: Callable[P, Transformation], rule: type | None = None) ->
         with errors_from(name):
             bound, schedules = signature.bind(*args, **kwargs), {}
             bound.apply_defaults()
-            # What the caller could change later is copied.
-            given = {k: v.copy() if type(v) in _MUTABLE else v for k, v in bound.arguments.items()}
+            given = {key: _copied(value) for key, value in bound.arguments.items()}
             for key, value in given.items():
                 parameter = signature.parameters[key]
                 for read in getattr(parameter.annotation, "__metadata__", ()):
@@ -169,5 +176,6 @@ def recording(factory: Callable[P, Transformation], rule: type | None = None) ->
 
 def public(factory: Callable[P, Transformation]) -> Callable[P, Transformation]:
     """Marks a public factory, which configs and pickles can then name."""
-    FACTORIES[factory.__name__] = recording(factory)
-    return FACTORIES[factory.__name__]
+    recorded = FACTORIES[factory.__name__] = recording(factory)
+    recorded.__module__ = "optax_extras"  # `optax.inject_hyperparams` puts the factory itself into a pickle.
+    return recorded

@@ -92,9 +92,9 @@ class Noise(NamedTuple):
         return (place ^ (place >> 15) ^ self.seed) * self.multiplier
 
     def uniform(self, model: jax.Array, margin: float) -> jax.Array:
-        """A number from `margin` to `1 - margin` for each element of `model`."""
+        """A number from 0 to 1 for each element of `model`, clipped to stay `margin` from both."""
         centred = lax.bitcast_convert_type(self.bits(model), np.int32).astype(np.float32)
-        return centred * ((1 - 2 * margin) * 2.0**-32) + 0.5
+        return jnp.clip(centred * 2.0**-32 + 0.5, margin, 1 - margin)
 
     def rounded(self, value: jax.Array, dtype: np.dtype, extra_bits: int = 0) -> jax.Array:
         """A neighbour in `dtype` of a float32 `value`, with the odds that keep the mean."""

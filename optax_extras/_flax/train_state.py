@@ -117,7 +117,13 @@ def _trained(tree: Any) -> Any:
     return tree["params"] if _has_fp8_state(tree) else tree
 
 
-# A subclass has a module of its own to be named by.
-copyreg.pickle(
-    TrainState, lambda s: (functools.partial(PublicName("TrainState", "optax_extras.flax"), **vars(s)), ())
-)
+def _reduce(state: TrainState) -> Any:
+    """An empty state, and its fields by name. A subclass has a module of its own to be named by."""
+    return (
+        PublicName("TrainState", "optax_extras.flax"),
+        (None,) * len(dataclasses.fields(state)),
+        vars(state),
+    )
+
+
+copyreg.pickle(TrainState, _reduce)

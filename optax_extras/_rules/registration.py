@@ -11,6 +11,7 @@ import numpy as np
 
 from optax_extras._algorithms.adamw import Adam
 from optax_extras._base.checks import errors_from
+from optax_extras._base.pickling import PublicName
 from optax_extras._engine import Stage, Transformation, kinds, pipeline
 from optax_extras._engine.elementwise import Elementwise
 from optax_extras._engine.factories import FACTORIES, REGISTERED, recording
@@ -154,14 +155,26 @@ def register(name: str, rule: type[Rule]) -> Callable[..., Transformation]:
     return FACTORIES[name]
 
 
+class _Factory(functools.partial[Transformation]):
+    """cloudpickle would save a local function with all the private names that it uses."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PublicName("register.unpickle"), (vars(self)["__name__"], vars(self)["rule"])
+
+
 def unlisted_factory(name: str, rule: type[Rule]) -> Any:
     """What `register` returns. Opening a pickle must not take over a name that configs use."""
     factory = functools.partial(_optimizer, rule)
     vars(factory).update(
-        __name__=name, __qualname__=name, __doc__=rule.__doc__, __signature__=_signature(rule)
+        __name__=name, __qualname__=name, __doc__=rule.__doc__, __signature__=_signature(rule), rule=rule
     )
-    return recording(factory, rule)
+    recorded = recording(factory, rule)
+    return functools.update_wrapper(_Factory(recorded), recorded)
 
 
-# Users' pickles name it, so it must stay.
-vars(register)["unpickle"] = lambda name, rule, arguments: unlisted_factory(name, rule).unpickle(arguments)
+def _unpickle(name: str, rule: type[Rule], arguments: dict[str, Any] | None = None) -> Any:
+    factory = unlisted_factory(name, rule)
+    return factory if arguments is None else factory.unpickle(arguments)
+
+
+vars(register)["unpickle"] = _unpickle  # Users' pickles name it, so it must stay.

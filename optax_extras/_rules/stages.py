@@ -13,6 +13,7 @@ from optax_extras._base.types import Axes, PyTree
 from optax_extras._engine import Leaves, Stage, Step, layer_state
 from optax_extras._engine.elementwise import MomentRule, advance_leaves, leaf_direction
 from optax_extras._engine.slots import slot_of
+from optax_extras._engine.spreading import Arrays, left_to_the_compiler
 from optax_extras._engine.whole_layers import LayerPlan, step_layers
 from optax_extras._matrices.doubts import require_sure
 from optax_extras._matrices.reading import Found
@@ -26,6 +27,7 @@ from optax_extras._tree.matrices import EqualParts
 from optax_extras._tree.options import Option, StackedOption
 from optax_extras._tree.stacks import lengths, other_axes
 from optax_extras._xla import fusion
+from optax_extras._xla.tracing import traced_apart
 
 
 def _with_statistics(
@@ -121,7 +123,14 @@ class _OneStep(MomentRule):
 
     def _results(self, old: Any, g: jax.Array) -> list[jax.Array]:
         arrays = g, *vars(old).values(), *(split_like(w, g) for w in self.weights)
-        return self.call.call(self.t, arrays, Statistics())
+        if not self.weights:  # On an Explicit mesh, such a rule may say how its results split.
+            return self.call.call(self.t, arrays, Statistics())
+        bound, traced = traced_apart(RuleCall.call, (self.call, self.t))
+
+        def work(traced: Any, leaves: list[Arrays]) -> list[Arrays]:
+            return [Arrays(tuple(bound(traced, leaves[0].like_leaf, Statistics())))]
+
+        return list(left_to_the_compiler(work, traced, [Arrays(arrays)])[0].like_leaf)
 
     def advance(self, old: Any, g: jax.Array, started: jax.Array) -> list[jax.Array]:
         return self._results(old, g)[1:]

@@ -119,6 +119,7 @@ def test_configs_as_people_write_them(text, expected):
     [
         ("{name: adamm, lr: 1}", "Did you mean 'adamw'"),
         ("{name: os.system, lr: 1}", "unknown name"),
+        ("{name: adan, lr: 1, esp: 1}", "Did you mean 'eps'"),
         ("{name: adan, lr: 1, weight_decy: 1}", "Did you mean 'weight_decay'"),
         ("{name: adamw, lr: 1, beta3: 0.9}", "unknown key for adamw 'beta3'"),
         ("{name: adan, lr: 1, learning_rate: 1}", "'lr' and 'learning_rate'"),

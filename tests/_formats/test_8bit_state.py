@@ -362,3 +362,14 @@ def test_an_accelerator_marks_the_same_blocks_as_signed(code, monkeypatch):
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
     np.testing.assert_array_equal(code.scales_of(rows), on_cpu)
     assert np.sign(on_cpu[1]) == np.sign(on_cpu[2]) == -np.sign(on_cpu[4]) and abs(on_cpu[1]) == 9
+
+
+def test_a_very_slow_average_decays_at_its_rate():
+    """Each step moves a code with odds of 1 in 1,000 or less, so the noise must be fair at its very ends."""
+    plain = ox.scale_by_adam(b2=0.9999)
+    tx, busy = ox.with_8bit_state(plain), jnp.zeros((256, 256), bool).at[:, ::32].set(True)
+    grads = busy.astype(jnp.float32)  # These keep each block's scale.
+    start = ox.migrate(plain.init(grads)._replace(nu=jnp.where(busy, 1.0, 1e-6)), tx, grads)
+    end = jax.lax.fori_loop(0, 1000, lambda _, state: tx.update(grads, state)[1], start)
+    before, after = (ox.migrate(state, plain, grads).nu[~busy].mean() for state in (start, end))
+    assert np.log(after / before) / np.log(0.9999**1000) == pytest.approx(1, abs=0.03)

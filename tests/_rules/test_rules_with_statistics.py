@@ -363,3 +363,19 @@ def test_orthogonalize(shape):
 def test_orthogonalize_refuses(x, options, message):
     with pytest.raises(ValueError, match=f"orthogonalize: .*{message}"):
         ox.orthogonalize(x, **options)
+
+
+def test_an_elementwise_rule_with_weights_need_not_say_how_an_explicit_mesh_splits_it():
+    class Warm(ox.Rule):
+        elementwise, takes_weights = True, True
+        gain: float = 1.0
+
+        def step(self, t, g, *, w):
+            return jax.lax.cond(t > 1, lambda: jnp.zeros(g.shape), lambda: self.gain * g * jnp.abs(w))
+
+    tx = ox.register("warm", Warm)(1.0, gain=lambda count: count + 2.0)
+    with jax.set_mesh(cpu_mesh(kind="Explicit")):
+        weights = jax.device_put(jnp.arange(8.0), jax.P("x"))
+        updates, _ = jax.jit(tx.update)(weights, tx.init(weights), weights)
+    assert updates.sharding == weights.sharding
+    np.testing.assert_array_equal(updates, -2 * np.arange(8.0) ** 2)
