@@ -91,10 +91,9 @@ class Noise(NamedTuple):
         place = place if model.ndim > 1 else place * _GOLDEN
         return (place ^ (place >> 15) ^ self.seed) * self.multiplier
 
-    def uniform(self, model: jax.Array, margin: float) -> jax.Array:
-        """A number from 0 to 1 for each element of `model`, clipped to stay `margin` from both."""
-        centred = lax.bitcast_convert_type(self.bits(model), np.int32).astype(np.float32)
-        return jnp.clip(centred * 2.0**-32 + 0.5, margin, 1 - margin)
+    def uniform(self, model: jax.Array, bits: int) -> jax.Array:
+        """For each element of `model`, the middle of one of 2^`bits` equal parts of the range 0 to 1."""
+        return (self.bits(model) >> (32 - bits)).astype(np.float32) * 2.0**-bits + 2.0 ** -(bits + 1)
 
     def rounded(self, value: jax.Array, dtype: np.dtype, extra_bits: int = 0) -> jax.Array:
         """A neighbour in `dtype` of a float32 `value`, with the odds that keep the mean."""

@@ -30,7 +30,7 @@ def test_noise_does_not_repeat_after_2_to_the_32_elements(shape):
 
 
 def uniform(shape, count=0, path="a", draw=0):
-    return np.asarray(Noise.of(seed_of(count), (path,), draw=draw).uniform(jnp.zeros(shape), margin=0), float)
+    return np.asarray(Noise.of(seed_of(count), (path,), draw=draw).uniform(jnp.zeros(shape), bits=24), float)
 
 
 @pytest.mark.parametrize("shape", [(2**16,), (256, 256), (16, 64, 64), (2**14, 4)])
@@ -47,7 +47,7 @@ def test_roundings_are_unrelated_between_neighbours_steps_leaves_and_draws(shape
 
 def test_one_elements_draws_are_fair_and_independent_over_the_steps():
     def draws(count):
-        return [Noise.of(seed_of(count), ("a",), draw=n).uniform(jnp.zeros(()), margin=0) for n in range(5)]
+        return [Noise.of(seed_of(count), ("a",), draw=n).uniform(jnp.zeros(()), bits=24) for n in range(5)]
 
     halves = np.array(jax.vmap(draws)(jnp.arange(2**16))) < 0.5
     shares = np.bincount(2 ** np.arange(5) @ halves) / 2**16

@@ -41,8 +41,8 @@ class EightBitSlot(Slot):
             # would take a kernel of its own.
             measured = jnp.where(gate, value, self.blocks.broadcast(self.code.value_with(self.scales), value))
         scales = successor(self.blocks.reduce(measured, self.code.scales_of), self.scales, None)
-        # With this margin, a value that is stored again keeps its code despite float32's own rounding.
-        noise = self.noise.uniform(value, margin=2.0**-15)
+        # With only 14 bits, a value that is stored again keeps its code despite float32's own rounding.
+        noise = self.noise.uniform(value, bits=14)
         codes = self.code.encode(value, self.blocks.broadcast(scales, value), noise)
         return dataclasses.replace(self, array=successor(codes, self.array, gate), scales=scales)
 
