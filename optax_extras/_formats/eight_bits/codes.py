@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from optax_extras._state import Moment
 from optax_extras._xla import reductions
@@ -72,11 +73,12 @@ class Code:
 
     def encode(self, value: jax.Array, scale: jax.Array, noise: jax.Array | float) -> jax.Array:
         """One of the two nearest codes, with the odds that keep the mean. `noise` is uniform in (0, 1)."""
-        ratio = (jnp.abs(value) if self.mixed else value) / scale
+        # Rounding can take it past 1. With that bound on the code instead, JAX 0.10 stores the quotient.
+        ratio = lax.clamp(np.float32(-1), (jnp.abs(value) if self.mixed else value) / scale, np.float32(1))
         signed = self._signed(ratio)
         share, top = ratio if signed is False else jnp.abs(ratio), _either(signed, 127.0, 255.0)
         root = jnp.sqrt(jnp.sqrt(share))
-        lower = jnp.minimum(jnp.floor(_either(signed, root, jnp.sqrt(root)) * top), top - 1)
+        lower = jnp.floor(_either(signed, root, jnp.sqrt(root)) * top)
         below, above = _share(lower, signed), _share(upper := lower + 1, signed)
         code = jnp.where(share > below + noise * (above - below), upper, lower)
         code = _either(signed, code, jnp.maximum(code, _LEAST_SQUARE))
