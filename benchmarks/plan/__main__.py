@@ -108,8 +108,8 @@ CASES = {
     **_small("a user's adamw, 6 bytes", 15, 2.15),
     **_small("adamw, 7 bytes, clipped and guarded", 19, 3.15, 1),
     **_small("adan, 24 bits", 24, 5.3),
-    **_small("lamb, 24 bits", 27, 3.15, 2, most_scratch=1.5),
-    **_small("ralars, 24 bits", 27, 3.15, 2, most_scratch=1.5),
+    **_small("lamb, 24 bits", 24.5, 3.15, 2, most_scratch=0.8, most_bytes_on_eight=26),
+    **_small("ralars, 24 bits", 24.5, 3.15, 2, most_scratch=0.8, most_bytes_on_eight=26),
     **_small("adahessian, 24 bits", 19, 3.15, 1),
     **_small("optax.adamw, 7 bytes", 17, 3.15),
     "adamw, 6 bytes, fine-tuning": Case(

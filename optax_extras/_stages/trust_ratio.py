@@ -17,7 +17,7 @@ from optax_extras._sharding.boxes import boxed_by_layer
 from optax_extras._state import Role, state_type, unboxed
 from optax_extras._tree.options import Option, StackedOption
 from optax_extras._tree.paths import Entry
-from optax_extras._xla import reductions
+from optax_extras._xla import fusion, reductions
 
 
 def _report(state: Any, inside: Mapping[str, jax.Array]) -> dict[str, Any]:
@@ -110,6 +110,7 @@ class Layerwise(Pipeline):
         now, moments = direction.advance_moments(step, state[1])
         measured = copy.copy(step)
         set_direction(step, direction.rule, now)
+        now = now._replace(slots=[list(map(fusion.read_anew, slots)) for slots in now.slots])
         set_direction(measured, direction.rule, now, for_a_norm=True)
         undecayed, _ = measured.updates, decay.advance(measured, state[2])
 

@@ -74,6 +74,11 @@ def decoded_anew(slot: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf if leaf is slot.array else _disguised(leaf), slot)
 
 
+def read_anew(slot: Any) -> Any:
+    """The same for codes that were just written, of which a GPU would keep a float32 copy."""
+    return slot if is_inexact(slot.array) else jax.tree.map(_disguised, slot)
+
+
 def is_alone(array: jax.Array) -> bool:
     """Whether no mesh of several devices is known to hold `array`."""
     meshes = jax.typeof(array).sharding.mesh, jax.sharding.get_abstract_mesh()
