@@ -9,7 +9,7 @@ import pytest
 
 import optax_extras as ox
 from optax_extras._base.pickling import PublicName
-from optax_extras._state import SPECS, state_type
+from optax_extras._state import TRAITS, state_type
 from support import ROOT, run_python
 
 pytestmark = pytest.mark.by_version
@@ -76,15 +76,15 @@ def test_a_class_name_has_one_meaning():
 
 def test_every_state_is_declared_and_exported():
     exported = {getattr(ox, name) for name in ox.__all__ if name.endswith(("State", "Moment"))}
-    assert exported == {kind for kind, spec in SPECS.items() if spec.ours}
+    assert exported == {kind for kind, traits in TRAITS.items() if traits.ours}
 
 
 def test_a_checkpoint_can_tell_the_states_apart():
     """It holds no types, so `migrate` knows a state there by its fields alone."""
     meanings = collections.defaultdict(set)
-    for kind, spec in SPECS.items():
-        if spec.role:
-            meanings[frozenset(kind._fields)].add((spec.role, spec.name))
+    for kind, traits in TRAITS.items():
+        if traits.role:
+            meanings[frozenset(kind._fields)].add((traits.role, traits.name))
     assert not {fields: found for fields, found in meanings.items() if len(found) > 1}
 
 

@@ -15,7 +15,7 @@ from optax_extras._curvature.estimator import value_grad_and_hessian_diag
 from optax_extras._numerics.dtypes import is_inexact
 from optax_extras._sharding.placement import manual_axes
 from optax_extras._sharding.splits import differing
-from optax_extras._state import Role, find, spec_of, unboxed
+from optax_extras._state import Role, find, traits_of, unboxed
 from optax_extras._tree import paths
 from optax_extras._tree.rows import SparseRows
 
@@ -47,7 +47,7 @@ def _key(state: PyTree, readers: Sequence[Any]) -> jax.Array:
     ]:
         number = jnp.zeros((), np.uint32)
         for holder in holders:  # An inner count may fall as an outer one rises, so they cannot just be added.
-            count = unboxed(getattr(holder, spec_of(holder).field(field)))
+            count = unboxed(getattr(holder, traits_of(holder).field(field)))
             number = number * np.uint32(2**16 + 1) + count.astype(np.uint32)
         key = jax.random.fold_in(key, number)
     return key
@@ -80,7 +80,7 @@ def _wanted(gradients: PyTree, params: PyTree, readers: Sequence[Any]) -> set[Pa
 @errors_from("value_fn")
 def estimate(gradients: PyTree, state: PyTree, params: PyTree, extra: Mapping[str, Any]) -> PyTree:
     """Hutchinson's estimate for the stages in `state` that read one, as a tree like `params`."""
-    value_fn, readers = extra["value_fn"], find(state, lambda spec: spec.curvature)
+    value_fn, readers = extra["value_fn"], find(state, lambda traits: traits.curvature)
     arguments, wanted = _arguments(value_fn, extra), _wanted(gradients, params, readers)
     probed = {e.path: e.value for e in paths.entries(params) if e.path in wanted and is_inexact(e.value)}
     _require_agreement(jax.tree.leaves((list(probed.values()), gradients)))

@@ -12,7 +12,7 @@ from optax_extras._base.types import FrozenTree
 from optax_extras._engine import spreading
 from optax_extras._engine.spreading import Arrays, Stack
 from optax_extras._xla.fusion import in_order
-from optax_extras._xla.tracing import kernel, zeros_unless
+from optax_extras._xla.tracing import traced_once, zeros_unless
 
 
 class LayerRule(FrozenTree):
@@ -46,7 +46,7 @@ def _in_full_precision(rule: LayerRule, t: Any, option: Any, layer: Arrays) -> A
         return rule.on_layer(t, option, layer)
 
 
-@kernel
+@traced_once
 def _batch(rule: LayerRule, t: Any, stacks: list[Stack], wanted: jax.Array | None) -> list[Arrays]:
     work = functools.partial(rule.on_batch, t, stacks)
     return work() if wanted is None else zeros_unless(wanted, work)

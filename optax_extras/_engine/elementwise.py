@@ -18,9 +18,9 @@ from optax_extras._engine.step import Step
 from optax_extras._numerics.averages import capped, unless_infinite
 from optax_extras._numerics.dtypes import cast, dtype_of, is_inexact, real_dtype
 from optax_extras._sharding.placement import split_like
-from optax_extras._state import SPECS, Moment
+from optax_extras._state import TRAITS, Moment
 from optax_extras._xla import fusion
-from optax_extras._xla.tracing import kernel
+from optax_extras._xla.tracing import traced_once
 
 
 class MomentRule(FrozenTree):
@@ -35,7 +35,7 @@ class MomentRule(FrozenTree):
         """Raises if the hyperparameters cannot have been meant together."""
 
     def moments(self) -> dict[str, Moment]:
-        return dict(SPECS[self.State].moments)
+        return dict(TRAITS[self.State].moments)
 
     def advance(self, old: Any, g: jax.Array, started: jax.Array, /) -> Sequence[jax.Array]:
         """The next moments. `started` is false until `old` has been advanced once."""
@@ -63,7 +63,7 @@ def _loaded(rule: MomentRule, slots: Sequence[Slot], g: jax.Array) -> tuple[Simp
     return SimpleNamespace(**moments), split_like(g, next(iter(moments.values()), None))
 
 
-@kernel
+@traced_once
 def advance_leaf(
     rule: MomentRule, slots: Sequence[Slot], g: jax.Array, started: Any, gate: Any
 ) -> tuple[list[Slot], list[Slot]]:
@@ -111,7 +111,7 @@ def advance_leaves(
     return read, list(map(step.put, trees, columns))
 
 
-@kernel
+@traced_once
 def leaf_direction(rule: MomentRule, slots: Sequence[Slot], g: jax.Array, factors: Any) -> jax.Array:
     new, g = _loaded(rule, slots, g)
     rule, factors = in_precision_of(g, (rule, factors))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from optax_extras._base.types import PyTree
-from optax_extras._state import find, spec_of
+from optax_extras._state import find, traits_of
 
 
 class _Estimated:
@@ -29,9 +29,9 @@ def with_estimate(extra: dict[str, Any], gradients: PyTree, state: PyTree, param
     if "hessian_diag" in extra or (value_fn := extra.get("value_fn")) is None:
         return extra
     if not isinstance(value_fn, _Estimated):
-        if not (readers := find(state, lambda spec: spec.curvature)):
+        if not (readers := find(state, lambda traits: traits.curvature)):
             return extra
-        estimate: Any = spec_of(readers[0]).curvature
+        estimate: Any = traits_of(readers[0]).curvature
         value_fn = _Estimated(value_fn, estimate(gradients, state, params, extra))
     return extra | {"value_fn": value_fn, "hessian_diag": value_fn.diag}
 

@@ -19,7 +19,7 @@ from optax_extras._base.types import PyTree
 from optax_extras._engine.context import Context
 from optax_extras._engine.kinds import AnyLayout
 from optax_extras._engine.node import Node, Transformation, seen_node
-from optax_extras._state import Role, spec_of, unboxed
+from optax_extras._state import Role, traits_of, unboxed
 from optax_extras._tree.options import Option, Source
 
 P = ParamSpec("P")
@@ -93,7 +93,8 @@ def _stage_states(state: PyTree) -> Iterator[Any]:
 def steps_taken(state: PyTree) -> jax.Array:
     """The count that the learning rate follows, or else that of the moments; one of estimates comes last."""
     found = sorted(
-        _stage_states(state), key=lambda s: (spec_of(s).role is not Role.SCHEDULE, bool(spec_of(s).curvature))
+        _stage_states(state),
+        key=lambda s: (traits_of(s).role is not Role.SCHEDULE, bool(traits_of(s).curvature)),
     )
     return jnp.asarray(unboxed(found[0].count) if found else np.int32(0))
 

@@ -22,7 +22,7 @@ _VOID = np.int32(-(2**31))
 
 
 def cycles_in(state: PyTree) -> list[Any]:
-    return find(state, lambda spec: spec.ours and spec.role is Role.CYCLE)
+    return find(state, lambda traits: traits.ours and traits.role is Role.CYCLE)
 
 
 def holds_weights(state: PyTree) -> bool:
@@ -38,7 +38,7 @@ def _idle_parts(place: Place) -> list[Path]:
     """The parts of an opaque stage's state that neither hold a cycle nor follow one in a chain."""
     if not cycles_in(place.node):
         return [place.path]
-    inside = [] if place.spec.ours else place.inside()  # Ours see for themselves that the call is void.
+    inside = [] if place.traits.ours else place.inside()  # Ours see for themselves that the call is void.
     holders = [index for index, part in enumerate(inside) if cycles_in(part.node)]
     if type(place.node) in (tuple, list):
         inside = inside[: holders[0] + 1]

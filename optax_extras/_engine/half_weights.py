@@ -23,7 +23,7 @@ from optax_extras._sharding.splits import WHOLE, split_of
 from optax_extras._tree import paths
 from optax_extras._tree.rows import SparseRows, flatten_rows
 from optax_extras._xla import fusion
-from optax_extras._xla.tracing import kernel
+from optax_extras._xla.tracing import traced_once
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -37,7 +37,7 @@ def with_slope_of(value: jax.Array, smooth: jax.Array) -> jax.Array:
 with_slope_of.defjvps(None, lambda tangent, *_: tangent)
 
 
-@kernel
+@traced_once
 def rounded_update(weight: Any, change: jax.Array, dtype: np.dtype, noise: Noise) -> jax.Array:
     """The update that takes `weight` to a neighbour of `weight + change`, with odds that keep the mean."""
     weight = cast(weight, _FLOAT32)

@@ -15,7 +15,7 @@ from optax_extras._sharding import boxes, placement, scattering
 from optax_extras._sharding.splits import Shard
 from optax_extras._tree.paths import Entry
 from optax_extras._tree.stacks import lengths, other_axes
-from optax_extras._xla.tracing import kernel
+from optax_extras._xla.tracing import traced_once
 
 
 def as_field(leaves: Leaves, arrays: dict[str, PyTree]) -> Any:
@@ -68,7 +68,7 @@ def _named_axes(entry: Entry, axis: int, within: Axes) -> tuple[int | None, ...]
     return (*sorted(fitting, key=lambda a: (a != axis, -shape[a])), None, None)[:2]
 
 
-@kernel
+@traced_once
 def _split_squares(
     zeros: jax.Array, stacked: Axes, axis: int, named: Any, shape: tuple[int, ...]
 ) -> jax.Array:

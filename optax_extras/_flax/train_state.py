@@ -20,7 +20,7 @@ from optax_extras._curvature.value_fn import argument_names
 from optax_extras._engine import Context, Leaves, Node
 from optax_extras._engine.step import apply_updates
 from optax_extras._interop.opaque import node_of
-from optax_extras._state import Role, find, spec_of
+from optax_extras._state import Role, find, traits_of
 
 _OUR_ARGUMENTS = ("hessian_diag", "weight", "value", "value_fn", "flush")
 
@@ -91,7 +91,7 @@ def _check_names(extra: Iterable[str], fields: Iterable[str], nodes: Iterable[tu
 
 
 def _skips(state: Any) -> list[jax.Array]:
-    return [getattr(each, spec_of(each).field("skipped_steps")) for each in find(state, Role.SKIPPING)]
+    return [getattr(each, traits_of(each).field("skipped_steps")) for each in find(state, Role.SKIPPING)]
 
 
 def _unless_skipped(new: Any, old: Any, state: Any, state_before: Any) -> Any:

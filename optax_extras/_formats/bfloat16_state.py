@@ -45,7 +45,7 @@ def _is_narrow(leaf: Any) -> bool:
 
 def _without_sums(place: Place) -> Any:
     """`accumulate` rounds its own bfloat16 sums."""
-    is_sum = place.holder_spec.ours and place.field in place.holder_spec.like_params
+    is_sum = place.holder_traits.ours and place.field in place.holder_traits.like_params
     return jax.tree.map(lambda _: 0, place.node) if is_sum else ...
 
 

@@ -17,23 +17,23 @@ from optax_extras._xla.jaxprs import depends_on_inputs
 
 def declared_moment(place: Place) -> Moment | None:
     """What its state says of the moment at `place`, unless that leaves its sign open."""
-    moment = place.holder_spec.moments.get(place.field)
+    moment = place.holder_traits.moments.get(place.field)
     return None if moment is None or moment.by_name else moment
 
 
 def _by_field(place: Place) -> bool | None:
     """Whether a field of a state holds moments; `None` where the state does not say."""
-    spec = place.holder_spec
-    if not (place.holder and hasattr(place.holder.node, "_fields")) or place.field == spec.inner:
+    traits = place.holder_traits
+    if not (place.holder and hasattr(place.holder.node, "_fields")) or place.field == traits.inner:
         return None
     if place.field.endswith(("params", "params0")):
         return False
-    return place.field in spec.moments if spec.lists_all_moments else None
+    return place.field in traits.moments if traits.lists_all_moments else None
 
 
 def _by_fields_around(place: Place) -> bool | None:
     """The outermost field that says so decides, unless a state of ours, such as a format's, lies within."""
-    outer = None if place.holder is None or place.holder_spec.ours else _by_fields_around(place.holder)
+    outer = None if place.holder is None or place.holder_traits.ours else _by_fields_around(place.holder)
     return _by_field(place) if outer is None else outer
 
 
@@ -91,8 +91,8 @@ def map_moments(
         return _is_like(tree, params) and (not found or any(path + e.path in moments() for e in found))
 
     def visit(place: Place) -> Any:
-        moment, holder = declared_moment(place), place.holder_spec
-        if _by_field(place) is False or (place.spec.ours and moment is not None):
+        moment, holder = declared_moment(place), place.holder_traits
+        if _by_field(place) is False or (place.traits.ours and moment is not None):
             return place.node
         may_hold_others = holder.ours or not holder.moments
         if moment is not None or (may_hold_others and holds_moments(place.node, place.path)):

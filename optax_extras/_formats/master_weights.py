@@ -21,7 +21,7 @@ from optax_extras._numerics.dtypes import cast, firmly_typed, widened
 from optax_extras._numerics.rounding import rounds_to
 from optax_extras._sharding.placement import allocated, split_like
 from optax_extras._state import Role, WeightFormat, state_type
-from optax_extras._xla.tracing import kernel
+from optax_extras._xla.tracing import traced_once
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -35,7 +35,7 @@ def current_master(master: jax.Array, weight: jax.Array, dtype: np.dtype) -> jax
     return jnp.where(rounds_to(master, weight, dtype), master, weight)
 
 
-@kernel
+@traced_once
 def precise_beside(weight: jax.Array, master: jax.Array) -> jax.Array:
     """`current_master` in float32, for a weight that is still in half precision."""
     return current_master(cast(master, _FLOAT32), cast(weight, _FLOAT32), weight.dtype)

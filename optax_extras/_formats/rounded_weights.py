@@ -22,12 +22,12 @@ from optax_extras._tree import paths
 from optax_extras._tree.options import Option
 from optax_extras._wrappers.wrapper import Wrapper
 from optax_extras._xla import fusion
-from optax_extras._xla.tracing import kernel
+from optax_extras._xla.tracing import traced_once
 
 _FLOAT32 = np.dtype(np.float32)
 
 
-@kernel
+@traced_once
 def _stepped(
     weight: jax.Array, master: jax.Array, change: jax.Array, dtype: np.dtype, noise: Noise
 ) -> tuple[jax.Array, jax.Array]:
@@ -40,7 +40,7 @@ def _stepped(
     return low_byte, with_slope_of(update, change)
 
 
-@kernel
+@traced_once
 def _extended(weight: jax.Array, low_byte: jax.Array, dtype: np.dtype) -> jax.Array:
     """A weight of `dtype` with what its low byte adds."""
     if dtype.itemsize >= 4:
@@ -126,7 +126,7 @@ def _require_true_dtypes(leaves: Leaves, context: Context) -> None:
         )
 
 
-@kernel
+@traced_once
 def _low_byte_beside(weight: jax.Array, exact: jax.Array) -> jax.Array:
     return rounding.low_byte_beside(cast(weight, _FLOAT32), exact, weight.dtype)
 

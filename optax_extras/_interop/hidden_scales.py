@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from optax_extras._base.types import PyTree
 from optax_extras._engine import Context, both, flush
-from optax_extras._state import Place, Role, find, rewrite, spec_of
+from optax_extras._state import Place, Role, find, rewrite, traits_of
 
 
 def holds_one(state: PyTree) -> bool:
@@ -19,7 +19,7 @@ def holds_one(state: PyTree) -> bool:
 
 
 def require_reachable(state: PyTree) -> None:
-    if holds_one([tuple(found) for found in find(state, lambda spec: spec.intermittent)]):
+    if holds_one([tuple(found) for found in find(state, lambda traits: traits.intermittent)]):
         raise ValueError(
             "a dynamic loss scale inside `optax.MultiSteps` or a conditional transformation cannot tell"
             " that this wrapper skips a step, and would never back off. Put `with_dynamic_loss_scale`"
@@ -33,7 +33,7 @@ def told(gradients: PyTree, state: PyTree, skipped: jax.Array | None) -> tuple[P
         return gradients, state
 
     def marked(place: Place) -> Any:
-        if place.field == "good_steps" and place.holder_spec.role is Role.LOSS_SCALE:
+        if place.field == "good_steps" and place.holder_traits.role is Role.LOSS_SCALE:
             return jnp.where(skipped, -1, place.node)
         return place.node if place.is_per_leaf else ...
 
@@ -54,7 +54,7 @@ def gates_for(new: PyTree, gate: jax.Array | None) -> list[jax.Array | None]:
     """Whether to keep each leaf of a new state. What heeds the news has skipped by itself, if it ran."""
 
     def heeds(node: Any) -> bool:
-        may_heed = spec_of(node).ours and spec_of(node).role in (Role.LOSS_SCALE, Role.CYCLE)
+        may_heed = traits_of(node).ours and traits_of(node).role in (Role.LOSS_SCALE, Role.CYCLE)
         return gate is not None and may_heed and holds_one(node)
 
     gates = []

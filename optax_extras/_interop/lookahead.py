@@ -36,7 +36,7 @@ def views_of(params: PyTree) -> list[PyTree]:
 
 def require_no_rounding_inside(state: PyTree) -> None:
     inside = [found.fast_state for found in find(state, optax.LookaheadState)]
-    if find(inside, lambda spec: spec.weights and spec.weights.rounds):
+    if find(inside, lambda traits: traits.weights and traits.weights.rounds):
         raise ValueError(
             "`optax.lookahead` would round the small steps of its slow weights away. Put it inside"
             " `with_master_weights` or `with_stochastic_rounding`."

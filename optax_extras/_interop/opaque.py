@@ -188,9 +188,9 @@ def _as_started(params: PyTree, context: Context) -> PyTree:
 
 def _step_counts(state: PyTree) -> list[Any]:
     """The last count of each of our optimizers that no format for the weights wraps."""
-    places = walk(state, until=lambda place: place.is_per_leaf or place.spec.weights)
-    counting = [p for p in places if p.spec.ours and p.spec.role in (Role.SCHEDULE, Role.MOMENTS)]
-    counting = [p for p in counting if p.spec.role is Role.SCHEDULE] or counting  # As for `sparse_adan`.
+    places = walk(state, until=lambda place: place.is_per_leaf or place.traits.weights)
+    counting = [p for p in places if p.traits.ours and p.traits.role in (Role.SCHEDULE, Role.MOMENTS)]
+    counting = [p for p in counting if p.traits.role is Role.SCHEDULE] or counting  # As for `sparse_adan`.
     return list({place.path[:-1]: unboxed(place.node.count) for place in counting}.values())
 
 
@@ -214,7 +214,7 @@ def _float32_params(params: PyTree, state: PyTree, tables: set[Any]) -> PyTree:
     """The parameters as `start` showed them, but for tables, of which only a few rows will be read."""
     if not any(map(is_half, jax.tree.leaves(params))):
         return params
-    copies = [p.node for p in walk(state) if p.holder_spec.weights and p.is_per_leaf]
+    copies = [p.node for p in walk(state) if p.holder_traits.weights and p.is_per_leaf]
     masters = [entry for copy in copies for entry in paths.entries(copy)]
     mastered = {entry.path for entry in masters if paths.is_numeric(entry.value)}
     if not mastered <= {entry.path for entry in paths.entries(params)}:

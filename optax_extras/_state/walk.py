@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_extras._base.types import Path, PyTree
-from optax_extras._state.spec import Role, StateSpec, spec_of
+from optax_extras._state.traits import Role, Traits, traits_of
 from optax_extras._tree import paths
 
 
@@ -24,17 +24,17 @@ class Place(NamedTuple):
     holder: Any = None  # The place of the node that has this one as its `field`.
 
     @property
-    def spec(self) -> StateSpec:
-        return spec_of(self.node)
+    def traits(self) -> Traits:
+        return traits_of(self.node)
 
     @property
-    def holder_spec(self) -> StateSpec:
-        return spec_of(self.holder and self.holder.node)
+    def holder_traits(self) -> Traits:
+        return traits_of(self.holder and self.holder.node)
 
     @property
     def is_per_leaf(self) -> bool:
         """Whether it is declared to hold arrays for each leaf, and so no stage's state."""
-        return self.field in (*self.holder_spec.trees, *self.holder_spec.by_leaf_name)
+        return self.field in (*self.holder_traits.trees, *self.holder_traits.by_leaf_name)
 
     def inside(self) -> list["Place"]:
         named = paths.children(self.node) or ()
@@ -54,12 +54,12 @@ def outermost(state: PyTree, wanted: Callable[[Place], Any]) -> list[Place]:
     return list(filter(wanted, walk(state, lambda place: place.is_per_leaf or wanted(place))))
 
 
-def find(state: PyTree, wanted: type | Role | Callable[[StateSpec], Any]) -> list[Any]:
-    """The states of this type or role, or whose spec passes this test, outermost first."""
+def find(state: PyTree, wanted: type | Role | Callable[[Traits], Any]) -> list[Any]:
+    """The states of this type or role, or whose traits pass this test, outermost first."""
     if isinstance(wanted, type):
         return [place.node for place in walk(state) if isinstance(place.node, wanted)]
-    test = (lambda spec: spec.role is wanted) if isinstance(wanted, Role) else wanted
-    return [place.node for place in walk(state) if test(place.spec)]
+    test = (lambda traits: traits.role is wanted) if isinstance(wanted, Role) else wanted
+    return [place.node for place in walk(state) if test(place.traits)]
 
 
 def rewrite(state: PyTree, change: Callable[[Place], Any]) -> PyTree:

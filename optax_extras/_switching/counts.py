@@ -38,16 +38,18 @@ def _grouping(schedules: Sequence[Piece]) -> list[int]:
 
 def _cycles(piece: Piece) -> tuple[Piece, ...]:
     """Those around `piece`. A wrapper that we do not know may hold calls back too."""
-    return tuple(s for s in piece.around if s.spec.role is Role.CYCLE or not s.is_known)
+    return tuple(s for s in piece.around if s.traits.role is Role.CYCLE or not s.is_known)
 
 
 def _skipped(piece: Piece) -> int:
-    return sum(int(each.number("skipped_steps")) for each in piece.around if each.spec.role is Role.SKIPPING)
+    return sum(
+        int(each.number("skipped_steps")) for each in piece.around if each.traits.role is Role.SKIPPING
+    )
 
 
 def _step_count(piece: Piece) -> int | None:
     """Curvature counts estimates, and a stage that we do not know may count anything."""
-    follows = piece.has("count") and not piece.spec.curvature and piece.is_known
+    follows = piece.has("count") and not piece.traits.curvature and piece.is_known
     return int(piece.number("count")) if follows else None
 
 
@@ -62,7 +64,7 @@ class Clock:
         self._calls: dict[tuple[Piece, ...], int] = {}
         for piece, count in self._counts.items():
             is_inside = piece.leaves and not _level(piece, source, min(piece.leaves)).cycles
-            if is_inside and piece.spec.role in (Role.MOMENTS, Role.SCHEDULE):
+            if is_inside and piece.traits.role in (Role.MOMENTS, Role.SCHEDULE):
                 cycles = _cycles(piece)
                 self._calls[cycles] = max(self._calls.get(cycles, 0), count + self._skipped[piece])
 

@@ -16,7 +16,7 @@ _BETWEEN = "Migrate between two accumulation cycles."
 
 
 def _gradients(cycle: Piece) -> str:
-    return cycle.spec.field("grad_sum")
+    return cycle.traits.field("grad_sum")
 
 
 class CycleCarrier:
@@ -66,7 +66,7 @@ class CycleCarrier:
                 )
         has_curvature = all(each.trees.get("hessian_diag_sum") for each in (cycle, *distinct))
         for path, cell in cycle.arrays.items():
-            is_total = path[0] != cycle.spec.field("count") and (has_curvature or path != ("estimates",))
+            is_total = path[0] != cycle.traits.field("count") and (has_curvature or path != ("estimates",))
             if is_total and all(path in donor.arrays for donor in distinct):
                 totals = [(leaf, donor.number(*path)) for donor, leaf in distinct.items()]
                 fill(cell, agreed(name_of(path), totals))

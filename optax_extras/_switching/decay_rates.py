@@ -16,7 +16,7 @@ from optax_extras._engine.elementwise import MomentRule
 from optax_extras._engine.factories import PublicCall, ScheduledCall
 from optax_extras._interop.opaque import Opaque
 from optax_extras._stages.momentum import PlainMomentum
-from optax_extras._state import SPECS, Role
+from optax_extras._state import TRAITS, Role
 from optax_extras._switching.pieces import Piece, Pieces, canonical
 
 # By the name of a state: the hyperparameter at which each of its corrected moments decays.
@@ -70,7 +70,7 @@ class _Search:
         if id(value) in around:
             return
         if isinstance(value, MomentRule | RotatedAdam):
-            name = SPECS[value.State].name if isinstance(value, MomentRule) else "SOAP"
+            name = TRAITS[value.State].name if isinstance(value, MomentRule) else "SOAP"
             stage = Averages(name, _RATES.get(name, {}), not isinstance(value, PlainMomentum))
             yield _with_values(stage, vars(value))
         elif stage_of_optax := _OPTAX.get(_made_by(value)):
@@ -131,7 +131,7 @@ def averages_of(tx: Any, pieces: Pieces, step: int) -> dict[Piece, Averages]:
     stages = list(_Search(pieces, step).stages(tx))
     found: dict[Piece, Averages] = {}
     for name in _RATES:
-        holders = [piece for piece in pieces.of(Role.MOMENTS) if piece.spec.name == name]
+        holders = [piece for piece in pieces.of(Role.MOMENTS) if piece.traits.name == name]
         keepers = [stage for stage in stages if stage.name == name]
         if len(holders) == len(keepers):
             found |= dict(zip(holders, keepers, strict=True))

@@ -65,9 +65,9 @@ def _carry(
     for piece in target.of(Role.LOSS_SCALE):  # Before the cycles, whose sums may be scaled.
         records.carry_loss_scale(piece, source, target)
     for piece in target.all:
-        if piece.spec.role in (Role.SEED, Role.INJECTION, Role.WEIGHTS) and piece.has("count"):
+        if piece.traits.role in (Role.SEED, Role.INJECTION, Role.WEIGHTS) and piece.has("count"):
             clock.set_count(piece)
-        match piece.spec.role:
+        match piece.traits.role:
             case Role.SCHEDULE:
                 clock.set_schedule(piece)
             case Role.CYCLE | Role.AVERAGE if not piece.leaves:  # An empty part has only its counts.

@@ -9,7 +9,7 @@ import numpy as np
 
 from optax_extras._algorithms.muon.optimizer import NeuronState
 from optax_extras._base.types import Path
-from optax_extras._state import SPECS, Moment, Role
+from optax_extras._state import TRAITS, Moment, Role
 from optax_extras._state.optax_states import OPTAX_MUON
 from optax_extras._switching.arrays import Stored, carry, fill, load
 from optax_extras._switching.counts import Clock
@@ -23,12 +23,12 @@ _ANEW = 'To keep only the schedules\' position, migrate from `{"count": steps}`.
 
 def _meaning(piece: Piece, field: str) -> tuple[str, str]:
     """A field's name says what it holds only within one algorithm, but for the gradient's average."""
-    return "momentum" if piece.spec.moments.get(field, Moment()).momentum else piece.spec.name, field
+    return "momentum" if piece.traits.moments.get(field, Moment()).momentum else piece.traits.name, field
 
 
 def _fields(piece: Piece, leaf: Path) -> list[str]:
     return [
-        field for field, tree in piece.trees.items() if leaf in tree and field not in piece.spec.like_params
+        field for field, tree in piece.trees.items() if leaf in tree and field not in piece.traits.like_params
     ]
 
 
@@ -92,7 +92,9 @@ class MomentCarrier:
             is_mapping = others and not others[0][0].where and not others[0][0].is_known
             advice = f"Adam's moments are given as {_MAPPING}." if is_mapping else _ANEW
             needed = ", ".join(f"`{field}`" for field in missing)
-            raise ValueError(f"`source` lacks {needed} of {piece.spec.name}{about(leaf)}.{instead} {advice}")
+            raise ValueError(
+                f"`source` lacks {needed} of {piece.traits.name}{about(leaf)}.{instead} {advice}"
+            )
         if len(set(donors.values())) > 1 and not missing:
             raise ValueError(
                 f"`mu`{about(leaf)} is ambiguous: `source` has its transformations in another order."
@@ -102,7 +104,7 @@ class MomentCarrier:
     def _twin(self, piece: Piece, leaf: Path | None) -> Piece | None:
         """For a stage without moments to go by."""
         ours, theirs = (
-            [other for other in pieces.at(Role.MOMENTS, leaf) if other.spec.name == piece.spec.name]
+            [other for other in pieces.at(Role.MOMENTS, leaf) if other.traits.name == piece.traits.name]
             for pieces in (self._target, self._source)
         )
         if leaf is None:
@@ -115,7 +117,7 @@ class MomentCarrier:
             [
                 p
                 for p in pieces.of(Role.MOMENTS)
-                if p.spec.name == piece.spec.name and self._names[leaf] in p.by_name
+                if p.traits.name == piece.traits.name and self._names[leaf] in p.by_name
             ]
             for pieces in (self._target, self._source)
         )
@@ -130,7 +132,7 @@ class MomentCarrier:
         found = found or {leaf: self._twin(piece, leaf) for leaf in places(piece)}
         donors = {leaf: donor for leaf, donor in found.items() if donor is not None}
         if not donors:
-            if not held and piece.is_known and not piece.spec.curvature:
+            if not held and piece.is_known and not piece.traits.curvature:
                 fill(piece.cell("count"), self._clock.steps(piece))
             return
         _require_own_group(piece, {leaf for leaf in held if leaf in self._names} - donors.keys(), donors)
@@ -144,11 +146,11 @@ class MomentCarrier:
 
     def require_same_matrices(self) -> None:
         """optax's Muon takes every leaf of rank 2 for a matrix, and no other. Ours goes by names too."""
-        was = held_by(piece for piece in self._source.all if piece.spec is OPTAX_MUON)
-        muons = {piece.where[:-1] for piece in self._target.all if piece.spec is SPECS[NeuronState]}
+        was = held_by(piece for piece in self._source.all if piece.traits is OPTAX_MUON)
+        muons = {piece.where[:-1] for piece in self._target.all if piece.traits is TRAITS[NeuronState]}
         halves = [piece for piece in self._target.of(Role.MOMENTS) if was and piece.where[:-1] in muons]
         now, trained = (
-            held_by(p for p in halves if p.spec.name == "momentum"),
+            held_by(p for p in halves if p.traits.name == "momentum"),
             held_by(self._source.of(Role.MOMENTS)),
         )
         lost, gained = (held_by(halves) - now) & was, (now & trained) - was
@@ -162,13 +164,13 @@ class MomentCarrier:
 
     def require_all_understood(self) -> None:
         """Without knowing what a stage does, we cannot say that the run goes on without it."""
-        kinds = {piece.spec.name for piece in self._target.all}
+        kinds = {piece.traits.name for piece in self._target.all}
         for piece in self._source.of(Role.MOMENTS):
             if piece.is_known:
                 continue
             for leaf in sorted(piece.leaves):
-                ours = {other.spec.name for other in self._target.at(Role.MOMENTS, leaf)}
-                if piece.spec.name not in (ours if piece.trees else kinds) and (ours or not piece.trees):
+                ours = {other.traits.name for other in self._target.at(Role.MOMENTS, leaf)}
+                if piece.traits.name not in (ours if piece.trees else kinds) and (ours or not piece.trees):
                     raise ValueError(
                         f"`source` has {piece}{about(leaf) if piece.trees else ''}, which `tx` has no place"
                         " for. Pass the optimizer's entry of a checkpoint, or the part of a state that should"
@@ -192,12 +194,12 @@ def _require_own_group(piece: Piece, new: Set[Path], donors: Mapping[Path | None
 def _carry_scalars(piece: Piece, donors: Mapping[Path | None, Piece]) -> None:
     distinct = {donor: leaf for leaf, donor in donors.items()}
     for path, cell in piece.arrays.items():
-        if path[0] in piece.spec.by_leaf_name or not all(path in donor.arrays for donor in distinct):
+        if path[0] in piece.traits.by_leaf_name or not all(path in donor.arrays for donor in distinct):
             continue  # optax's Muon also keeps its coefficients, which others lack.
         arrays = [(leaf, donor.arrays[path]) for donor, leaf in distinct.items()]
         if len(arrays) > 1:
             agreed(name_of(path), [(leaf, _comparable(old.array)) for leaf, old in arrays])
-        carry(Stored(arrays[0][1]), Stored(cell), f"`{name_of(path)}` of {piece.spec.name}")
+        carry(Stored(arrays[0][1]), Stored(cell), f"`{name_of(path)}` of {piece.traits.name}")
 
 
 def _comparable(array: jax.Array) -> object:
@@ -208,7 +210,7 @@ def _comparable(array: jax.Array) -> object:
 def _carry_leaf(donor: Piece, piece: Piece, leaf: Path, factors: Mapping[tuple[Piece, str], float]) -> None:
     for field in _fields(piece, leaf):
         old, new, what = donor.trees[field][leaf], piece.trees[field][leaf], f"`{field}`{about(leaf)}"
-        is_squares = piece.spec.moments.get(field, Moment()).squares
+        is_squares = piece.traits.moments.get(field, Moment()).squares
         # optax gives squares their parameter's dtype.
         if is_squares and jnp.iscomplexobj(old.whole.array) and old.shape == new.shape:
             old = Stored(Cell(load(old, new.cell.array).real))
@@ -224,7 +226,7 @@ def _carry_seen(donor: Piece, piece: Piece, leaf: Path) -> None:
         carry(was, seen, f"`seen`{about(leaf)}")
     elif seen:
         fill(seen.cell, jnp.full_like(seen.cell.array, donor.number("count") > 0))
-    elif was and piece.spec.name == donor.spec.name and donor.number("count"):
+    elif was and piece.traits.name == donor.traits.name and donor.number("count"):
         rows = load(was, piece.trees["mu"][leaf].cell.array)
         if not jax.device_get(rows.all()):
             raise ValueError(
@@ -234,10 +236,10 @@ def _carry_seen(donor: Piece, piece: Piece, leaf: Path) -> None:
 
 
 def _carry_by_name(donor: Piece, piece: Piece, leaf: Path, name: str | None) -> None:
-    if not piece.spec.by_leaf_name:
+    if not piece.traits.by_leaf_name:
         return
     theirs, ours = (each.by_name.get(name, {}) for each in (donor, piece))
-    if theirs.keys() != ours.keys() and "bases" not in piece.spec.by_leaf_name:
+    if theirs.keys() != ours.keys() and "bases" not in piece.traits.by_leaf_name:
         old, new = (sorted(path[-1] for path in table) for table in (theirs, ours))
         raise ValueError(f"the `statistics`{about(leaf)} are {old} in `source`, but {new} in `tx`. {_ANEW}")
     if theirs.keys() != ours.keys():

@@ -13,7 +13,7 @@ import optax
 
 from optax_extras._base.checks import brief
 from optax_extras._base.types import Path
-from optax_extras._state import SPECS, Moment, Role, StateSpec
+from optax_extras._state import TRAITS, Moment, Role, Traits
 from optax_extras._state.optax_states import OPTAX_MUON
 from optax_extras._switching.arrays import Stored
 from optax_extras._switching.outline import Branch, Cell, Outline, by_path, is_array, name_of
@@ -21,8 +21,8 @@ from optax_extras._switching.outline import Branch, Cell, Outline, by_path, is_a
 
 @dataclasses.dataclass(eq=False)
 class Piece:
-    spec: StateSpec
-    # If not, its `spec` is a guess, and it matches only a piece that keeps the same fields.
+    traits: Traits
+    # If not, its `traits` are a guess, and it matches only a piece that keeps the same fields.
     is_known: bool
     where: Path
     # The pieces that enclose it.
@@ -34,57 +34,57 @@ class Piece:
     leaves: Set[Path] = frozenset()
 
     def __str__(self) -> str:
-        return f"{self.spec.name} at '{name_of(self.where)}'" if self.where else self.spec.name
+        return f"{self.traits.name} at '{name_of(self.where)}'" if self.where else self.traits.name
 
     @functools.cached_property
     def by_name(self) -> dict[str | None, dict[Path, Cell]]:
         """The arrays that its tables hold under each leaf's name."""
         tables: dict[str | None, dict[Path, Cell]] = {}
         for path, cell in self.arrays.items():
-            if path[0] in self.spec.by_leaf_name and len(path) > 1:
+            if path[0] in self.traits.by_leaf_name and len(path) > 1:
                 tables.setdefault(path[1], {})[path] = cell
         return tables
 
     def has(self, field: str) -> bool:
         """Here and below, a field goes by our name for it, whichever library's state this is."""
-        return (self.spec.field(field),) in self.arrays
+        return (self.traits.field(field),) in self.arrays
 
     def cell(self, field: str, *path: str) -> Cell:
-        return self.arrays[(self.spec.field(field), *path)]
+        return self.arrays[(self.traits.field(field), *path)]
 
     def number(self, *path: str) -> Any:
         return np.asarray(jax.device_get(self.cell(*path).array)).item()
 
 
-_SPECS = collections.ChainMap(SPECS, {optax.contrib.MuonState: OPTAX_MUON})
+_TRAITS = collections.ChainMap(TRAITS, {optax.contrib.MuonState: OPTAX_MUON})
 
 
 def _inner_fields() -> set[str]:
     """The fields that hold other stages' states. `optax.inject_hyperparams` has one for its schedules."""
-    return {"hyperparams_states", *(spec.inner for spec in SPECS.values() if spec.role)}
+    return {"hyperparams_states", *(traits.inner for traits in TRAITS.values() if traits.role)}
 
 
-def _by_fields(fields: Set[str]) -> StateSpec | None:
+def _by_fields(fields: Set[str]) -> Traits | None:
     """The smallest declared state that has these fields, and needs no other; among equals, optax's."""
     inner = _inner_fields()
     fitting = [
-        ((len(kind._fields), spec.ours), spec)
-        for kind, spec in _SPECS.items()
-        if spec.role and set(kind._fields) - {*inner, *spec.optional} <= fields <= set(kind._fields)
+        ((len(kind._fields), traits.ours), traits)
+        for kind, traits in _TRAITS.items()
+        if traits.role and set(kind._fields) - {*inner, *traits.optional} <= fields <= set(kind._fields)
     ]
     return min(fitting, key=lambda pair: pair[0])[1] if fitting else None
 
 
-def _declaration(node: Branch) -> StateSpec | None:
+def _known_traits(node: Branch) -> Traits | None:
     """What `node` is: by its type, or in a checkpoint by its fields."""
-    if node.kind in _SPECS:
-        return _SPECS[node.kind] if _SPECS[node.kind].role else None
+    if node.kind in _TRAITS:
+        return _TRAITS[node.kind] if _TRAITS[node.kind].role else None
     if "count" in node.fields and not is_array(node.fields["count"]):  # It is the name of a stage.
         return None
-    spec = _by_fields(node.fields.keys())
+    traits = _by_fields(node.fields.keys())
     # Other libraries have their own types for optax's Adam, momentum and schedule, but for nothing else.
-    is_common = spec is not None and not spec.ours and spec.role in (Role.MOMENTS, Role.SCHEDULE)
-    return spec if is_common or not issubclass(node.kind, tuple) else None
+    is_common = traits is not None and not traits.ours and traits.role in (Role.MOMENTS, Role.SCHEDULE)
+    return traits if is_common or not issubclass(node.kind, tuple) else None
 
 
 class Pieces:
@@ -97,10 +97,10 @@ class Pieces:
         self._by_leaf: dict[tuple[Role | None, Path | None], list[Piece]] = collections.defaultdict(list)
         for piece in self.all:
             for leaf in places(piece):
-                self._by_leaf[piece.spec.role, leaf].append(piece)
+                self._by_leaf[piece.traits.role, leaf].append(piece)
 
     def of(self, role: Role) -> list[Piece]:
-        return [piece for piece in self.all if piece.spec.role is role]
+        return [piece for piece in self.all if piece.traits.role is role]
 
     def at(self, role: Role | None, leaf: Path | None) -> list[Piece]:
         """Those that serve `leaf`, or for `None` those that serve no leaf."""
@@ -152,10 +152,10 @@ class Pieces:
 
     def _piece(self, node: Branch, where: Path, around: tuple[Piece, ...]) -> Piece | None:
         """`None` for a mere container, such as a chain."""
-        if (spec := (known := _declaration(node))) is not None:
-            trees = {name: node.fields[name] for name in spec.trees if name in node.fields}
+        if (traits := (known := _known_traits(node))) is not None:
+            trees = {name: node.fields[name] for name in traits.trees if name in node.fields}
             others = {name: c for name, c in node.fields.items() if name not in (*trees, *self._inner)}
-            for field in (field for field, moment in spec.moments.items() if moment.by_name):
+            for field in (field for field, moment in traits.moments.items() if moment.by_name):
                 if isinstance(named := trees.pop(field, None), Branch):
                     trees |= {f"{field}/{name}": tree for name, tree in named.fields.items()}
         else:
@@ -165,10 +165,10 @@ class Pieces:
                 return None
             is_lookalike = issubclass(node.kind, tuple) and _by_fields(node.fields.keys())
             by_contents = f"a state with ({', '.join(sorted({*trees, *others}))})"
-            spec = StateSpec(Role.MOMENTS, node.kind.__name__ if is_lookalike else by_contents)
+            traits = Traits(Role.MOMENTS, node.kind.__name__ if is_lookalike else by_contents)
         arrays = {(name, *path): cell for name, c in others.items() for path, cell in by_path(c).items()}
-        stored = {name: self._tree(tree, spec.moments.get(name)) for name, tree in trees.items()}
-        piece = Piece(spec, known is not None, where, around, stored, arrays)
+        stored = {name: self._tree(tree, traits.moments.get(name)) for name, tree in trees.items()}
+        piece = Piece(traits, known is not None, where, around, stored, arrays)
         piece.leaves = frozenset(held_by([piece]))
         return piece
 
@@ -176,17 +176,17 @@ class Pieces:
         """A count is still a count, although a parameter may have its path."""
         found = {} if field in (*self._inner, "inner_states") else self._tree(node)
         fitting = [leaf in self._leaves and stored.holds_floats for leaf, stored in found.items()]
-        return any(fitting) and (all(fitting) or isinstance(node, Cell) or _declaration(node) is None)
+        return any(fitting) and (all(fitting) or isinstance(node, Cell) or _known_traits(node) is None)
 
     def _tree(self, node: Outline, declared: Moment | None = None) -> dict[Path, Stored]:
-        for kind, spec in SPECS.items():
-            if spec.packing and isinstance(node, Branch) and node.fields.keys() == set(kind._fields):
+        for kind, traits in TRAITS.items():
+            if traits.packing and isinstance(node, Branch) and node.fields.keys() == set(kind._fields):
                 codes, scales = (by_path(node.fields[name], self._leaves) for name in kind._fields)
                 coded = {
-                    leaf: Stored(cell, scales.get(leaf), spec.packing, declared)
+                    leaf: Stored(cell, scales.get(leaf), traits.packing, declared)
                     for leaf, cell in codes.items()
                 }
-                are_codes = (stored.dtype in spec.packing.dtypes for stored in coded.values())
+                are_codes = (stored.dtype in traits.packing.dtypes for stored in coded.values())
                 if codes.keys() == scales.keys() and all(are_codes):
                     return coded
         return {leaf: Stored(cell) for leaf, cell in by_path(node, self._leaves).items()}
@@ -238,7 +238,7 @@ def counterpart(
 
 def counterparts(piece: Piece, source: Pieces, target: Pieces, field: str) -> dict[Path | None, Piece]:
     """The wrapper that goes with `piece`, for each of its leaves that has one in `source`."""
-    role = piece.spec.role
+    role = piece.traits.role
     found = {
         leaf: counterpart(piece, target.at(role, leaf), source.at(role, leaf), field, leaf)
         for leaf in places(piece)
@@ -248,11 +248,11 @@ def counterparts(piece: Piece, source: Pieces, target: Pieces, field: str) -> di
 
 def twins(piece: Piece, source: Pieces, target: Pieces) -> list[Piece]:
     """For what may as well start anew: the stages in its place, for those leaves where that is plain."""
-    role, found = piece.spec.role, []
-    name = piece.spec.name if role in (Role.RECORD, Role.STATISTICS) else None
+    role, found = piece.traits.role, []
+    name = piece.traits.name if role in (Role.RECORD, Role.STATISTICS) else None
     for leaf in places(piece):
         ours, theirs = (
-            [other for other in pieces.at(role, leaf) if name in (None, other.spec.name)]
+            [other for other in pieces.at(role, leaf) if name in (None, other.traits.name)]
             for pieces in (target, source)
         )
         if len(ours) == len(theirs):

@@ -17,7 +17,7 @@ def carry_records(piece: Piece, source: Pieces, target: Pieces) -> None:
     found = twins(piece, source, target)
     for path, cell in piece.arrays.items():
         for old in [twin.arrays[path] for twin in found if path in twin.arrays][:1]:
-            if np.shape(old.array) == np.shape(cell.array) or piece.spec.role is Role.STATISTICS:
+            if np.shape(old.array) == np.shape(cell.array) or piece.traits.role is Role.STATISTICS:
                 carry(Stored(old), Stored(cell), f"`{path[0]}` for '{name_of(path[1:])}'")
     for field, tree in piece.trees.items():
         olds = collections.ChainMap(*(twin.trees.get(field, {}) for twin in found))
@@ -63,7 +63,7 @@ def carry_loss_scale(piece: Piece, source: Pieces, target: Pieces) -> None:
 def _predecessors(piece: Piece, source: Pieces, target: Pieces) -> list[Piece]:
     """Pairs from the inside out. The outermost also takes over those that are left, innermost first."""
     for leaf in places(piece):
-        ours, theirs = (pieces.at(piece.spec.role, leaf)[::-1] for pieces in (target, source))
+        ours, theirs = (pieces.at(piece.traits.role, leaf)[::-1] for pieces in (target, source))
         if theirs:
             depth = ours.index(piece)
             return theirs[depth:] if piece is ours[-1] else theirs[depth : depth + 1]

@@ -65,7 +65,7 @@ def as_source_holds_them(
 
 
 def _check_counts(piece: Piece) -> None:
-    for field in filter(piece.has, map(piece.spec.field, ("count", "mini_step"))):
+    for field in filter(piece.has, map(piece.traits.field, ("count", "mini_step"))):
         if shape := np.shape(piece.cell(field).array):
             raise ValueError(
                 f"`{field}` of {piece} must be one number, but has shape {shape}. If `pmap` has replicated"

@@ -28,8 +28,8 @@ def _beside(weight: Any, array: jax.Array, leaf: Path) -> jax.Array:
 
 
 def _format(piece: Piece) -> WeightFormat:
-    assert piece.spec.weights is not None
-    return piece.spec.weights
+    assert piece.traits.weights is not None
+    return piece.traits.weights
 
 
 def _kept(piece: Piece, leaf: Path) -> tuple[str, Stored]:

@@ -159,7 +159,7 @@ class _Survey:
 def _lost_steps(survey: _Survey, params: PyTree, state: PyTree) -> Iterator[str]:
     """What an opaque stage hides shows only in the state, which does not say for which leaves."""
     seen = any(facts["learning_rate"] and not facts["revealed"] for facts in survey.facts.values())
-    hides_ours = not seen and find(state, lambda spec: spec.weights) + find(state, ScheduleState)
+    hides_ours = not seen and find(state, lambda traits: traits.weights) + find(state, ScheduleState)
 
     def is_at_risk(entry: paths.Entry) -> bool:
         facts = survey.facts[entry.path]

@@ -10,7 +10,7 @@ import optax
 from optax_extras._base.checks import errors_from
 from optax_extras._base.types import PyTree
 from optax_extras._interop.opaque import node_of
-from optax_extras._state import SPECS, Place, walk
+from optax_extras._state import TRAITS, Place, walk
 from optax_extras._views.next_step import Metric, next_step
 
 _Records: TypeAlias = dict[Metric, jax.Array]
@@ -31,11 +31,11 @@ def _side_by_side(parts: Sequence[Place], *, chained: bool = False) -> _Records:
 
 
 def _records(place: Place) -> _Records:
-    if not (spec := place.spec).ours:
+    if not (traits := place.traits).ours:
         return _side_by_side(place.inside(), chained=type(place.node) is tuple)
-    records = _side_by_side([p._replace(field="masked") for p in place.inside() if p.field == spec.inner])
+    records = _side_by_side([p._replace(field="masked") for p in place.inside() if p.field == traits.inner])
     inside = {key.name: value for key, value in records.items() if key == Metric(key.name)}
-    for name, value in (spec.report(place.node, inside) if spec.report else {}).items():
+    for name, value in (traits.report(place.node, inside) if traits.report else {}).items():
         by_leaf = {(leaf,): v for leaf, v in value.items()} if isinstance(value, dict) else {(): value}
         records |= {Metric(name, leaf): array for leaf, array in by_leaf.items()}
     return records
@@ -44,11 +44,11 @@ def _records(place: Place) -> _Records:
 def _has_lost_its_types(state: PyTree) -> bool:
     """Whether it holds no state that we know, but a dict with the fields of one."""
     places = list(walk(state))
-    return not any(type(place.node) in SPECS for place in places) and any(
-        set(kind._fields) - {spec.inner, *spec.optional} <= set(place.node) <= set(kind._fields)
+    return not any(type(place.node) in TRAITS for place in places) and any(
+        set(kind._fields) - {traits.inner, *traits.optional} <= set(place.node) <= set(kind._fields)
         for place in places
         if isinstance(place.node, Mapping) and place.node
-        for kind, spec in SPECS.items()
+        for kind, traits in TRAITS.items()
     )
 
 

@@ -14,7 +14,7 @@ from optax_extras._engine.factories import ScheduledCall, steps_taken
 from optax_extras._engine.rates import Rates
 from optax_extras._engine.stage import Pipeline
 from optax_extras._stages.descent import ScheduleState
-from optax_extras._state import Role, find, outermost, spec_of, unboxed, walk
+from optax_extras._state import Role, find, outermost, traits_of, unboxed, walk
 from optax_extras._tree import paths
 from optax_extras._tree.layerwise import LayerwiseDecay
 from optax_extras._tree.options import is_function
@@ -35,10 +35,10 @@ def _trained_tree(state: PyTree) -> PyTree:
     """The shapes of the leaves that an optimizer steps, from its moments; `None` if it has none."""
     trees: list[PyTree] = []
     for place in walk(state):
-        spec = place.holder_spec
-        if spec.ours and not spec.curvature and (moment := spec.moments.get(place.field)):
+        traits = place.holder_traits
+        if traits.ours and not traits.curvature and (moment := traits.moments.get(place.field)):
             trees += place.node.values() if moment.by_name else [place.node]
-    trees = [tree[0] if spec_of(tree).packing else tree for tree in trees]  # Codes have the leaves' shapes.
+    trees = [tree[0] if traits_of(tree).packing else tree for tree in trees]  # Codes have the leaves' shapes.
     # Muon has two trees, each with holes for the other's leaves.
     shapes = {e.path: np.shape(e.value) for tree in trees for e in paths.leaves(tree)}
 
@@ -81,10 +81,10 @@ def _counts_in(state: PyTree) -> Iterator[Any]:
     """For stages that we cannot see: the innermost counts, unless they are of estimates or of calls."""
 
     for place in outermost(
-        state, lambda p: "count" in getattr(p.node, "_fields", ()) and not p.spec.curvature
+        state, lambda p: "count" in getattr(p.node, "_fields", ()) and not p.traits.curvature
     ):
         inside = getattr(place.node, "inner_state", ())
-        is_of_steps = place.spec.role is Role.AVERAGE or not find(inside, lambda spec: spec.stepped)
+        is_of_steps = place.traits.role is Role.AVERAGE or not find(inside, lambda traits: traits.stepped)
         yield from list(_counts_in(inside)) or ([place.node.count] if is_of_steps else [])
 
 

@@ -121,7 +121,7 @@ class Accumulate(Wrapper):
             raise ValueError(
                 "`tx` is weighted, and would get only the last call's weight. Pass `weighted=True`."
             )
-        ours = find(inner_state, lambda spec: spec.curvature)
+        ours = find(inner_state, lambda traits: traits.curvature)
         curved = ours or any(names_argument(node, "hessian_diag") for node, _ in inside)
         dtype = np.result_type(np.float32, *{real_dtype(dtype_of(entry.value)) for entry in leaves.entries})
         zeros = [leaves.scalar(0, dtype) for _ in range(4)]

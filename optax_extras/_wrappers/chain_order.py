@@ -13,7 +13,7 @@ from optax_extras._base.types import Path, PyTree
 from optax_extras._engine import Context, Node
 from optax_extras._interop import hidden_scales
 from optax_extras._stages.clipping import ClipByGlobalNormState
-from optax_extras._state import Role, find, spec_of
+from optax_extras._state import Role, find, traits_of
 from optax_extras._tree import paths
 
 
@@ -78,7 +78,7 @@ def require_no_clip(
     call: Call, later: Sequence[PyTree], place: int, params: PyTree, context: Context
 ) -> None:
     """A link that has left `hessian_diag` as it was must not clip the gradient of a `later` reader of it."""
-    if find(call.state, ClipByGlobalNormState) and (readers := find(later, lambda spec: spec.curvature)):
+    if find(call.state, ClipByGlobalNormState) and (readers := find(later, lambda traits: traits.curvature)):
         changed = _changed_by(call, params, context)
         if changed - paths.hidden_from(readers, changed):
             raise ValueError(
@@ -93,16 +93,20 @@ def require_final_updates(earlier: Sequence[Call], call: Call, params: PyTree, c
     wrappers = (
         (each, wrapper)
         for each in earlier
-        for wrapper in find(each.state, lambda spec: spec.role is Role.AVERAGE or spec.weights)
+        for wrapper in find(each.state, lambda traits: traits.role is Role.AVERAGE or traits.weights)
     )
     for each, wrapper in wrappers:
         changed = _changed(call.given, call.returned)
-        if spec_of(wrapper).weights:
+        if traits_of(wrapper).weights:
             changed.intersection_update(context.held.halves(paths.entries(params)))
             changed &= _changed_by(each, params, context) if changed else changed
         changed -= paths.hidden_from(wrapper, changed)
         if changed and (changed := changed & _changed_by(call, params, context)):
-            name = "with_stochastic_rounding" if spec_of(wrapper).role is Role.SEED else spec_of(wrapper).name
+            name = (
+                "with_stochastic_rounding"
+                if traits_of(wrapper).role is Role.SEED
+                else traits_of(wrapper).name
+            )
             raise ValueError(
                 f"link {len(earlier)} changes the update of '{'/'.join(min(changed)) or '<root>'}', but"
                 f" `{name}` before it has already decided where that weight goes. Put the"

@@ -11,16 +11,16 @@ from optax_extras._base.checks import errors_from
 from optax_extras._base.types import PyTree
 from optax_extras._numerics.dtypes import is_half, widened
 from optax_extras._sharding.placement import readable
-from optax_extras._state import SPECS, find, outermost
+from optax_extras._state import TRAITS, find, outermost
 from optax_extras._tree import paths
 
 
 def _kept(state: PyTree) -> Iterator[tuple[paths.Entry, Any]]:
     """What the outermost formats keep for each weight, and its reader: any further in keep nothing."""
-    for place in outermost(state, lambda place: place.spec.weights):
-        for field in place.spec.like_params:
+    for place in outermost(state, lambda place: place.traits.weights):
+        for field in place.traits.like_params:
             found = paths.entries(getattr(place.node, field))
-            yield from ((entry, place.spec.weights) for entry in found if not paths.is_absent(entry.value))
+            yield from ((entry, place.traits.weights) for entry in found if not paths.is_absent(entry.value))
 
 
 @errors_from("get_master_weights")
@@ -41,10 +41,12 @@ def get_master_weights(state: PyTree, params: PyTree) -> PyTree:
         >>> float(params), float(ox.get_master_weights(state, params))
         (1.0, 0.9990234375)
     """
-    if isinstance(state, optax.GradientTransformation) or find(params, lambda spec: spec.ours):
+    if isinstance(state, optax.GradientTransformation) or find(params, lambda traits: traits.ours):
         raise TypeError("the arguments must be the optimizer's state, and then the parameters.")
-    fields = {field for spec in SPECS.values() if spec.weights for field in spec.like_params}
-    if not find(state, lambda spec: spec.weights) and any(fields & {*e.path} for e in paths.entries(state)):
+    fields = {field for traits in TRAITS.values() if traits.weights for field in traits.like_params}
+    if not find(state, lambda traits: traits.weights) and any(
+        fields & {*e.path} for e in paths.entries(state)
+    ):
         raise TypeError(
             "`state` is plain dicts, which do not say what they hold. Pass the optimizer's own state, such as"
             " `optimizer.opt_state`, and restore a checkpoint into the result of `tx.init`."

@@ -153,7 +153,7 @@ class SkipNonfinite(Wrapper):
 
         for node, seen in inside:
             look(node, seen)
-        if any(node.is_opaque for node, _ in inside) and find(state.inner_state, lambda spec: spec.ours):
+        if any(node.is_opaque for node, _ in inside) and find(state.inner_state, lambda traits: traits.ours):
             with contextlib.suppress(Exception):  # Not every `init` can be traced, but its step may be.
                 self.visit(look, step.tree, step.context)
         return next((scale for scale in scales if not is_zero(scale - 1)), 1.0), specs

@@ -20,7 +20,7 @@ from optax_extras._numerics.averages import log_decay
 from optax_extras._numerics.dtypes import cast, is_half, is_inexact, like, widened
 from optax_extras._sharding.placement import readable, split_like
 from optax_extras._sharding.splits import on_any_device
-from optax_extras._state import Role, find, spec_of, state_type, unboxed
+from optax_extras._state import Role, find, state_type, traits_of, unboxed
 from optax_extras._tree import paths
 from optax_extras._tree.rows import SparseRows
 from optax_extras._wrappers.exported_weights import get_master_weights, precise_weights
@@ -40,8 +40,8 @@ class WeightAverageState(NamedTuple):
 
 def _took_a_step(step: Step, old: PyTree, new: PyTree) -> jax.Array | None:
     """Whether nothing inside held this call back, or a weight moved all the same. `None` if nothing can."""
-    pairs = zip(*(find(state, lambda spec: spec.stepped) for state in (old, new)), strict=True)
-    if not (signs := [jnp.asarray(test(a, b)) for a, b in pairs if (test := spec_of(b).stepped)]):
+    pairs = zip(*(find(state, lambda traits: traits.stepped) for state in (old, new)), strict=True)
+    if not (signs := [jnp.asarray(test(a, b)) for a, b in pairs if (test := traits_of(b).stepped)]):
         return None
     stepped = functools.reduce(jnp.logical_or, [u.any() for u in step.updates], jnp.stack(signs).all())
     return on_any_device(stepped)

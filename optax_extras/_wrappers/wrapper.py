@@ -47,7 +47,7 @@ class Wrapper(Stage):
 
     def finish(self, step: Step, state: Any) -> PyTree:
         # Updates from a weight format must stay in float32, or they miss their target.
-        aimed, dtypes = find(state, lambda spec: spec.weights), step.result_dtypes
+        aimed, dtypes = find(state, lambda traits: traits.weights), step.result_dtypes
         return step.result(list(map(at_least_float32, dtypes)) if aimed else dtypes, fusion.cast_after_select)
 
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:

@@ -11,7 +11,7 @@ from jax import lax
 from optax_extras._base.types import AxisNames
 from optax_extras._numerics.dtypes import at_least_float32, cast
 from optax_extras._sharding.splits import sum_over_devices
-from optax_extras._xla.tracing import kernel
+from optax_extras._xla.tracing import traced_once
 
 
 def product(
@@ -61,7 +61,7 @@ def _in_three_passes_jvp(axes: Any, primals: Any, tangents: Any) -> tuple[jax.Ar
     return in_three_passes(*primals, axes), tangent
 
 
-@kernel
+@traced_once
 def contract(x: jax.Array, y: jax.Array, axes: Any) -> jax.Array:
     """`tensordot` to at least five digits. Full float32 would leave an accelerator's tensor cores idle."""
     full, quick = (functools.partial(way, x, y, axes) for way in (_in_full, in_three_passes))

@@ -15,7 +15,7 @@ from optax_extras._numerics.dtypes import abs_squared, cast
 from optax_extras._sharding.placement import explicit_sharding, vary_over, varying_axes
 from optax_extras._tree.stacks import other_axes
 from optax_extras._xla.fusion import LARGE, computed_once, is_alone
-from optax_extras._xla.tracing import kernel
+from optax_extras._xla.tracing import traced_once
 
 # The terms in a block of a sum, by what it takes to get one. The partial sums need scratch memory,
 # so long blocks are lean; but a long block of long formulas is no longer vectorised.
@@ -46,7 +46,7 @@ def _sum_fused_jvp(axis: int, primals: Any, tangents: Any) -> tuple[jax.Array, j
     return _sum_fused(primals[0], axis), tangents[0].sum(axis)
 
 
-@kernel
+@traced_once
 def _sum_of_squares(array: jax.Array, stacked: Axes, axis: int | None = None, block: int = 1) -> jax.Array:
     squares = abs_squared(array)
     if axis is not None:
@@ -180,6 +180,6 @@ def for_each_leaf(
     return [results[index] for index in range(len(leaves))]
 
 
-@kernel
+@traced_once
 def _once(formula: Callable[..., jax.Array], norms: Sequence[jax.Array], shared: Any) -> jax.Array:
     return computed_once(formula(*norms, *shared))

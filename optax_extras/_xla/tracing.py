@@ -14,7 +14,7 @@ from optax_extras._sharding.placement import vary_over, zeros_of
 T = TypeVar("T")
 
 
-def kernel(function: Callable[..., T]) -> Callable[..., T]:
+def traced_once(function: Callable[..., T]) -> Callable[..., T]:
     """Traces `function` once for each shape, not once for each leaf. All but arrays stay constants."""
 
     @functools.wraps(function, assigned=("__name__",))

@@ -28,7 +28,7 @@ from optax_extras._stages.descent import Decay, DecayAfterStep
 from optax_extras._state import Moment, Role, state_type
 from optax_extras._tree.options import Option, StackedOption
 from optax_extras._tree.stacks import lengths, other_axes
-from optax_extras._xla.tracing import kernel, same_unless
+from optax_extras._xla.tracing import same_unless, traced_once
 
 _LARGEST_RATIO = 10.0
 # How much larger the error of an accelerator's product is than that of float32's rounding.
@@ -145,7 +145,7 @@ class RotatedAdam(LayerRule):
         return _without_bases(self, t, stack.arrays)
 
 
-@kernel
+@traced_once
 def _without_bases(rule: RotatedAdam, t: jax.Array, arrays: Arrays) -> Arrays:
     with jax.numpy_dtype_promotion("standard"):
         return rule.on_layer(t, 0.0, arrays)

@@ -14,9 +14,9 @@ from optax_extras._formats.eight_bits.blocks import Blocks, blocks_of
 from optax_extras._formats.eight_bits.codes import CURVATURE, EITHER, Code, code_for
 from optax_extras._numerics.dtypes import cast
 from optax_extras._sharding.placement import split_like
-from optax_extras._state.spec import Packing
+from optax_extras._state.traits import Packing
 from optax_extras._xla import fusion
-from optax_extras._xla.tracing import kernel
+from optax_extras._xla.tracing import traced_once
 
 
 class EightBitSlot(Slot):
@@ -60,14 +60,14 @@ def _refuse_derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Arra
     )
 
 
-@kernel
+@traced_once
 def nearest_codes(value: jax.Array, code: Code, blocks: Blocks) -> tuple[jax.Array, jax.Array]:
     value = fusion.unfolded(value)
     scales = blocks.reduce(value, code.scales_of)
     return code.encode(value, blocks.broadcast(scales, value), 0.5), scales
 
 
-@kernel
+@traced_once
 def _decoded(codes: jax.Array, scales: jax.Array) -> jax.Array:
     blocks: Any = blocks_of(codes.shape)
     code = CURVATURE if codes.dtype == np.int8 else EITHER  # These also read the other code of their dtype.

@@ -83,7 +83,7 @@ class Packing(NamedTuple):
     scales_shape: Callable[[tuple[int, ...]], tuple[int, ...] | None]
 
 
-class StateSpec(NamedTuple):
+class Traits(NamedTuple):
     """A field that is not named here is a plain array, such as a count, and keeps its precision."""
 
     role: Role | None = None
@@ -123,24 +123,24 @@ class StateSpec(NamedTuple):
         return self.aliases.get(ours, ours)
 
 
-SPECS: dict[Any, StateSpec] = {}
-_UNDECLARED = StateSpec()
+TRAITS: dict[Any, Traits] = {}
+_UNDECLARED = Traits()
 
 
-def spec_of(node: Any) -> StateSpec:
-    return SPECS.get(type(node), _UNDECLARED)
+def traits_of(node: Any) -> Traits:
+    return TRAITS.get(type(node), _UNDECLARED)
 
 
 def state_type(role: Role | None, name: str, **facts: Any) -> Callable[[T], T]:
-    """Declares a named tuple as one of our states. `facts` are the other fields of `StateSpec`."""
-    spec = StateSpec(role, name, ours=True, lists_all_moments=True, **facts)
+    """Declares a named tuple as one of our states. `facts` are the other fields of `Traits`."""
+    traits = Traits(role, name, ours=True, lists_all_moments=True, **facts)
 
     def declare(kind: Any) -> Any:
-        if role is None and spec.packing is None:  # `migrate` would pass over its moments.
+        if role is None and traits.packing is None:  # `migrate` would pass over its moments.
             raise TypeError(f"{kind.__name__} needs a role, or a `packing` if it holds codes and scales.")
-        if unknown := {*spec.trees, *spec.by_leaf_name, *spec.optional}.difference(kind._fields):
+        if unknown := {*traits.trees, *traits.by_leaf_name, *traits.optional}.difference(kind._fields):
             raise TypeError(f"{kind.__name__} has no fields {sorted(unknown)}.")
-        SPECS[kind] = spec
+        TRAITS[kind] = traits
         copyreg.pickle(kind, lambda state: (PublicName(kind.__name__), tuple(state)))
         return kind
 
