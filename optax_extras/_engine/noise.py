@@ -88,8 +88,9 @@ class Noise(NamedTuple):
         place = functools.reduce(operator.add, [*indices, self.stream])
         for index in indices[:-1]:
             place = place * _GOLDEN + index
-        place = place if model.ndim > 1 else place * _GOLDEN
-        return (place ^ (place >> 15) ^ self.seed) * self.multiplier
+        # With the seed any later, elements whose places differ in few bits would round alike at every step.
+        mixed = (place ^ self.seed) * _GOLDEN
+        return (mixed ^ (mixed >> 15)) * self.multiplier
 
     def uniform(self, model: jax.Array, bits: int) -> jax.Array:
         """For each element of `model`, the middle of one of 2^`bits` equal parts of the range 0 to 1."""

@@ -45,6 +45,17 @@ def test_roundings_are_unrelated_between_neighbours_steps_leaves_and_draws(shape
     assert np.linalg.norm(noise.reshape(256, 256) - 0.5, 2) < 1.1 * 32 / 12**0.5
 
 
+@pytest.mark.parametrize("shape", [(1024,), (32, 32), (256, 4), (4, 16, 16)])
+@pytest.mark.parametrize("draw", range(3))
+def test_no_two_elements_and_no_two_steps_round_alike(shape, draw):
+    def rounds_up(count):
+        return Noise.of(seed_of(count), ("a",), draw=draw).uniform(jnp.zeros(shape), bits=24).ravel() < 0.5
+
+    roundings = np.array(jax.vmap(rounds_up)(jnp.arange(1024)))
+    for samples in (roundings, roundings.T):  # Independent ones reach 5 deviations of 1/32.
+        assert np.abs(np.corrcoef(samples) - np.eye(1024)).max() < 0.2
+
+
 def test_one_elements_draws_are_fair_and_independent_over_the_steps():
     def draws(count):
         return [Noise.of(seed_of(count), ("a",), draw=n).uniform(jnp.zeros(()), bits=24) for n in range(5)]
