@@ -52,8 +52,9 @@ def test_small_steps_add_up_as_in_float32(name, dtype):
         params = jnp.full((128, 128), START, dtype)
         return mean_move(repeat(tx, params, jnp.ones_like(params), steps)[0])
 
-    rate = 1e-3 * 64 * hundredth(dtype) / move(1e-3, "float32", 64)
-    assert move(rate, dtype, 64) == pytest.approx(move(rate, "float32", 64), rel=0.03)
+    steps = 192  # Chance alone then moves the mean by 0.6%, a fifth of the tolerance.
+    rate = 1e-3 * steps * hundredth(dtype) / move(1e-3, "float32", steps)
+    assert move(rate, dtype, steps) == pytest.approx(move(rate, "float32", steps), rel=0.03)
 
 
 @pairwise(
