@@ -13,7 +13,7 @@ import pytest
 SUITES = ("tests/test_contract.py", "tests/test_nestings.py")
 # The catalogue's entry, what to replace in the package, and a stand-in that runs but is wrong.
 FAULTS = {
-    "skip_nonfinite": ("_engine.context.Context.rejecting", lambda context, bad: context),
+    "skip_nonfinite": ("_wrappers.skipping._norm", lambda *_: jnp.zeros(())),
     "with_dynamic_loss_scale": (
         "_wrappers.loss_scale.DynamicLossScale._adapt",
         lambda _, state, ok: state[:2],
