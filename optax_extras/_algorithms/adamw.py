@@ -8,11 +8,13 @@ import jax
 from optax_extras._base.types import PyTree, Scalar
 from optax_extras._engine import Transformation, kinds, pipeline, public
 from optax_extras._engine.elementwise import Elementwise, MomentRule
+from optax_extras._engine.widths import Widths
 from optax_extras._numerics.averages import average, bias_correction, divide, root
 from optax_extras._numerics.dtypes import abs_squared
 from optax_extras._stages.clipping import clipping
 from optax_extras._stages.descent import Decay, Descend, Unscale
 from optax_extras._state import Moment, Role, state_type
+from optax_extras._tree.options import Source
 
 
 @state_type(Role.MOMENTS, "Adam", moments={"mu": Moment(momentum=True), "nu": Moment(squares=True)})
@@ -122,10 +124,11 @@ def adamw(
         >>> [round(weight, 4) for weight in optax.apply_updates(params, updates).tolist()]
         [0.85, 1.8]
     """
+    widths = Widths(Source(layout))
     return pipeline(
         Unscale(loss_scale),
         clipping(max_grad_norm, shard_axes),
         Elementwise(Adam(b1, b2, eps, eps_root, mu_dtype)),
-        Decay(weight_decay, mask, cautious=cautious_decay),
-        Descend(learning_rate),
+        Decay(weight_decay, mask, cautious=cautious_decay, widths=widths),
+        Descend(learning_rate, widths=widths),
     )

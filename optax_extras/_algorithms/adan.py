@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from optax_extras._base.types import PyTree, Scalar, is_traced
 from optax_extras._engine import Transformation, kinds, pipeline, public
 from optax_extras._engine.elementwise import Elementwise, MomentRule
+from optax_extras._engine.widths import Widths
 from optax_extras._numerics.averages import average, bias_correction, divide, root
 from optax_extras._numerics.dtypes import abs_squared
 from optax_extras._stages.clipping import clipping
 from optax_extras._stages.descent import Decay, Descend, ProximalStep
 from optax_extras._state import Moment, Role, state_type
+from optax_extras._tree.options import Source
 
 ADAN_MOMENTS = {
     "mu": Moment(momentum=True),
@@ -141,8 +143,11 @@ def adan(
         >>> round(1.0 + float(updates), 5)
         0.95238
     """
-    decay = Decay(weight_decay, mask)
-    descent = [ProximalStep(learning_rate, decay)] if proximal else [decay, Descend(learning_rate)]
+    widths = Widths(Source(layout))
+    decay = Decay(weight_decay, mask, widths=widths)
+    descent = (
+        [ProximalStep(learning_rate, decay)] if proximal else [decay, Descend(learning_rate, widths=widths)]
+    )
     return pipeline(
         clipping(max_grad_norm, shard_axes), Elementwise(Adan(b1, b2, b3, eps, eps_root)), *descent
     )

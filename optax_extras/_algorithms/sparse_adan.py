@@ -13,6 +13,7 @@ from optax_extras._engine import Leaves, Step, Transformation, kinds, public
 from optax_extras._engine.elementwise import Advanced, Elementwise, advance_leaf, set_direction
 from optax_extras._engine.rates import Rates
 from optax_extras._engine.slots import Slot, slot_of, unslotted
+from optax_extras._engine.widths import Widths
 from optax_extras._numerics.dtypes import cast
 from optax_extras._stages.descent import Decay, ProximalStep, ScheduleState
 from optax_extras._state import Role, state_type
@@ -100,7 +101,7 @@ def sparse_adan(
         weight_decay: Proximal weight decay: a number >= 0, a schedule, a `by_path` rule or a pytree.
         lazy: Step and decay only the listed rows, at a cost that does not depend on the
             table's size. If false, every row moves, as in tf_adan, and updates are dense.
-        layout: As for `adan`. It must fit the parameters, but changes no step.
+        layout: As for `adan`. Only one from `relative_to` changes a step.
 
     Examples:
         >>> table = jnp.zeros((3, 1))
@@ -110,7 +111,6 @@ def sparse_adan(
         >>> ox.apply_updates(table, updates).round(4).tolist()
         [[0.0], [-0.5], [0.0]]
     """
-    descent = ProximalStep(
-        learning_rate, Decay(weight_decay, Option("mask", None, read_flag, source=Source(layout)))
-    )
+    mask = Option("mask", None, read_flag, source=Source(layout))
+    descent = ProximalStep(learning_rate, Decay(weight_decay, mask, widths=Widths(mask.source)))
     return SparseAdan(Adan(b1, b2, b3, eps, 0.0), descent, bool(lazy)).transformation()

@@ -19,7 +19,7 @@ from optax_extras._tree.options import is_function, is_integers
 from optax_extras._tree.rules import LeafRule
 from optax_extras._tree.stacks import other_axes
 
-_NUMBERS = ("shape", "stacked", "inputs", "averaged", "splits")
+_NUMBERS = ("shape", "stacked", "inputs", "averaged", "splits", "base_shape", "base_splits")
 
 
 def layout_as_data(layout: Any) -> Any:
@@ -31,7 +31,7 @@ def layout_as_data(layout: Any) -> Any:
             f"`layout` is {brief(layout)}, which cannot be stored as data. Pass the tree it gives."
         )
     if isinstance(layout, Layout):
-        return {"leaves": [{"path": path, **leaf._asdict()} for path, leaf in leaves_of(layout).items()]}
+        return {"leaves": [{"path": path, **leaf.as_dict()} for path, leaf in leaves_of(layout).items()]}
     records = []
     for entry in paths.entries(
         layout, lambda node: isinstance(node, DimensionNumbers) or paths.is_absent(node)
@@ -65,10 +65,14 @@ def _leaf(record: Any) -> tuple[Path, LeafLayout]:
     rank, axes = len(leaf.shape), (*leaf.stacked, *leaf.inputs)
     outputs = other_axes(set(axes), rank)
     fits = len(axes) + len(outputs) == rank and set(leaf.averaged) <= {*leaf.inputs, *outputs}
-    fits &= min(leaf.shape, default=0) >= 0 < min(leaf.splits, default=0)
+    for each in (leaf, leaf.base):
+        least = int(leaf.kind in ("matrix", "head") and leaf.base_shape is not None)
+        fits &= len(each.shape) == rank and min(each.shape, default=1) >= least
+        fits &= min(each.splits, default=0) > 0
     if not fits or leaf.kind not in KINDS or (leaf.kind == "matrix" and not (leaf.inputs and outputs)):
         raise ValueError(
             f"the leaf {brief('/'.join(path))} of `layout` needs a 'shape', distinct axes of it,"
+            " any 'base_shape' of the same rank,"
             f" 'splits' >= 1 and a 'kind' among {', '.join(KINDS)}, got {brief(fields)}."
         )
     return path, leaf._replace(stacked=tuple(sorted(leaf.stacked)), inputs=tuple(sorted(leaf.inputs)))

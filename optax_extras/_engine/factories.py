@@ -20,6 +20,7 @@ from optax_extras._engine.context import Context
 from optax_extras._engine.kinds import AnyLayout
 from optax_extras._engine.node import Node, Transformation, seen_node
 from optax_extras._state import Role, traits_of, unboxed
+from optax_extras._tree.layout import is_relative
 from optax_extras._tree.options import Option, Source
 
 P = ParamSpec("P")
@@ -27,6 +28,8 @@ P = ParamSpec("P")
 # Everything that a config can name, and those of the names that users have registered.
 FACTORIES: dict[str, Callable[..., Transformation]] = {}
 REGISTERED: set[str] = set()
+# `freeze` reads only its mask from one. Any other would leave out the factors without a word.
+_TAKE_RELATIVE_LAYOUTS = ("adamw", "adan", "sparse_adan", "muon", "freeze")
 
 
 def _types_in(state: PyTree) -> str:
@@ -59,13 +62,22 @@ class PublicCall(Node):
     def node_for(self, state: PyTree) -> Node:
         return self.node
 
+    def _require_plain_layout(self) -> None:
+        if self.name not in _TAKE_RELATIVE_LAYOUTS and is_relative(dict(self.arguments).get("layout")):
+            raise ValueError(
+                "`layout` comes from `relative_to`, but only `adamw`, `adan`, `sparse_adan` and `muon` can"
+                " carry a learning rate over to another width. Pass the plain layout, and tune at this width."
+            )
+
     def start(self, params: PyTree, context: Context) -> PyTree:
         with errors_from(self.name):
+            self._require_plain_layout()
             return self.node_for(()).start(params, context)
 
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
         context = context._replace(shard_axes=dict(self.arguments).get("shard_axes"))
         with errors_from(self.name):
+            self._require_plain_layout()
             node = self.node_for(state)
             try:
                 return node.run(updates, state, params, context)

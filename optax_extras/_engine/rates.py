@@ -1,5 +1,6 @@
 """A learning rate or a weight decay, in any of its forms, as a value for each leaf."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,11 +11,12 @@ from optax_extras._base import checks
 from optax_extras._base.types import ScalarOrSchedule
 from optax_extras._engine.leaves import Leaves
 from optax_extras._engine.step import Step
+from optax_extras._engine.widths import Widths
 from optax_extras._numerics.dtypes import cast, is_zero
 from optax_extras._sharding.placement import manual_axes
 from optax_extras._sharding.splits import Shard, read_shard_spec
 from optax_extras._tree import paths
-from optax_extras._tree.layerwise import LayerwiseDecay, Scaled
+from optax_extras._tree.layerwise import LayerwiseDecay, Scaled, scaled
 from optax_extras._tree.options import Option, StackedOption
 from optax_extras._tree.rates import GivenRate, require_a_schedule
 from optax_extras._tree.rules import LeafRule, rules_in
@@ -49,6 +51,7 @@ class Rates(NamedTuple):
     mask: Option[bool] | None = None
     stacked: StackedOption | None = None
     instead: Instead | None = None
+    widths: Widths | None = None
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -66,7 +69,16 @@ class Rates(NamedTuple):
             raise ValueError(
                 f"`{self.name}` has no pattern, and no `default`, for: {paths.list_names(unset)}."
             )
-        return [rates.get(index, self.default) if on else 0.0 for index, on in enumerate(selected)]
+        chosen = [rates.get(index, self.default) if on else 0.0 for index, on in enumerate(selected)]
+        return list(map(self._at_width, chosen, self.widths.factors(leaves))) if self.widths else chosen
+
+    def _at_width(self, rate: Any, factor: Any) -> Any:
+        """Weight decay is multiplied by the learning rate, and their product is to stay as it was."""
+        if is_zero(rate) or is_zero(factor - 1):
+            return rate
+        return scaled(
+            rate, factor if self.name == "learning_rate" else 1 / factor, np.unique(factor).tolist()
+        )
 
     def check(self, leaves: Leaves) -> None:
         """A rule that does not fit should fail in `init`, not in a step."""
@@ -92,23 +104,24 @@ class Rates(NamedTuple):
     def values(self, rates: Sequence[Any], count: Any, dtype: np.dtype) -> list[RateValue]:
         """What `rates` are at the step `count`."""
 
-        def scaled(value: RateValue, rate: Any) -> RateValue:
+        def times_factor(value: RateValue, rate: Any) -> RateValue:
             if not isinstance(rate, Scaled) or is_zero(value):
                 return value
             return value * (rate.factor if isinstance(rate.factor, float) else cast(rate.factor, dtype))
 
         plain = [rate.rate if isinstance(rate, Scaled) else rate for rate in rates]
-        return list(map(scaled, each_leaf(lambda rate: self._plain(rate, count, dtype), plain), rates))
+        return list(map(times_factor, each_leaf(lambda rate: self._plain(rate, count, dtype), plain), rates))
 
     def at(self, step: Step, count: Any) -> list[RateValue]:
-        """This step's value for each leaf: a scalar, or one for each layer that this device holds."""
-        shards = []
-        if self.needs_whole_shapes():
-            shard_specs = step.option(Option("shard_axes", step.context.shard_axes, read_shard_spec))
-            shards = [
-                step.shard(index, shard_spec, "a learning rate by layer")
-                for index, shard_spec in enumerate(shard_specs)
-            ]
+        """This step's value for each leaf: a scalar, or an array for the part that this device holds."""
+        specs = functools.cache(
+            lambda: step.option(Option("shard_axes", step.context.shard_axes, read_shard_spec))
+        )
+
+        def shard(index: int) -> Shard:
+            return step.shard(index, specs()[index], "a learning rate by layer")
+
+        shards = list(map(shard, range(len(step)))) if self.needs_whole_shapes() else []
         values = self.values(self.of(step, shards), count, step.scalar_dtype)
         for index, (entry, value) in enumerate(zip(step.entries, values, strict=True)):
             if not np.ndim(value):
@@ -117,8 +130,8 @@ class Rates(NamedTuple):
                 raise ValueError(
                     f"in `{self.name}`, '{entry.name}' is SparseRows, and so no stack of layers."
                 )
-            if shards:
-                values[index] = shards[index].part_of(value)
+            if manual_axes():
+                values[index] = shard(index).part_of(value)
         return values
 
 

@@ -49,7 +49,7 @@ class Reading(Frozen):
     splits: Option[Any]
     shard_axes: Option[ShardSpec]
 
-    def _axes(self, leaves: Leaves) -> Iterator[tuple[Axes, Axes, Any]]:
+    def axes(self, leaves: Leaves) -> Iterator[tuple[Axes, Axes, Any]]:
         """Each leaf's stacked axes and input axes, and the splits that its layout has for those."""
         source = self.stacked.source
         options = leaves.option(self.input_axes), leaves.stacked_axes(self.stacked), leaves.layouts(source)
@@ -66,7 +66,7 @@ class Reading(Frozen):
 
     def others(self, leaves: Leaves) -> list[int]:
         """The places of the leaves that hold no matrix."""
-        return [index for index, (_, inputs, _) in enumerate(self._axes(leaves)) if not inputs]
+        return [index for index, (_, inputs, _) in enumerate(self.axes(leaves)) if not inputs]
 
     def for_adam(self, name: str, rate: Any) -> Instead | None:
         """An argument that takes the place of a rate for those leaves."""
@@ -74,7 +74,7 @@ class Reading(Frozen):
 
     def matrices(self, leaves: Leaves) -> dict[int, Found]:
         """By the place of their leaf."""
-        options, found = (self._axes(leaves), leaves.option(self.splits), leaves.option(self.shard_axes)), {}
+        options, found = (self.axes(leaves), leaves.option(self.splits), leaves.option(self.shard_axes)), {}
         for index, ((stacked, inputs, traced), splits, shard_spec) in enumerate(zip(*options, strict=True)):
             if inputs:
                 entry, shard = leaves.entries[index], leaves.shard(index, shard_spec, "a matrix step")

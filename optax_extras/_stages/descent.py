@@ -11,6 +11,7 @@ from optax_extras._base.types import Scalar
 from optax_extras._engine import Leaves, Stage, Step, Transformation, kinds, public
 from optax_extras._engine.half_weights import round_later
 from optax_extras._engine.rates import Instead, Rates, RateValue, each_leaf
+from optax_extras._engine.widths import Widths
 from optax_extras._matrices.doubts import require_weights
 from optax_extras._numerics.dtypes import is_zero, like
 from optax_extras._state import Role, state_type
@@ -78,9 +79,10 @@ class _Scheduled(Stage):
 class Descend(_Scheduled):
     learning_rate: GivenRate
     instead: Instead | None = None
+    widths: Widths | None = None
 
     def rates(self) -> list[Rates]:
-        return [Rates("learning_rate", self.learning_rate, instead=self.instead)]
+        return [Rates("learning_rate", self.learning_rate, instead=self.instead, widths=self.widths)]
 
     def apply(self, step: Step, *rates: Sequence[RateValue]) -> None:
         _scale(step, operator.neg, *rates)
@@ -92,9 +94,12 @@ class Decay(_Scheduled):
     stacked: StackedOption | None = None
     instead: Instead | None = None
     cautious: Any = False
+    widths: Widths | None = None
 
     def rates(self) -> list[Rates]:
-        return [Rates("weight_decay", self.weight_decay, 0.0, self.mask, self.stacked, self.instead)]
+        return [
+            Rates("weight_decay", self.weight_decay, 0.0, self.mask, self.stacked, self.instead, self.widths)
+        ]
 
     def facts(self, leaves: Leaves) -> Iterator[tuple[str, Entry, Any]]:
         yield from super().facts(leaves)
@@ -109,7 +114,7 @@ class ProximalStep(_Scheduled):
     decay: Decay
 
     def rates(self) -> list[Rates]:
-        return [Rates("learning_rate", self.learning_rate), *self.decay.rates()]
+        return [Rates("learning_rate", self.learning_rate, widths=self.decay.widths), *self.decay.rates()]
 
     def apply(self, step: Step, *rates: Sequence[RateValue]) -> None:
         # Written as -η(u + λw)/(1 + ηλ): subtracting w from the new weight would lose a small step.

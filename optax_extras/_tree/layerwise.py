@@ -28,11 +28,16 @@ class Scaled(Frozen):
 
     rate: ScalarOrSchedule
     factor: Any
-    # What `factor` is a power of.
+    # What `factor` is made of: the numbers that it is a power of, and any factor for the width.
     per_layer: tuple[Any, ...] = ()
 
     def __call__(self, count: Any) -> Any:
         return self.factor * (self.rate(count) if callable(self.rate) else self.rate)
+
+
+def scaled(rate: Any, factor: Any, made_of: Any) -> Scaled:
+    inner = rate if isinstance(rate, Scaled) else Scaled(rate, 1.0)
+    return Scaled(inner.rate, inner.factor * factor, (*inner.per_layer, made_of))
 
 
 class LayerwiseDecay(Immutable, LeafRule):
@@ -62,18 +67,10 @@ class LayerwiseDecay(Immutable, LeafRule):
         else:
             before = {e.path for e in wanted if any(fnmatchcase(e.name, pattern) for pattern in self.before)}
         factors = (self._factor(entry, entry.path in before, numbering, layers) for entry in wanted)
-        return list(map(self._scaled, rates, factors))
+        return [r if r is ... else scaled(r, f, self.factor) for r, f in zip(rates, factors, strict=True)]
 
     def resolve(self, params: Any) -> Any:
         return jax.tree.map(lambda r: r if callable(r.rate) else r(0), super().resolve(params))
-
-    def _scaled(self, rate: Any, factor: Any) -> Any:
-        inner = rate if isinstance(rate, Scaled) else Scaled(rate, 1.0)
-        return (
-            rate
-            if rate is ...
-            else Scaled(inner.rate, inner.factor * factor, (*inner.per_layer, self.factor))
-        )
 
     def _factor(
         self, entry: Entry, is_before: bool, numbering: Numbers | Stacks, layers: LayerCount | None

@@ -8,11 +8,11 @@ import numpy as np
 import optax
 
 from optax_extras._base import tables
-from optax_extras._base.checks import brief
+from optax_extras._base.checks import brief, errors_from
 from optax_extras._base.pickling import PublicName
 from optax_extras._base.types import Axes, Path
 from optax_extras._tree.matrices import Matrices
-from optax_extras._tree.paths import Entry
+from optax_extras._tree.paths import Entry, list_names
 from optax_extras._tree.stacks import other_axes
 
 WEIGHTS = ("matrix", "head", "table")
@@ -33,6 +33,27 @@ class LeafLayout(NamedTuple):
     # The proportions of the parts of its outputs.
     splits: tuple[int, ...] = (1,)
     reason: str = ""
+    # Its shape and its splits in the model that `relative_to` was given.
+    base_shape: tuple[int, ...] | None = None
+    base_splits: tuple[int, ...] = (1,)
+
+    @property
+    def base(self) -> "LeafLayout":
+        if self.base_shape is None:
+            return self
+        return self._replace(shape=self.base_shape, splits=self.base_splits)
+
+    def as_dict(self) -> dict[str, Any]:
+        fields = self._asdict()
+        return fields if self.base_shape is not None else dict(list(fields.items())[:-2])
+
+    def is_like(self, other: "LeafLayout") -> bool:
+        """Whether the two differ in their sizes at most. An axis of length 1 may have any role."""
+        if self.kind != other.kind or len(self.shape) != len(other.shape):
+            return False
+        axes = {axis for axis, pair in enumerate(zip(self.shape, other.shape, strict=True)) if 1 not in pair}
+        roles = ((self.inputs, other.inputs), (self.stacked, other.stacked))
+        return self.kind not in ("matrix", "head") or not any(axes & (set(a) ^ set(b)) for a, b in roles)
 
     def is_unknown(self, stacked: Sequence[int] | None = None) -> bool:
         """Whether it is unknown and could be a matrix, with these stacked axes or its own."""
@@ -58,7 +79,7 @@ class Layout:
         self._leaves = {path: LeafLayout(**leaf) if isinstance(leaf, dict) else leaf for path, leaf in leaves}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PublicName("Layout"), ([(path, leaf._asdict()) for path, leaf in self._leaves.items()],)
+        return PublicName("Layout"), ([(path, leaf.as_dict()) for path, leaf in self._leaves.items()],)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self._leaves == other._leaves
@@ -66,12 +87,63 @@ class Layout:
     def __hash__(self) -> int:
         return hash(frozenset(self._leaves.items()))
 
+    @errors_from("relative_to")
+    def relative_to(self, base: "Layout") -> "Layout":
+        """This layout, for training with the settings that were tuned on a narrower model.
+
+        `adamw`, `adan`, `sparse_adan` and `muon` then multiply each leaf's learning rate by a factor, and
+        divide its weight decay by the same. For a matrix or a head that takes AdamW's or Adan's step, the
+        factor is the base's inputs over its own. For a matrix that takes Muon's, it keeps
+        `s·√(inputs/outputs)` as it is in the base. For any other leaf it is 1. The other optimizers refuse
+        the result. See Yang et al., [Tensor Programs V](https://arxiv.org/abs/2203.03466).
+
+        Args:
+            base: The narrower model's layout, with the same leaves.
+
+        Examples:
+            >>> def layout(width):
+            ...     params = {"a": jnp.ones((4, width)), "b": jnp.ones((width, 2))}
+            ...     return ox.trace_layout(lambda p, x: jnp.tanh(x @ p["a"]) @ p["b"], params, jnp.ones(4))
+            >>> tx = ox.adamw(1.0, layout=layout(32).relative_to(layout(8)))
+            >>> params = {"a": jnp.ones((4, 32)), "b": jnp.ones((32, 2))}
+            >>> updates, _ = tx.update(params, tx.init(params), params)
+            >>> {name: round(float(update[0, 0]), 3) for name, update in updates.items()}
+            {'a': -1.0, 'b': -0.25}
+        """
+        if not isinstance(base, Layout):
+            raise TypeError(f"`base` must be what `trace_layout` returns, got {brief(base)}.")
+        if is_relative(base):
+            raise ValueError("`base` is itself relative. Pass the plain layout of the model that was tuned.")
+        for whose, one, other in (("`base`", base, self), ("this layout", self, base)):
+            if missing := [Entry(path, None, None) for path in other._leaves if path not in one._leaves]:
+                raise ValueError(
+                    f"{whose} lacks {list_names(missing)}. Both models need the same leaves, so trace the"
+                    " narrow one with as many layers as the wide one."
+                )
+        pairs = [(path, leaf, base._leaves[path]) for path, leaf in self._leaves.items()]
+        for path, leaf, narrow in pairs:
+            if not leaf.is_like(narrow):
+                here, there = (
+                    f"{each.kind} of shape {each.shape}, inputs {each.inputs} and stacked axes {each.stacked}"
+                    for each in (leaf, narrow)
+                )
+                raise ValueError(
+                    f"'{Entry(path, None, None).name}' is read as {here}, but in `base` as {there}."
+                    " Trace the same function for both, with models that differ only in their sizes."
+                )
+        return Layout((path, a._replace(base_shape=b.shape, base_splits=b.splits)) for path, a, b in pairs)
+
     def _table(self) -> tuple[list[list[str]], list[str]]:
-        rows = [["leaf", "shape", "kind", "stacked", "inputs", "matrices", "reason"]]
+        shown = 1 + is_relative(self)
+        rows = [
+            ["leaf", "shape", "kind", "stacked", "inputs", *("matrices", "in the base")[:shown], "reason"]
+        ]
         for path, leaf in self._leaves.items():
             axes = (str(each or "-") for each in (leaf.stacked, leaf.inputs))
-            sizes = leaf.sizes if leaf.kind in WEIGHTS else "-"
-            rows.append([Entry(path, None, None).name, str(leaf.shape), leaf.kind, *axes, sizes, leaf.reason])
+            sizes = (each.sizes if leaf.kind in WEIGHTS else "-" for each in (leaf, leaf.base)[:shown])
+            rows.append(
+                [Entry(path, None, None).name, str(leaf.shape), leaf.kind, *axes, *sizes, leaf.reason]
+            )
         kinds = collections.Counter(leaf.kind for leaf in self._leaves.values())
         return rows, [f"Leaves of each kind: {', '.join(f'{kind} {kinds[kind]:,}' for kind in KINDS)}."]
 
@@ -84,6 +156,10 @@ class Layout:
 
 def leaves_of(layout: Layout) -> dict[Path, LeafLayout]:
     return layout._leaves
+
+
+def is_relative(layout: object) -> bool:
+    return isinstance(layout, Layout) and any(x.base_shape is not None for x in layout._leaves.values())
 
 
 def read_dimension_numbers(label: str, value: Any) -> tuple[Axes, ...] | None:

@@ -56,9 +56,13 @@ def _values(rates: Rates, count: jax.Array, around: Sequence[PyTree]) -> Iterato
         if not isinstance(top, LeafRule):
             yield name, (), rates.values([top], count, dtype)[0]
     # The state shows neither the parameters that a function would read, nor the length of a split stack.
-    options = rates.mask, rates.stacked, *(rates.instead.options if rates.instead else ())
+    options = (
+        rates.mask,
+        rates.stacked,
+        *(o for each in (rates.instead, rates.widths) if each for o in each.options),
+    )
     reads_params = any(option and is_function(option.given) for option in options)
-    by_leaf = any(isinstance(given, LeafRule) for given in rates.arguments.values())
+    by_leaf = rates.widths or any(isinstance(given, LeafRule) for given in rates.arguments.values())
     if by_leaf and not (reads_params or rates.needs_whole_shapes()):
         leaves = Leaves(next((tree for tree in map(_trained_tree, around) if tree is not None), None))
         for name, value in zip(leaves.names, rates.values(rates.of(leaves), count, dtype), strict=True):

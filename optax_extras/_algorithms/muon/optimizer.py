@@ -9,6 +9,7 @@ import numpy as np
 from optax_extras._algorithms.adamw import Adam
 from optax_extras._algorithms.muon import newton_schulz
 from optax_extras._algorithms.muon.orthogonalize import Orthogonalize
+from optax_extras._algorithms.muon.scale import MuonWidths, by_output, scales
 from optax_extras._engine import Leaves, Step, Transformation, kinds, layer_state, pipeline, public
 from optax_extras._engine.elementwise import Elementwise
 from optax_extras._engine.whole_layers import step_layers
@@ -40,15 +41,8 @@ class Muon(MatricesOrAdam):
 
     def _scaled(self, x: jax.Array, matrices: Matrices, shard: Shard) -> jax.Array:
         """`s·X`, where each part of a leaf has its own `s`."""
-        inputs, (parts, outputs) = matrices.size(matrices.input_axes), np.transpose(matrices.groups)
-        if self.scale == "adamw":
-            factors = 0.2 * np.sqrt(np.maximum(outputs, inputs))
-        else:
-            factors = np.sqrt(np.maximum(1, outputs / inputs))
-        if len(set(factors)) == 1:
-            return float(factors[0]) * x
-        shape = [size if axis in matrices.output_axes else 1 for axis, size in enumerate(matrices.shape)]
-        return shard.part_of(np.repeat(factors, parts * outputs).reshape(shape).astype(x.dtype)) * x
+        s = by_output(scales(matrices, self.scale), matrices)
+        return (s if isinstance(s, float) else shard.part_of(s.astype(x.dtype))) * x
 
     def first_for_matrices(self, leaves: Leaves, found: Sequence[Found]) -> States:
         neurons = {}
@@ -186,6 +180,7 @@ def muon(
     momentum, adam = PlainMomentum(b1, nesterov), Adam(adam_b1, adam_b2, adam_eps, 0.0, None)
     rule = Orthogonalize(newton_schulz.table_of(coefficients, ns_steps), eps, ns_dtype, neuron_b2)
     reading = Reading(input_axes, stacked, splits, shard_axes)
+    widths = MuonWidths(reading.stacked.source, reading, scale)
     return pipeline(
         clipping(max_grad_norm, shard_axes),
         Muon(reading, Elementwise(adam), "adamw", Elementwise(momentum), rule, scale),
@@ -195,6 +190,7 @@ def muon(
             stacked,
             reading.for_adam("adam_weight_decay", adam_weight_decay),
             cautious_decay,
+            widths,
         ),
-        Descend(learning_rate, reading.for_adam("adam_learning_rate", adam_learning_rate)),
+        Descend(learning_rate, reading.for_adam("adam_learning_rate", adam_learning_rate), widths),
     )
