@@ -65,9 +65,10 @@ def _leaf(record: Any) -> tuple[Path, LeafLayout]:
     rank, axes = len(leaf.shape), (*leaf.stacked, *leaf.inputs)
     outputs = other_axes(set(axes), rank)
     fits = len(axes) + len(outputs) == rank and set(leaf.averaged) <= {*leaf.inputs, *outputs}
+    is_scaled = leaf.kind in ("matrix", "head") and bool(fields.keys() & {"base_shape", "base_splits"})
+    fits &= not is_scaled or bool(leaf.inputs and leaf.base_shape)
     for each in (leaf, leaf.base):
-        least = int(leaf.kind in ("matrix", "head") and leaf.base_shape is not None)
-        fits &= len(each.shape) == rank and min(each.shape, default=1) >= least
+        fits &= len(each.shape) == rank and min(each.shape, default=1) >= is_scaled
         fits &= min(each.splits, default=0) > 0
     if not fits or leaf.kind not in KINDS or (leaf.kind == "matrix" and not (leaf.inputs and outputs)):
         raise ValueError(

@@ -129,7 +129,8 @@ class Layout:
                 )
                 raise ValueError(
                     f"'{Entry(path, None, None).name}' is read as {here}, but in `base` as {there}."
-                    " Trace the same function for both, with models that differ only in their sizes."
+                    " Trace the same function for both, with models that differ only in their sizes, and"
+                    " give every matrix at least two inputs and two outputs."
                 )
         return Layout((path, a._replace(base_shape=b.shape, base_splits=b.splits)) for path, a, b in pairs)
 

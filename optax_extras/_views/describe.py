@@ -98,6 +98,8 @@ class _Survey:
         if rate is _INJECTED:
             return Amount(rate, (rate,))
         base, factors = (rate.rate, np.ravel(rate.factor)) if isinstance(rate, Scaled) else (rate, [1.0])
+        if np.ptp(factors) > abs(factors[0] - factors[-1]):  # They differ by layer and by part.
+            factors = np.sort(factors)
         if callable(base):
             if base not in self.schedules:
                 self.schedules.append(base)

@@ -83,6 +83,7 @@ CASES = {
     "normuon": (ox.muon, {"neuron_b2": 0.9}, MUONS),
     "muon-spectral": (ox.muon, {"scale": "spectral"}, SPECTRAL),
     "muon-without-matrices": (ox.muon, {"input_axes": None}, ADAMS),
+    "muon-restated": (ox.muon, {"splits": ox.by_path({"*/qkv": (32, 4, 4)})}, MUONS),
     "muon-whole": (ox.muon, {"splits": 1}, factors((1 / 2, 1 / 2), 1 / 2, 1, 1 / 4)),
 }
 
@@ -188,9 +189,13 @@ def test_configs_and_pickles_keep_the_base():
     config = json.loads(json.dumps(ox.get_config(tx)))
     for opened in (ox.from_config(config), pickle.loads(pickle.dumps(tx))):
         assert_close(first_update(opened, PARAMS, GRADS[0]), expected_update("muon"))
-    config["layout"]["leaves"][0]["base_shape"] = [0, 10]
-    with pytest.raises(ValueError, match="base_shape"):
-        ox.from_config(config)
+    head = config["layout"]["leaves"][0]
+    lacking = [
+        {key: value for key, value in head.items() if key != gone} for gone in ("base_shape", "inputs")
+    ]
+    for broken in (head | {"base_shape": [0, 10]}, head | {"base_shape": [12]}, *lacking):
+        with pytest.raises(ValueError, match="base_shape"):
+            ox.from_config(config | {"layout": {"leaves": [broken]}})
 
 
 @pytest.mark.cheap
@@ -202,6 +207,8 @@ def test_the_tables_and_the_diagnostics_show_the_factors():
     tx = relative("muon", optax.constant_schedule(RATE))
     assert "0.25*s1 2 " in row(ox.describe(tx, PARAMS), "neck")
     assert "0.5*s1 to 0.25*s1 1 to 2 " in row(ox.describe(tx, PARAMS), "layers/qkv")
+    layers = ox.layerwise_decay(1.0, 0.5, layers="layers/*", stacked=True)
+    assert "0.0625 to 0.25 " in row(ox.describe(relative("muon", layers), PARAMS), "layers/qkv")
     report = ox.diagnostics(tx.init(PARAMS), tx)
     assert_close([report["learning_rate"], report["learning_rate/neck"]], [RATE, RATE / 4])
 
@@ -242,6 +249,22 @@ def test_an_unknown_leaf_that_grew_is_refused_unless_it_is_frozen():
 
 
 @pytest.mark.cheap
-def test_splits_that_do_not_divide_the_base_are_refused():
-    with pytest.raises(ValueError, match=r"relative_to.*'stem'"):
-        relative("muon", splits=ox.by_path({"stem": 16})).init(PARAMS)
+@pytest.mark.parametrize(("splits", "message"), [((1,) * 16, "cannot pair"), (8, "or 2 of the same size")])
+def test_splits_that_say_nothing_sure_of_the_base_are_refused(splits, message):
+    with pytest.raises(ValueError, match=f"relative_to.*{message}"):
+        relative("muon", splits=ox.by_path({"stem": splits})).init(PARAMS)
+
+
+@pytest.mark.parametrize("option", [{"splits": ox.by_path({"q": 8})}, {"stacked": ox.by_path({"q": (1,)})}])
+def test_heads_that_are_orthogonalised_apart_keep_their_width_in_the_base(option):
+    def attention(heads):
+        params = random_tree(0, {"q": (4 * heads, heads, 4), "o": (heads, 4, 3)})
+        apply = lambda p, x: jnp.tensordot(jnp.tanh(jnp.tensordot(x, p["q"], 1)), p["o"], 2)  # noqa: E731
+        return ox.trace_layout(apply, params, jnp.ones((2, 4 * heads))), params
+
+    layout, params = attention(8)
+    plain, scaled = (
+        first_update(ox.muon(1.0, layout=each, **option), params, params)["q"]
+        for each in (layout, layout.relative_to(attention(2)[0]))
+    )
+    assert_close(scaled, plain / 4)

@@ -33,6 +33,22 @@ def by_output(of_parts: np.ndarray, matrices: Matrices) -> Any:
     return np.repeat(of_parts, _sizes(matrices)[1]).reshape(shape)
 
 
+def _parts_in_base(name: str, parts: int, own: Matrices, base: Matrices) -> int:
+    """A number of parts may count gates, which stay as many, or heads, which stay as wide."""
+    outputs, fewer = own.size(own.output_axes), base.size(base.output_axes)
+    if parts == 1 or outputs == fewer:
+        return parts
+    if parts == own.shape[axis := own.output_axes[0]] < outputs:
+        return base.shape[axis]
+    if parts * fewer % outputs == 0:
+        raise ValueError(
+            f"`relative_to` cannot tell whether the base has {parts} parts of '{name}' too, or"
+            f" {parts * fewer // outputs} of the same size. For the former, write `splits` as"
+            f" `(1,) * {parts}`. For the latter, as with heads, give the parts an axis of their own."
+        )
+    return parts
+
+
 class MuonWidths(Widths):
     """Keeps `s·√(inputs/outputs)`, the most that a step can change outputs for inputs of the same RMS."""
 
@@ -63,10 +79,16 @@ class MuonWidths(Widths):
         factors = []
         for index, (leaf, (stacked, inputs, traced), splits) in enumerate(zip(*found, strict=True)):
             if leaf and inputs:
-                of_base = leaf.base.splits if traced == leaf.splits else traced
-                own = Matrices(leaf.shape, stacked, inputs, splits or traced)
-                base = Matrices(leaf.base.shape, stacked, inputs, splits or of_base)
-                factors.append(self._factor(leaves.entries[index].name, own, base))
+                name, own = (
+                    leaves.entries[index].name,
+                    Matrices(leaf.shape, stacked, inputs, splits or traced),
+                )
+                base = own._replace(shape=leaf.base.shape)
+                if traced == leaf.splits and own.groups == own._replace(splits=traced).groups:
+                    base = base._replace(splits=leaf.base.splits)
+                elif isinstance(splits, int):
+                    base = base._replace(splits=_parts_in_base(name, splits, own, base))
+                factors.append(self._factor(name, own, base))
             else:
-                factors.append(by_inputs(leaves, index, leaf))
+                factors.append(by_inputs(leaves, index, leaf and leaf._replace(stacked=stacked)))
         return factors
