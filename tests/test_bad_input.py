@@ -27,7 +27,7 @@ BAD = {
     },
     **{
         name: ["yes", 1, None]
-        for name in ("proximal", "nesterov", "lazy", "weighted", "force_adaptive_momentum")
+        for name in ("proximal", "nesterov", "adam_nesterov", "lazy", "weighted", "force_adaptive_momentum")
     },
     **{
         name: [0, -1, 2.5, True, "2"]

@@ -9,7 +9,7 @@ from optax_extras._base.types import PyTree, Scalar
 from optax_extras._engine import Transformation, kinds, pipeline, public
 from optax_extras._engine.elementwise import Elementwise, MomentRule
 from optax_extras._engine.widths import Widths
-from optax_extras._numerics.averages import average, bias_correction, divide, root
+from optax_extras._numerics.averages import average, bias_correction, capped, divide, root
 from optax_extras._numerics.dtypes import abs_squared
 from optax_extras._stages.clipping import clipping
 from optax_extras._stages.descent import Decay, Descend, Unscale
@@ -47,6 +47,18 @@ class Adam(MomentRule):
     def direction(self, new: Any, g: jax.Array, factors: Sequence[jax.Array]) -> jax.Array:
         first, second = factors
         return divide(new.mu * first, root(new.nu * second, self.eps_root), self.eps)
+
+
+class NesterovAdam(Adam):
+    """Dozat's NAdam, as optax has it: the momentum looks one step ahead."""
+
+    def factors(self, t: jax.Array) -> tuple[jax.Array, ...]:
+        return *super().factors(t), bias_correction(self.b1, t + 1)
+
+    def direction(self, new: Any, g: jax.Array, factors: Sequence[jax.Array]) -> jax.Array:
+        first, second, next_first = factors
+        ahead = average(self.b1, new.mu * next_first, capped(g) * first)
+        return divide(ahead, root(new.nu * second, self.eps_root), self.eps)
 
 
 @public

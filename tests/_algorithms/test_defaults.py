@@ -57,6 +57,7 @@ DEFAULTS = {
         "scale": "adamw",
         "adam_b1": 0.9,
         "adam_b2": 0.95,
+        "adam_nesterov": False,
         "adam_eps": 1e-8,
         "weight_decay": 0.0,
     },

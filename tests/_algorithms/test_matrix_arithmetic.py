@@ -53,8 +53,17 @@ def test_each_row_maps_the_singular_values(table, shape):
 def test_a_table_and_its_number_of_steps_must_agree():
     assert ox.muon(0.1, coefficients=[(1.5, -0.5, 0)] * 3, ns_steps=3)
     for table in ("polar_express", [(1.5, -0.5, 0)] * 3):
-        with pytest.raises(ValueError, match=r"`ns_steps` is 4, but `coefficients` has [35] rows"):
-            ox.muon(0.1, coefficients=table, ns_steps=4)
+        with pytest.raises(ValueError, match=r"`ns_steps` is 6, but `coefficients` has [35] rows"):
+            ox.muon(0.1, coefficients=table, ns_steps=6)
+
+
+@pairwise(table=TABLES, steps=[1, 3, 4], dtype=["float32", "float16"])
+def test_fewer_steps_take_the_first_rows(table, steps, dtype):
+    gradients = hard_matrices(16, 64)
+    found = orthogonalizer(coefficients=table, ns_steps=steps, ns_dtype=dtype)(gradients)
+    for x, g in zip(found, np.float64(gradients), strict=True):
+        expected = formulas.by_singular_values(g, TABLES[table][:steps], eps=1e-7)
+        assert np.linalg.norm(x - expected, 2) < {"float32": 1e-4, "float16": 0.05}[dtype]
 
 
 @pytest.mark.parametrize("steps", [3, 5])
@@ -155,7 +164,8 @@ ORDINARY, GRAM = 15, 18
         ("tpu", {}, (4, 16), "bf16", ORDINARY),
         ("cuda", {"ns_dtype": jnp.float32}, (4, 16), "f32", GRAM),
         ("cpu", {"ns_dtype": jnp.bfloat16}, (4, 16), "bf16", ORDINARY),
-        ("cuda", {"ns_steps": 4}, (4, 16), "f16", 12),
+        ("cuda", {"ns_steps": 4}, (4, 16), "f16", 14),
+        ("cuda", {"ns_steps": 6}, (4, 16), "f16", 18),
         ("cuda", {"coefficients": [(1.5, -0.5, 0.1)] * 5}, (4, 16), "f16", ORDINARY),
     ],
 )

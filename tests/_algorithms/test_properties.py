@@ -31,6 +31,7 @@ ARGUMENTS = {
     "ns_steps": st.sampled_from([1, 5]),
     "scale": st.sampled_from(["adamw", "spectral"]),
     "neuron_b2": st.none() | DECAYS,
+    "adam_nesterov": st.booleans(),
     "adam_b1": DECAYS,
     "adam_b2": DECAYS,
     "adam_eps": st.sampled_from([1e-8, 1e-3]),

@@ -34,7 +34,7 @@ def test_replay_with_computed_products(name):
     assert error <= tolerance
 
 
-if __name__ == "__main__":  # Prints the table in docs/results/agreement.md.
+if __name__ == "__main__":  # Prints the errors behind docs/results/agreement.md.
     print("| Record | Error in float64 | Error in float32 |\n|---|---|---|")
     for name in NAMES:
         with jax.enable_x64():

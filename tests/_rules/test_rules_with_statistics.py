@@ -357,7 +357,7 @@ def test_orthogonalize(shape):
     [
         ([1.0], {}, "a matrix"),
         ([[1.0]], {"steps": 0}, "`steps`"),
-        ([[1.0]], {"steps": 3, "coefficients": "polar_express"}, "Leave out `steps`"),
+        ([[1.0]], {"steps": 6, "coefficients": "polar_express"}, "Leave out `steps`"),
     ],
 )
 def test_orthogonalize_refuses(x, options, message):

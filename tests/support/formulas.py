@@ -87,8 +87,29 @@ def orthogonalized(x, steps, eps=1e-7):
     return by_singular_values(x, [JORDAN] * steps, eps)
 
 
-def muon(w, grads, rate, decay, b1, nesterov, ns_steps, eps, scale, neuron_b2, adam_b1, adam_b2, adam_eps):
+def muon(
+    w,
+    grads,
+    rate,
+    decay,
+    b1,
+    nesterov,
+    ns_steps,
+    eps,
+    scale,
+    neuron_b2,
+    adam_b1,
+    adam_b2,
+    adam_eps,
+    adam_nesterov=False,
+):
     """With Flax's layout, in which a matrix has a column for each output."""
+    if (w.ndim < 2 or not w.size) and adam_nesterov:
+        t = len(grads)
+        m = adam_b1 * from_zero(grads, adam_b1) / (1 - adam_b1 ** (t + 1))
+        m = m + (1 - adam_b1) * grads[-1] / (1 - adam_b1**t)
+        v = from_zero(np.abs(grads) ** 2, adam_b2) / (1 - adam_b2**t)
+        return w - rate * (m / (np.sqrt(v) + adam_eps) + decay * w)
     if w.ndim < 2 or not w.size:
         return adamw(w, grads, rate, decay, b1=adam_b1, b2=adam_b2, eps=adam_eps, eps_root=0)
     ahead = (from_zero(grads[: t + 1], b1) for t in range(len(grads)))

@@ -53,7 +53,7 @@ def table_of(
 ) -> Polynomials:
     if coefficients == "jordan":
         return Polynomials(repeated(JORDAN, steps, name))
-    rows = POLAR_EXPRESS if isinstance(coefficients, str) else coefficients
+    rows = POLAR_EXPRESS[:steps] if isinstance(coefficients, str) else coefficients
     if len(rows) == 1:
         return Polynomials(repeated(rows[0], steps, name))
     if steps not in (len(rows), 5):
@@ -115,10 +115,11 @@ def orthogonalized(x: jax.Array, table: Polynomials, mesh_axes: AxisNames = ()) 
     `x`, but rounding gives `R` negative eigenvalues that grow with each row, so it starts afresh after two.
     """
     height, width = len(x), x.shape[1] * math.prod(map(lax.axis_size, mesh_axes))
-    is_stable = table.rows in ((JORDAN,) * 5, POLAR_EXPRESS) and x.dtype != jnp.bfloat16
-    rounds = [table.rows[:2], table.rows[2:]] if is_stable and width > 1.5 * height else list(zip(table.rows))
+    is_known = any(table.rows == known[: len(table.rows)] for known in ((JORDAN,) * 5, POLAR_EXPRESS))
+    in_gram_form = is_known and x.dtype != jnp.bfloat16 and width > 1.5 * height
+    rounds = [table.rows[:2], table.rows[2:]] if in_gram_form else list(zip(table.rows))
     identity = functools.cache(functools.partial(stored_identity, height, at_least_float32(x.dtype)))
-    for rows in rounds:
+    for rows in filter(None, rounds):
         r = product(x, x.conj().T, _scale(rows[0]) / UNIT**2, summed_over=mesh_axes)
         x = product(functools.reduce(product, reversed(_factors(r, rows, identity))), x)
     return x

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optax_extras._algorithms.adamw import Adam
+from optax_extras._algorithms.adamw import Adam, NesterovAdam
 from optax_extras._algorithms.muon import newton_schulz
 from optax_extras._algorithms.muon.orthogonalize import Orthogonalize
 from optax_extras._algorithms.muon.scale import MuonWidths, by_output, scales
@@ -79,6 +79,7 @@ def scale_by_muon(
     adam_b1: kinds.DecayRate = 0.9,
     adam_b2: kinds.DecayRate = 0.95,
     adam_eps: kinds.NonNegative = 1e-8,
+    adam_nesterov: kinds.Flag = False,
     layout: kinds.AnyLayout = None,
     shard_axes: kinds.ShardAxes = None,
 ) -> Transformation:
@@ -94,7 +95,8 @@ def scale_by_muon(
         >>> print(jnp.diag(tx.update(grads, tx.init(grads))[0]).round(1))
         [0.7 0.7]
     """
-    momentum, adam = PlainMomentum(b1, nesterov), Adam(adam_b1, adam_b2, adam_eps, 0.0, None)
+    momentum = PlainMomentum(b1, nesterov)
+    adam = (NesterovAdam if adam_nesterov else Adam)(adam_b1, adam_b2, adam_eps, 0.0, None)
     rule = Orthogonalize(newton_schulz.table_of(coefficients, ns_steps), eps, ns_dtype, neuron_b2)
     reading = Reading(input_axes, stacked, splits, shard_axes)
     return Muon(
@@ -120,6 +122,7 @@ def muon(
     adam_b1: kinds.DecayRate = 0.9,
     adam_b2: kinds.DecayRate = 0.95,
     adam_eps: kinds.NonNegative = 1e-8,
+    adam_nesterov: kinds.Flag = False,
     adam_learning_rate: kinds.OptionalRate = None,
     adam_weight_decay: kinds.OptionalRate = None,
     weight_decay: kinds.Rate = 0.0,
@@ -138,13 +141,13 @@ def muon(
         learning_rate: The learning rate `η`: a number >= 0, a schedule, a `by_path` rule or a pytree.
         b1: Decay rate of a matrix's momentum `m`, in [0, 1).
         nesterov: If false, `m` itself is orthogonalised.
-        ns_steps: The number of Newton-Schulz iterations, unless `coefficients` has several rows.
+        ns_steps: The number of Newton-Schulz iterations, unless `coefficients` lists several rows.
         ns_dtype: The dtype in which real matrices are iterated. By default that is float16 on a
             GPU, bfloat16 on a TPU and float32 on a CPU, by the platform that the step is compiled for.
             float64 leaves keep their precision, unless you give a dtype.
         coefficients: `"jordan"` for the authors' `(3.4445, -4.775, 2.0315)` in every iteration,
-            `"polar_express"` for the five rows of Amsel et al., or a triple for each iteration.
-            A single triple in a list is repeated `ns_steps` times.
+            `"polar_express"` for the first `ns_steps` of the five rows of Amsel et al., or a triple for each
+            iteration. A single triple in a list is repeated `ns_steps` times.
         eps: Added to a matrix's norm. With 0, the step does not depend on the gradient's scale.
         scale: `"adamw"` for `s = 0.2·√max(outputs, inputs)`, with which AdamW's learning rate and weight
             decay carry over, or `"spectral"` for the authors' `s = √max(1, outputs/inputs)`.
@@ -160,6 +163,7 @@ def muon(
         adam_b1: AdamW's `b1`.
         adam_b2: AdamW's `b2`.
         adam_eps: AdamW's `eps`.
+        adam_nesterov: Use Nesterov momentum in AdamW too, as `optax.contrib.muon` does.
         adam_learning_rate: `η` for the leaves that take AdamW, if it is not `learning_rate`.
         adam_weight_decay: `λ` for those of them that `mask` selects, if it is not `weight_decay`.
         weight_decay: The weight decay `λ`: a number >= 0, a schedule, a `by_path` rule or a pytree.
@@ -177,7 +181,8 @@ def muon(
         >>> round(float(updates["bias"][0]), 3), round(float(updates["kernel"][0, 0]), 3)
         (-0.1, -0.007)
     """
-    momentum, adam = PlainMomentum(b1, nesterov), Adam(adam_b1, adam_b2, adam_eps, 0.0, None)
+    momentum = PlainMomentum(b1, nesterov)
+    adam = (NesterovAdam if adam_nesterov else Adam)(adam_b1, adam_b2, adam_eps, 0.0, None)
     rule = Orthogonalize(newton_schulz.table_of(coefficients, ns_steps), eps, ns_dtype, neuron_b2)
     reading = Reading(input_axes, stacked, splits, shard_axes)
     widths = MuonWidths(reading.stacked.source, reading, scale)

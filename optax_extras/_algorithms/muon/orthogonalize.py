@@ -156,7 +156,7 @@ def orthogonalize(
     Args:
         x: A matrix, or a batch of them on the last two axes.
         coefficients: `"jordan"`, `"polar_express"` or a triple for each iteration, as for `muon`.
-        steps: The number of iterations, unless `coefficients` has several rows.
+        steps: The number of iterations, unless `coefficients` lists several rows.
         dtype: The dtype to iterate in, as `muon`'s `ns_dtype`.
         eps: Added to each matrix's norm.
 
