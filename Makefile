@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile
 # The marks of the tests that `make test` runs.
 SELECTED := not slow
-STUDIES := mnist1d transformer fewer_steps muon_precision large_batch pinn rectification precision finetune
+STUDIES := mnist1d widths muon_options large_batch pinn rectification precision finetune
 # These need no Flax: the recorded runs, each wrapper, and what uses JAX's internals.
 CORE_TESTS := $(addprefix tests/, test_architecture.py test_conformance.py::test_import_loads_no_extra_and_starts_no_device \
 	_algorithms/test_trajectories.py::test_float32_replay test_contract.py::test_a_wrapper_does_what_its_model_does \

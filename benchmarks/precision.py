@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 import optax_extras as ox
-from benchmarks import fewer_steps, reporting, study, transformer
+from benchmarks import reporting, study, transformer
 from optax_extras._demo import settings, tasks, training
 from optax_extras._demo.training import RECIPES, Recipe
 
@@ -41,12 +41,13 @@ CLIPS = {
     name: Recipe("bfloat16", (functools.partial(ox.chain, clip), *RECIPES["6byte"].wrappers[:2]))
     for name, clip in _CLIPS.items()
 }
-# The peak rates that the studies of the transformer find in float32.
+# The transformer's steps, its weight decay times its learning rate, and its best peak rates in float32.
+STEPS, SHRINK = 1000, 3e-4
 RATES = {"adamw": 0.0095, "adan": 0.01, "lamb": 0.0095, "ralars": 0.0095, "adahessian": 0.095}
 RATES |= {"muon": 0.0095, "soap": 0.0095, "sophia": 0.0017}
-CONTESTANTS = transformer.CONTESTANTS | fewer_steps.contestants()
+CONTESTANTS = study.CONTESTANTS | study.FEWER_STEPS
 # Their default momentum is too slow for so short a run.
-CONTESTANTS["adan"] = CONTESTANTS["adan, b1=0.9"]
+CONTESTANTS["adan"] = CONTESTANTS["adan"]._replace(factory=functools.partial(ox.adan, b1=0.9))
 CONTESTANTS["sophia"] = CONTESTANTS["sophia"]._replace(factory=functools.partial(ox.sophia, b1=0.8))
 
 
@@ -59,11 +60,11 @@ def accuracies(name: str, recipe: Recipe) -> list[float]:
 
 def losses(name: str, recipe: Recipe) -> list[float]:
     problem, calls = (
-        transformer.language_modelling(transformer.SMALL.steps),
+        transformer.language_modelling(STEPS),
         MICRO_BATCHES if recipe in SUMS.values() else 1,
     )
     trainer = study.Trainer(problem, CONTESTANTS[name], recipe, micro_batches=calls)
-    setting = study.Setting(RATES[name], transformer.SHRINK)
+    setting = study.Setting(RATES[name], SHRINK)
     return [trainer.run(setting, seed).validation[-1] for seed in study.SEEDS]
 
 

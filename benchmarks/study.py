@@ -30,6 +30,10 @@ class Problem(NamedTuple):
     steps: int
     likelihood: str = "softmax"
 
+    def layout(self) -> ox.Layout:
+        key = jax.random.key(0)
+        return ox.trace_layout(self.loss, jax.eval_shape(self.init, key), jax.eval_shape(self.batch, key))
+
 
 class Contestant(NamedTuple):
     """An optimizer, the centre of its first grid, and how often it needs curvature (0: never)."""
@@ -88,7 +92,7 @@ class Trainer:
     def __init__(
         self,
         problem: Problem,
-        contestant: Contestant,
+        contestant: Contestant = CONTESTANTS["adamw"],
         recipe: Recipe = RECIPES["float32"],
         *,
         own_optimizer: tuple[Callable[[Any], optax.GradientTransformation], Any] | None = None,
@@ -96,10 +100,7 @@ class Trainer:
     ) -> None:
         """For another kind of setting, pass a function from that to an optimizer, and one example."""
         self.problem, self.every = problem, contestant.curvature_every
-
-        key = jax.random.key(0)
-        shapes = jax.eval_shape(problem.init, key), jax.eval_shape(problem.batch, key)
-        extra = {"layout": ox.trace_layout(problem.loss, *shapes)} if contestant.takes_layout else {}
+        extra = {"layout": problem.layout()} if contestant.takes_layout else {}
 
         def usual(setting: Setting) -> optax.GradientTransformation:
             rate = warmup_cosine(setting.rate, problem.steps)
