@@ -30,6 +30,8 @@ for name, value in {
 settings.register_profile("seeded", derandomize=True, max_examples=12, deadline=None, database=None)
 settings.load_profile("seeded")
 
+collect_ignore = ["tests/support/wrapper_template.py"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--one-in", type=int, default=1, metavar="N", help="run one in N of each test's cases")

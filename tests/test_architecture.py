@@ -103,8 +103,8 @@ assert not ox.migrate(state.inner_state, tx, params).smooth["w"].any()
 
 
 @pytest.mark.slow
-def test_the_wrapper_in_the_guide_needs_nothing_but_its_file():
-    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/contributing.md").read_text("utf-8"), re.DOTALL)
+def test_the_template_of_a_wrapper_needs_nothing_but_its_file():
+    code = (ROOT / "tests/support/wrapper_template.py").read_text("utf-8")
     run_python("-c", code + USE_THE_WRAPPER)
 
 
