@@ -17,6 +17,7 @@ from benchmarks.tuning import Setting
 SOURCE = "https://github.com/karpathy/char-rnn/blob/master/data/tinyshakespeare/input.txt"
 SIZES = {"cpu": nanogpt.Size(4, 4, 128, 64, 12, 2000), "gpu": nanogpt.Size(6, 6, 384, 256, 64, 5000, 0.2)}
 SHORT = nanogpt.Size(1, 2, 32, 16, 8, 800)
+SHORT_TEXT = transformer.text()[:50_000]  # On more, scoring would take longer than training.
 PUBLISHED_LOSSES = {"cpu": 1.88, "gpu": 1.4697}
 PACER = "optax.adamw"
 # nanoGPT scores a run this often, and reports the best score.
@@ -34,11 +35,11 @@ class Entry(NamedTuple):
 TUNED = {
     PACER: Entry(Setting(0.0057), 2000),
     "muon": Entry(Setting(0.008), 750),
-    "muon, 3 iterations": Entry(Setting(0.008), 800),
+    "muon, 3 iterations, NorMuon": Entry(Setting(0.008), 750),
     "optax.contrib.muon": Entry(Setting(0.008, decay_share=0.95), 800),
     "optax.contrib.muon, 3 iterations": Entry(Setting(0.008, decay_share=0.95), 800),
-    "soap": Entry(Setting(0.002), 900),
-    "adan": Entry(Setting(0.011, one_minus_b1=0.05), 1700),
+    "soap": Entry(Setting(0.002), 950),
+    "adan": Entry(Setting(0.011, one_minus_b1=0.05), 1750),
 }
 
 
@@ -143,7 +144,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             "the race needs --size cpu: the larger model overfits, so its last loss is not its best."
         )
     size = SHORT._replace(dropout=SIZES[options.size].dropout) if options.short else SIZES[options.size]
-    text = transformer.text() if options.short and not options.text else read_text(parser, options.text, size)
+    text = SHORT_TEXT if options.short and not options.text else read_text(parser, options.text, size)
     if options.only != "race":
         losses = reporting.spread(published(text, size), ".3f")
         print(

@@ -109,8 +109,8 @@ def muon(rate: Any, others: Any, b1: Any, layout: ox.Layout, **options: Any) -> 
 OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "optax.adamw": _optax_adamw,
     "muon": muon,
-    "muon, 3 iterations": functools.partial(
-        muon, coefficients="polar_express", ns_steps=3, adam_nesterov=True
+    "muon, 3 iterations, NorMuon": functools.partial(
+        muon, coefficients="polar_express", ns_steps=3, neuron_b2=0.95, adam_nesterov=True
     ),
     "optax.contrib.muon": _optax_muon,
     "optax.contrib.muon, 3 iterations": functools.partial(

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 
-from benchmarks import nanogpt, reporting, shakespeare, transformer, tuning, widths
+from benchmarks import nanogpt, reporting, shakespeare, tuning, widths
 from support import assert_close, train
 
 ALPHABET = "".join(map(chr, range(32, 97)))  # As many characters as Shakespeare's text has.
@@ -21,8 +21,9 @@ def test_in_the_short_form_every_optimizer_learns(tmp_path, monkeypatch, capsys)
     rows = [line.split(" | ") for line in printed.splitlines() if line.startswith("| ")][2:]
     assert [row[0][2:] for row in rows] == list(tuning.OPTIMIZERS)
     losses = [re.search(r"reaches (\S+)", printed)[1], *(row[6].split()[0] for row in rows)]
+    validation = shakespeare.SHORT_TEXT[len(shakespeare.SHORT_TEXT) * 9 // 10 :]
     # No model that ignores the context can do better than the characters' entropy.
-    shares = np.unique(list(transformer.text()), return_counts=True)[1] / len(transformer.text())
+    shares = np.unique(list(validation), return_counts=True)[1] / len(validation)
     assert max(map(float, losses)) < -shares @ np.log(shares)
     assert (tmp_path / "shakespeare.png").exists()
 
