@@ -30,6 +30,7 @@ for name, value in {
 settings.register_profile("seeded", derandomize=True, max_examples=12, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# Importing it would register its wrapper, so its test runs it in a process of its own.
 collect_ignore = ["tests/support/wrapper_template.py"]
 
 
