@@ -100,7 +100,10 @@ def diagnostics(state: PyTree, tx: optax.GradientTransformation | None = None) -
         # One part's rate does not speak for the leaves of another, which a rule may have listed.
         places = collections.Counter(name for name, _ in {(key.name, key.labels) for key in rates})
         uses.update(key[:2] for key in rates for _ in range(1 if key.leaf else places[key.name]))
-    return {
-        "/".join((key.name, *(key.labels if uses[key[:2]] > 1 else ()), *key.leaf)): value
-        for key, value in records.items()
-    }
+    named: dict[str, jax.Array] = {}
+    for key in sorted(records, key=lambda key: bool(key.leaf)):
+        labels = key.labels if uses[key[:2]] > 1 else ()
+        while (name := "/".join((key.name, *labels, *key.leaf))) in named:  # A leaf has a part's name.
+            labels += key.labels or ("leaf",)
+        named[name] = records[key]
+    return named

@@ -124,6 +124,14 @@ def test_the_rates_of_parts_keep_their_labels():
     assert_close(ox.diagnostics(tx.init(PARAMS), tx), expected | {"step": 0})
 
 
+@pytest.mark.parametrize("other", ["a", "z"])
+def test_a_part_and_a_leaf_of_one_name_both_keep_their_rates(other):
+    parts = {"b": ox.adamw(0.1), other: ox.adan(ox.by_path({"b": 0.2}))}
+    tx = ox.partition(parts, {"a": "b", "b": other})
+    rates = {key: value for key, value in ox.diagnostics(tx.init(PARAMS), tx).items() if "learning" in key}
+    assert_close(rates, {"learning_rate/b": 0.1, f"learning_rate/{other}/b": 0.2})
+
+
 def test_an_opaque_stage_gives_only_its_step():
     for tx in (optax.chain(ox.adahessian(RAMP)), ox.skip_nonfinite(optax.adam(0.1))):
         state = train(tx, PARAMS, [GRADS] * 2)[1]
