@@ -73,6 +73,9 @@ _KERAS_ADAMW = Origin("adamw", _KERAS | {"weight_decay": 0.004}, ADDONS_KEYS)
 _SPECTRAL: _Defaults = {"scale": "spectral"}
 DEEPSPEED_MUON = Origin("muon", _SPECTRAL | {"adam_eps": 1e-10}, muon_keys.DEEPSPEED_KEYS)
 TIMM_MUON = Origin("muon", {"b1": 0.9, "nesterov": False})
+OPTAX_MUON = Origin(
+    "muon", _SPECTRAL | {"eps": 1e-8, "adam_b2": 0.999, "adam_weight_decay": 0.0}, muon_keys.OPTAX_KEYS
+)
 _TORCH_MUON = Origin("muon", _SPECTRAL | _RATE | {"weight_decay": 0.1})
 _TIMM_LAMB: _Defaults = _UNCAPPED | {"max_grad_norm": 1.0, Extra.ALWAYS_ADAPT: False}
 _OUTSIDE_THE_RATIO = "Keras's LAMB applies it outside the trust ratio, and ours inside"
@@ -85,9 +88,7 @@ OPTIMIZERS = {
     "torch.optim.adam": _TORCH_ADAM,
     "torch.optim.adamw": _TORCH_ADAMW,
     "torch.optim.muon": _TORCH_MUON,
-    "optax.contrib.muon": Origin(
-        "muon", _SPECTRAL | {"eps": 1e-8, "adam_b2": 0.999, "adam_weight_decay": 0.0}, muon_keys.OPTAX_KEYS
-    ),
+    "optax.contrib.muon": OPTAX_MUON,
     "optax.adam": Origin("adamw", _ADAM | {Extra.OTHER_DECAY: "optax.adam has none. Name optax.adamw"}),
     "optax.adamw": Origin("adamw", _ADAM | {"weight_decay": 1e-4}),
     "optax.lamb": Origin("lamb", _UNCAPPED),

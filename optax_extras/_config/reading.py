@@ -13,6 +13,7 @@ from optax_extras._config.muon_keys import MUON_KEYS, as_timms, table_from, with
 from optax_extras._config.origins import (
     DEEPSPEED_MUON,
     DIALECTS,
+    OPTAX_MUON,
     OPTIMIZERS,
     OURS,
     REFUSED,
@@ -128,6 +129,8 @@ def _completed(origin: Origin, values: dict[str | Extra, Any], problems: Problem
     given = {**origin.defaults, **values}
     if given.get(Extra.TORCH_ADAM) and not given.get(Extra.OTHER_DECAY):
         given.setdefault("weight_decay", TORCH_DECAY)
+    if origin is OPTAX_MUON or origin is TIMM_MUON:  # Their one flag serves their Adam too.
+        given.setdefault("adam_nesterov", text.is_one_of(given.get("nesterov", True), True))
     with problems.noted():
         if origin is TIMM_MUON:
             given = as_timms(given)

@@ -54,7 +54,14 @@ READ = {
     ),
     "_target_: optax.contrib.muon, learning_rate: 1, beta: 0.5, consistent_rms: 0.2, ns_coeffs: dion,"
     " eps: 0.25, mu_dtype: null": ox.muon(
-        1, 0.5, coefficients=QUINTIC, eps=0.25, adam_eps=0.25, adam_b2=0.999, adam_weight_decay=0
+        1,
+        0.5,
+        coefficients=QUINTIC,
+        eps=0.25,
+        adam_eps=0.25,
+        adam_b2=0.999,
+        adam_weight_decay=0,
+        adam_nesterov=True,
     ),
     "opt: muon, lr: 1, opt_eps: null, opt_betas: null": timms(1),
     "opt: muon, lr: 1, opt_eps: 0.25, opt_betas: [0.5, 0.6]": timms(
@@ -82,6 +89,16 @@ def test_optaxs_block_takes_optaxs_steps(options):
     assert_close(
         train(tx, params, gradients)[0], train(optax.contrib.muon(**options), params, gradients)[0], atol=1e-5
     )
+
+
+@pytest.mark.parametrize("options", [{}, {"nesterov": True}])
+def test_optaxs_block_takes_its_nesterov_steps_for_a_bias(options):
+    params, *gradients = map(random_tree, range(4))
+    ours = ox.from_config({"_target_": "optax.contrib.muon", "learning_rate": 0.1} | options)
+    biases = [
+        train(tx, params, gradients)[0]["dense"]["bias"] for tx in (ours, optax.contrib.muon(0.1, **options))
+    ]
+    assert_close(*biases, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +151,10 @@ BARE = {
     "opt: muon, lr: 1, opt_eps: 0.5, adam_eps: 2": timms(1, eps=0.5, adam_eps=2),
     "opt: muon, lr: 1, ns_steps: 3": timms(1, ns_steps=3, coefficients=QUINTIC[:3]),
     "opt: muon, lr: 1, ns_steps: 6": timms(1, ns_steps=6, coefficients=[*QUINTIC, QUINTIC[4]]),
-    "opt: muon, lr: 1, b1: 0.95, nesterov: true, adam_eps: 1e-8, coefficients: jordan": ox.muon(1),
+    "opt: muon, lr: 1, b1: 0.95, nesterov: true, adam_eps: 1e-8, coefficients: jordan": ox.muon(
+        1, adam_nesterov=True
+    ),
+    "opt: muon, lr: 1, opt_kwargs: {nesterov: true}, adam_nesterov: false": timms(1, nesterov=True),
     "type: AdamW, params: {}": ox.adamw(1e-3),
     "type: AdamW, params: {lr: 1, weight_decay: 1, adam_w_mode: false}": ox.adamw(1, weight_decay=1),
     "type: Lamb, params: {lr: 1}": ox.lamb(1, eps=1e-8, min_ratio=0.01),
