@@ -14,7 +14,7 @@ import optax_extras as ox
 from benchmarks import nanogpt, reporting, study, transformer, tuning
 from benchmarks.tuning import Setting
 
-SOURCE = "https://github.com/karpathy/char-rnn/blob/master/data/tinyshakespeare/input.txt"
+SOURCE = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SIZES = {"cpu": nanogpt.Size(4, 4, 128, 64, 12, 2000), "gpu": nanogpt.Size(6, 6, 384, 256, 64, 5000, 0.2)}
 SHORT = nanogpt.Size(1, 2, 32, 16, 8, 800)
 SHORT_TEXT = transformer.text()[:50_000]  # On more, scoring would take longer than training.
@@ -161,8 +161,10 @@ def read_text(parser: argparse.ArgumentParser, path: Path | None, size: nanogpt.
         parser.error(f"download the text from {SOURCE}, and pass its path as --text.")
     try:
         text = path.expanduser().read_text("utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
+    except (OSError, RuntimeError, UnicodeDecodeError) as error:
         parser.error(f"cannot read --text: {error}. nanoGPT's text is at {SOURCE}.")
+    if "\0" in text:
+        parser.error("--text holds NUL characters, as UTF-16 does. Save it as UTF-8.")
     if len(text) < (least := 10 * (size.batch * size.context + 1)):
         parser.error(f"--text has {len(text):,} characters, and one batch for validation takes {least:,}.")
     return text

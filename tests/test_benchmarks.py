@@ -74,9 +74,23 @@ def test_a_curve_holds_the_tuned_rate_and_surrounds_its_best():
 @pytest.mark.cheap
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [([], "char-rnn"), (["--text", "missing.txt"], "cannot read"), (["--text", __file__], "characters")],
+    [
+        ([], "char-rnn"),
+        (["--text", "missing.txt"], "cannot read"),
+        (["--text", "~nobody_here/x"], "cannot read"),
+        (["--text", __file__], "characters"),
+    ],
 )
 def test_without_enough_text_it_says_what_it_needs(arguments, message, capsys):
     with pytest.raises(SystemExit):
         shakespeare.main(arguments)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.cheap
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32-be"])
+def test_a_wide_encoding_is_refused(encoding, tmp_path, capsys):
+    (path := tmp_path / "input.txt").write_text(ALPHABET * 200, encoding)
+    with pytest.raises(SystemExit):
+        shakespeare.main(["--text", str(path)])
+    assert "utf-8" in capsys.readouterr().err.lower()
