@@ -28,7 +28,7 @@ P = ParamSpec("P")
 # Everything that a config can name, and those of the names that users have registered.
 FACTORIES: dict[str, Callable[..., Transformation]] = {}
 REGISTERED: set[str] = set()
-# `freeze` reads only its mask from one. Any other would leave out the factors without a word.
+# `freeze` checks that an optimizer inside has one too. Any other would leave out the factors without a word.
 _TAKE_RELATIVE_LAYOUTS = ("adamw", "adan", "sparse_adan", "muon", "freeze")
 
 
@@ -62,8 +62,12 @@ class PublicCall(Node):
     def node_for(self, state: PyTree) -> Node:
         return self.node
 
+    @property
+    def has_relative_layout(self) -> bool:
+        return is_relative(dict(self.arguments).get("layout"))
+
     def _require_plain_layout(self) -> None:
-        if self.name not in _TAKE_RELATIVE_LAYOUTS and is_relative(dict(self.arguments).get("layout")):
+        if self.has_relative_layout and self.name not in _TAKE_RELATIVE_LAYOUTS:
             raise ValueError(
                 "`layout` comes from `relative_to`, but only `adamw`, `adan`, `sparse_adan` and `muon` can"
                 " carry a learning rate over to another width. Pass the plain layout, and tune at this width."

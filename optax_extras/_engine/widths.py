@@ -42,5 +42,6 @@ def by_inputs(leaves: Leaves, index: int, leaf: LeafLayout | None) -> float:
         )
     if leaf.kind not in ("matrix", "head"):
         return 1.0
-    base, own = (math.prod(lengths(shape, leaf.inputs)) for shape in (leaf.base.shape, leaf.shape))
+    inputs = tuple(axis for axis in leaf.inputs if axis not in leaf.stacked)  # The user may have stacked one.
+    base, own = (math.prod(lengths(shape, inputs)) for shape in (leaf.base.shape, leaf.shape))
     return base / own

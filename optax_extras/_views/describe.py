@@ -34,10 +34,13 @@ _RATES, _INJECTED = ("learning_rate", "weight_decay"), "injected"
 def _known(rate: Any) -> Any:
     """`rate`, unless it depends on what `optax.inject_hyperparams` keeps in the state, which may change."""
     base, factor = (rate.rate, rate.factor) if isinstance(rate, Scaled) else (rate, 1.0)
+    known: Any = _INJECTED
     with contextlib.suppress(*NEEDS_VALUES), jax.ensure_compile_time_eval():
-        np.asarray(factor), float(base(np.int32(0)) if callable(base) else base)
+        if isinstance(rate, Scaled):
+            known = Scaled(known, np.asarray(factor), rate.per_layer)
+        float(base(np.int32(0)) if callable(base) else base)
         return rate
-    return _INJECTED
+    return known
 
 
 def _nest(nodes: Iterable[Node]) -> tuple[str, ...]:
@@ -95,15 +98,13 @@ class _Survey:
         return Amount(repr(ends), ends)
 
     def _one_amount(self, rate: Any) -> Amount:
-        if rate is _INJECTED:
-            return Amount(rate, (rate,))
         base, factors = (rate.rate, np.ravel(rate.factor)) if isinstance(rate, Scaled) else (rate, [1.0])
         if np.ptp(factors) > abs(factors[0] - factors[-1]):  # They differ by layer and by part.
             factors = np.sort(factors)
-        if callable(base):
-            if base not in self.schedules:
-                self.schedules.append(base)
-            name = f"s{self.schedules.index(base) + 1}"
+        if callable(base) and base not in self.schedules:
+            self.schedules.append(base)
+        if callable(base) or isinstance(base, str):
+            name = f"s{self.schedules.index(base) + 1}" if callable(base) else base
             texts = [name if factor == 1 else f"{factor:.3g}*{name}" for factor in factors]
         else:
             name, texts = repr(float(base)), [f"{float(base) * factor:.3g}" for factor in factors]

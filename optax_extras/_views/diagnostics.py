@@ -70,8 +70,9 @@ def diagnostics(state: PyTree, tx: optax.GradientTransformation | None = None) -
     | `adam_learning_rate`, `adam_weight_decay` | With `tx`: the same for Muon's other leaves, if given |
     | `b1`, `decay` and so on | With `tx`: the next value of each schedule, as `<name>/b1` if `b1` is taken |
 
-    A key is present only if a transformation records it. Where several record the same one, their labels
-    or positions tell them apart, as in `grad_norm/encoder`.
+    A leaf's rate is a vector if it differs between its layers or its parts. A key is present only if a
+    transformation records it. Where several record the same one, their labels or positions tell them apart,
+    as in `grad_norm/encoder`.
 
     Args:
         state: Any nesting of chains, partitions and wrappers, or an object that holds one.

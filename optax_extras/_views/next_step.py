@@ -1,6 +1,7 @@
 """The number of steps taken, and the rates of the next, read from an optimizer and its state."""
 
 from collections.abc import Container, Iterator, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from optax_extras._engine import Leaves, Node, Stage
 from optax_extras._engine.factories import ScheduledCall, steps_taken
 from optax_extras._engine.rates import Rates
 from optax_extras._engine.stage import Pipeline
+from optax_extras._engine.widths import Widths
 from optax_extras._stages.descent import ScheduleState
 from optax_extras._state import Role, find, outermost, traits_of, unboxed, walk
 from optax_extras._tree import paths
@@ -48,6 +50,18 @@ def _trained_tree(state: PyTree) -> PyTree:
     return paths.map_entries(shape, trees[0]) if trees else None
 
 
+class _ByPart(Widths):
+    """A fused kernel's factors, once for each run of equal ones and along a new first axis."""
+
+    by_output: Widths
+
+    def factors(self, leaves: Leaves) -> list[Any]:
+        return [
+            np.reshape([f for f, _ in groupby(each.flat)], (-1, *[1] * each.ndim)) if np.ndim(each) else each
+            for each in self.by_output.factors(leaves)
+        ]
+
+
 def _values(rates: Rates, count: jax.Array, around: Sequence[PyTree]) -> Iterator[tuple[str, Path, Any]]:
     dtype = jax.dtypes.canonicalize_dtype(float)
     for name, top in rates.arguments.items():
@@ -65,6 +79,8 @@ def _values(rates: Rates, count: jax.Array, around: Sequence[PyTree]) -> Iterato
     by_leaf = rates.widths or any(isinstance(given, LeafRule) for given in rates.arguments.values())
     if by_leaf and not (reads_params or rates.needs_whole_shapes()):
         leaves = Leaves(next((tree for tree in map(_trained_tree, around) if tree is not None), None))
+        if rates.widths:
+            rates = rates._replace(widths=_ByPart(rates.widths.source, rates.widths))
         for name, value in zip(leaves.names, rates.values(rates.of(leaves), count, dtype), strict=True):
             yield rates.name, (name,), jnp.ravel(value) if np.ndim(value) else value
 

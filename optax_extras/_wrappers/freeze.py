@@ -9,10 +9,12 @@ import optax
 
 from optax_extras._base.types import Path, PerLeaf, PyTree
 from optax_extras._engine import Context, Leaves, Node, Step, Transformation, kinds, public
+from optax_extras._engine.factories import PublicCall
 from optax_extras._interop import lookahead
 from optax_extras._interop.opaque import node_of
 from optax_extras._matrices.doubts import require_weights
 from optax_extras._tree import paths
+from optax_extras._tree.layout import is_relative
 from optax_extras._tree.options import Option, read_flag
 from optax_extras._tree.rules import LeafRule
 
@@ -27,6 +29,16 @@ def _hidden(tree: PyTree, frozen: set[Path]) -> PyTree:
 def _hole_for_none(gradient: PyTree, weights: PyTree) -> PyTree:
     """optax wants the same holes in both trees."""
     return weights if gradient is None and not jax.tree.leaves(weights) else gradient
+
+
+def _require_factors(inner: Node, params: PyTree, context: Context) -> None:
+    nodes: list[Node] = []
+    inner.visit(lambda node, *_: nodes.append(node), params, context)
+    if not any(isinstance(node, PublicCall) and node.has_relative_layout for node in nodes):
+        raise ValueError(
+            "`layout` comes from `relative_to`, but here it serves only `mask`, so no learning rate would"
+            " get its factor. Give it to the `adamw`, `adan`, `sparse_adan` or `muon` inside too."
+        )
 
 
 class Freeze(Node):
@@ -57,7 +69,10 @@ class Freeze(Node):
     def start(self, params: PyTree, context: Context) -> PyTree:
         if not self.mask.source.goes_by_names:
             require_weights(Leaves(params, context), self.mask)
-        return self.inner.start(_hidden(params, self.frozen(params, context)), context)
+        trained = _hidden(params, self.frozen(params, context))
+        if is_relative(self.mask.source.layout):
+            _require_factors(self.inner, trained, context)
+        return self.inner.start(trained, context)
 
     def run(self, updates: PyTree, state: PyTree, params: PyTree, context: Context) -> tuple[PyTree, PyTree]:
         updates = lookahead.for_both_copies(updates, params)

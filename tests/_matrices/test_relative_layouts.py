@@ -183,6 +183,19 @@ def test_whatever_would_ignore_the_factors_refuses_them(name):
 
 
 @pytest.mark.cheap
+@pytest.mark.parametrize("wrap", [lambda tx: tx, ox.skip_nonfinite, optax.chain])
+def test_freeze_refuses_factors_that_no_optimizer_inside_applies(wrap):
+    def start(layout):
+        tx = ox.freeze(wrap(ox.adamw(RATE, layout=layout)), ox.by_path({"neck": True}), layout=RELATIVE)
+        return jax.eval_shape(tx.init, PARAMS)
+
+    assert start(RELATIVE)
+    for layout in (None, PLAIN):
+        with pytest.raises(ValueError, match=r"freeze.*relative_to"):
+            start(layout)
+
+
+@pytest.mark.cheap
 def test_configs_and_pickles_keep_the_base():
     tx = relative("muon")
     assert RELATIVE != PLAIN and pickle.loads(pickle.dumps(RELATIVE)) == RELATIVE
@@ -211,6 +224,12 @@ def test_the_tables_and_the_diagnostics_show_the_factors():
     assert "0.0625 to 0.25 " in row(ox.describe(relative("muon", layers), PARAMS), "layers/qkv")
     report = ox.diagnostics(tx.init(PARAMS), tx)
     assert_close([report["learning_rate"], report["learning_rate/neck"]], [RATE, RATE / 4])
+    assert_close(report["learning_rate/layers/qkv"], np.array([RATE / 2, RATE / 4]))
+    tx = relative("muon", layers)
+    by_part_and_layer = np.outer([1 / 2, 1 / 4], [1 / 4, 1 / 2]).ravel()
+    assert_close(ox.diagnostics(tx.init(PARAMS), tx)["learning_rate/layers/qkv"], by_part_and_layer)
+    injected = optax.inject_hyperparams(ox.adamw)(RATE, weight_decay=DECAY, layout=RELATIVE)
+    assert "0.25*injected 4*injected " in row(ox.describe(injected, PARAMS), "neck")
 
 
 def mlp(width, names="ab", transposed=False):
@@ -268,3 +287,15 @@ def test_heads_that_are_orthogonalised_apart_keep_their_width_in_the_base(option
         for each in (layout, layout.relative_to(attention(2)[0]))
     )
     assert_close(scaled, plain / 4)
+
+
+@pytest.mark.cheap
+def test_an_axis_that_the_user_stacks_is_no_input_of_an_adamw_leaf():
+    def experts(count, width):
+        params = random_tree(0, {"down": (count, width, 3)})
+        apply = lambda p, x: jnp.tensordot(x, p["down"], 2)  # noqa: E731
+        return ox.trace_layout(apply, params, jnp.ones((2, count, width))), params
+
+    layout, params = experts(8, 4)
+    tx = ox.muon(1.0, stacked=1, input_axes=None, layout=layout.relative_to(experts(2, 2)[0]))
+    assert_close(abs(first_update(tx, params, params)["down"]), np.full((8, 4, 3), 0.5))
