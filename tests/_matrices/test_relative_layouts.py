@@ -132,7 +132,7 @@ def test_it_multiplies_muons_second_rates():
     [
         mixed_precision,
         seven_bytes,
-        lambda tx: ox.freeze(tx, ox.by_path({"neck": True}), layout=RELATIVE),
+        lambda tx: ox.freeze(tx, ox.by_path({"neck": True}), layout=PLAIN),
         lambda tx: optax.partition(
             {True: tx, False: optax.sgd(0.1)}, ox.by_path({"*o*": True}, default=False).resolve
         ),
@@ -182,17 +182,16 @@ def test_whatever_would_ignore_the_factors_refuses_them(name):
             call()
 
 
-@pytest.mark.cheap
 @pytest.mark.parametrize("wrap", [lambda tx: tx, ox.skip_nonfinite, optax.chain])
 def test_freeze_refuses_factors_that_no_optimizer_inside_applies(wrap):
-    def start(layout):
-        tx = ox.freeze(wrap(ox.adamw(RATE, layout=layout)), ox.by_path({"neck": True}), layout=RELATIVE)
-        return jax.eval_shape(tx.init, PARAMS)
+    def frozen(layout):
+        return ox.freeze(wrap(relative("adamw", layout=layout)), ox.by_path({"neck": True}), layout=RELATIVE)
 
-    assert start(RELATIVE)
+    expected = expected_update("adamw") | {"neck": np.zeros((32, 4))}
+    assert_close(first_update(frozen(RELATIVE), PARAMS, GRADS[0]), expected)
     for layout in (None, PLAIN):
         with pytest.raises(ValueError, match=r"freeze.*relative_to"):
-            start(layout)
+            frozen(layout).init(PARAMS)
 
 
 @pytest.mark.cheap
