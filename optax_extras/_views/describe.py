@@ -101,11 +101,12 @@ class _Survey:
         base, factors = (rate.rate, np.ravel(rate.factor)) if isinstance(rate, Scaled) else (rate, [1.0])
         if np.ptp(factors) > abs(factors[0] - factors[-1]):  # They differ by layer and by part.
             factors = np.sort(factors)
-        if callable(base) and base not in self.schedules:
-            self.schedules.append(base)
-        if callable(base) or isinstance(base, str):
-            name = f"s{self.schedules.index(base) + 1}" if callable(base) else base
-            texts = [name if factor == 1 else f"{factor:.3g}*{name}" for factor in factors]
+        if callable(base):
+            if base not in self.schedules:
+                self.schedules.append(base)
+            base = f"s{self.schedules.index(base) + 1}"
+        if isinstance(base, str):
+            name, texts = base, [base if factor == 1 else f"{factor:.3g}*{base}" for factor in factors]
         else:
             name, texts = repr(float(base)), [f"{float(base) * factor:.3g}" for factor in factors]
         return Amount(f"{name} by {rate.per_layer}" if isinstance(rate, Scaled) else name, tuple(texts))
